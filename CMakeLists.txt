@@ -1,0 +1,50 @@
+# Builds fastfuzzy._cpu, or fastfuzzy._cuda with -DFASTFUZZY_MODULE=cuda. setup.py configures each
+# on its own, so that a broken CUDA toolkit cannot cost the user the CPU kernels.
+cmake_minimum_required(VERSION 3.24)
+project(fastfuzzy LANGUAGES CXX)
+
+set(FASTFUZZY_MODULE cpu CACHE STRING "The extension module to build: cpu or cuda")
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+include_directories(csrc)
+
+if(FASTFUZZY_MODULE STREQUAL "cuda")
+  enable_language(CUDA)
+  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/module.cpp csrc/cuda/device.cu csrc/cuda/pmean.cu
+                      csrc/cuda/connective.cu)
+  set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
+                                         CUDA_VISIBILITY_PRESET hidden)
+  target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  return()
+endif()
+
+# On macOS a second OpenMP runtime beside torch's own ends the process.
+if(NOT APPLE)
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+if(OpenMP_CXX_FOUND)
+  link_libraries(OpenMP::OpenMP_CXX)
+endif()
+add_compile_options(-Wall -Wextra -fno-math-errno)
+
+pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp)
+
+function(add_cpu_kernels target)
+  add_library(${target} OBJECT csrc/cpu/kernels.cpp)
+  target_compile_definitions(${target} PRIVATE FF_TARGET=${target})
+  target_compile_options(${target} PRIVATE ${ARGN})
+  target_link_libraries(_cpu PRIVATE ${target})
+endfunction()
+
+# The portable kernels link first: of each inline function that both objects hold, such as those of
+# std::vector, the linker keeps the first copy, and that one must run on any processor.
+add_cpu_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+  target_compile_definitions(_cpu PRIVATE FF_HAS_AVX2)
+endif()

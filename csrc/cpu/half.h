@@ -1,0 +1,76 @@
+// float16 and bfloat16 storage. Both round to nearest, ties to even.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace fastfuzzy::FF_TARGET {
+
+struct BFloat16 {
+  std::uint16_t bits;
+
+  FF_INLINE explicit BFloat16(float value) {
+    const auto wide = bit_cast<std::uint32_t>(value);
+    bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  }
+  FF_INLINE explicit operator float() const { return bit_cast<float>(std::uint32_t{bits} << 16); }
+};
+
+struct Float16 {
+  std::uint16_t bits;
+
+#ifdef __F16C__
+  FF_INLINE explicit Float16(float value) : bits(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)) {}
+  FF_INLINE explicit operator float() const { return _cvtsh_ss(bits); }
+#else
+  FF_INLINE explicit Float16(float value) {
+    const float magnitude = std::fabs(value);
+    const auto wide = bit_cast<std::uint32_t>(magnitude);
+    const std::uint32_t normal = (wide - (112u << 23) + 0xfff + (wide >> 13 & 1)) >> 13;
+    // Next to 0.5, floats lie as far apart as subnormal halves do, so the add does the rounding.
+    const std::uint32_t subnormal = bit_cast<std::uint32_t>(magnitude + 0.5f) & 0x7ff;
+    const std::uint32_t unsigned_bits = magnitude < 0x1p-14f   ? subnormal
+                                        : magnitude < 65520.0f ? normal
+                                        : value == value       ? 0x7c00
+                                                               : 0x7e00;
+    bits = unsigned_bits | (bit_cast<std::uint32_t>(value) >> 16 & 0x8000);
+  }
+  FF_INLINE explicit operator float() const {
+    const std::uint32_t field = bits & 0x7fff;
+    const std::uint32_t rebiased = (field << 13) + ((field >= 0x7c00 ? 224u : 112u) << 23);
+    const float magnitude = field < 0x400 ? float(field) * 0x1p-24f : bit_cast<float>(rebiased);
+    return bits & 0x8000 ? -magnitude : magnitude;
+  }
+#endif
+};
+
+// Converts contiguous values. The compiler vectorises this loop for every type but float16.
+template <class From, class To>
+FF_INLINE void convert(const From* __restrict source, To* __restrict target, int length) {
+  int i = 0;
+#ifdef __F16C__
+  if constexpr (std::is_same_v<From, Float16>) {
+    for (; i + 8 <= length; i += 8) {
+      const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + i));
+      _mm256_storeu_ps(target + i, _mm256_cvtph_ps(halves));
+    }
+  } else if constexpr (std::is_same_v<To, Float16>) {
+    for (; i + 8 <= length; i += 8) {
+      const __m128i halves = _mm256_cvtps_ph(load(source + i), _MM_FROUND_TO_NEAREST_INT);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(target + i), halves);
+    }
+  }
+#endif
+  for (; i < length; ++i) target[i] = To(source[i]);
+}
+
+// Calls `body` with the operand's data as a typed pointer. T is the type of the arithmetic.
+template <class T, class Body>
+FF_INLINE void with_storage(const Operand& operand, Body&& body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (operand.dtype == DType::kFloat16) return body(static_cast<Float16*>(operand.data));
+    if (operand.dtype == DType::kBFloat16) return body(static_cast<BFloat16*>(operand.data));
+  }
+  body(static_cast<T*>(operand.data));
+}
+
+}  // namespace fastfuzzy::FF_TARGET

@@ -1,0 +1,366 @@
+// The p-mean of whatever a Source yields for each run: a tensor here, a formula in formula.h.
+//
+//   const T* values(cursor)                    the run's truth values
+//   T* gradient_target(cursor)                 where their gradient should go
+//   void pull_back(cursor, gradient, mask)     takes it from there
+#pragma once
+
+#include <memory>
+
+#include "cpu/runs.h"
+
+namespace fastfuzzy::FF_TARGET {
+
+template <class T>
+class TensorSource {
+ public:
+  explicit TensorSource(const Operands& operands) : operands_(operands) {}
+
+  FF_INLINE const T* values(const Cursor& cursor) {
+    return read_run<T>(operands_[kInput], cursor.span(kInput), buffer_);
+  }
+  FF_INLINE T* gradient_target(const Cursor& cursor) {
+    return run_target<T>(operands_[kInput + 1], cursor.span(kInput + 1), buffer_);
+  }
+  FF_INLINE void pull_back(const Cursor& cursor, const T* gradient, const std::uint8_t*) {
+    write_run(operands_[kInput + 1], cursor.span(kInput + 1), gradient);
+  }
+
+ private:
+  const Operands& operands_;
+  Buffer<T> buffer_;
+};
+
+template <class T>
+struct PMeanCall {
+  PowerMean<T> mean;
+  const Operands& operands;
+  Index rows;
+  Walk walk;
+
+  PMeanCall(const Grid& grid, const PMean& spec, const Operands& all, int max_run = kMaxRun)
+      : mean(spec), operands(all), rows(grid.rows()), walk(grid, max_run) {}
+
+  // 0 for m, 1 for s and 2 for n.
+  Operand plane(int number) const {
+    return {static_cast<T*>(operands[kState].data) + number * rows, operands[kState].dtype};
+  }
+
+  void finish_row(Span state, Span result, Moments<T> total) const {
+    T* planes = static_cast<T*>(operands[kState].data) + state.offset;
+    const T m = planes[0] = total.m, s = planes[rows] = T(total.s), n = planes[2 * rows] = T(total.n);
+    const T value = mean.result(m, s, n);
+    write_run(operands[kResult], result, &value);
+  }
+};
+
+// Calls `body` with a function that zeroes the masked-out lanes of the vector at an index.
+template <class T, class Body>
+FF_INLINE void with_mask(const std::uint8_t* mask, Body&& body) {
+  if (mask) {
+    body([mask](int i, Vec<T> values) { return load_flags<T>(mask + i) ? values : Vec<T>{}; });
+  } else {
+    body([](int, Vec<T> values) { return values; });
+  }
+}
+
+// Forward along rows. Each run is read once for its maximum, then summed from the cache.
+template <class T, class Source>
+class RowReducer {
+  using V = Vec<T>;
+
+ public:
+  template <class... Arguments>
+  RowReducer(const PMeanCall<T>& call, SplitTotals<Moments<T>>& totals, Arguments&... arguments)
+      : call_(call), totals_(totals), source_(arguments...) {}
+
+  void operator()(Cursor& cursor, Task task) {
+    const Span state = cursor.row_span(kState), result = cursor.row_span(kResult);
+    Moments<T> total{};
+    for (Index run = 0; run < task.runs; ++run, cursor.advance()) add_run(cursor, total);
+    if (call_.walk.splits > 1) {
+      *totals_.of(task.group, task.split) = total;
+    } else {
+      call_.finish_row(state, result, total);
+    }
+  }
+
+ private:
+  FF_INLINE void add_run(const Cursor& cursor, Moments<T>& total) {
+    const PowerMean<T> mean = call_.mean;
+    const int length = cursor.length(), end = padded<T>(length);
+    const T* values = source_.values(cursor);
+    const std::uint8_t* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), mask_);
+    T* terms = terms_;
+
+    V even{}, odd{};
+    with_mask<T>(mask, [&](auto keep) {
+      const auto magnitude = [&](int i) {
+        const V t = keep(i, mean.term(load(values + i)));
+        store(terms + i, t);
+        return Elementary<V>::abs(t);
+      };
+      int i = 0;
+      for (; i + kLanes<T> < end; i += 2 * kLanes<T>) {
+        even = larger(even, magnitude(i));
+        odd = larger(odd, magnitude(i + kLanes<T>));
+      }
+      if (i < end) even = larger(even, magnitude(i));
+    });
+    fill_padding(terms, length, T(0));
+    total.n += mask ? count_set(mask, length) : length;
+    mean.template rescale<double>(total, max_lanes(larger(even, odd)));
+
+    const auto scale = Scale<T, V>::of(splat<V>(total.m));
+    with_power(mean.p, [&](auto power) {
+      total.s += sum_vectors<T>(end, [&](int i) { return power(load(terms + i), scale); });
+    });
+  }
+
+  static FF_INLINE int count_set(const std::uint8_t* mask, int length) {
+    std::uint16_t count = 0;
+    for (int i = 0; i < length; ++i) count += mask[i] != 0;
+    return count;
+  }
+
+  const PMeanCall<T>& call_;
+  SplitTotals<Moments<T>>& totals_;
+  Source source_;
+  Buffer<T> terms_;
+  Buffer<std::uint8_t> mask_;
+};
+
+// Forward across rows, a block of runs at a time so that one rescaling serves the whole block.
+template <class T, class Source>
+class ColumnReducer {
+  using V = Vec<T>;
+  static constexpr int kBlock = 16;
+
+  struct Scratch {
+    Buffer<T> terms[kBlock], m, block_m, block_s, block_n, result;
+    Buffer<double> s, n;
+    Buffer<std::uint8_t> mask;
+    Scratch() {}
+  };
+
+ public:
+  template <class... Arguments>
+  ColumnReducer(const PMeanCall<T>& call, SplitTotals<Moments<T>>& totals, Arguments&... arguments)
+      : call_(call), totals_(totals), source_(arguments...) {}
+
+  void operator()(Cursor& cursor, Task task) {
+    Scratch& scratch = *scratch_;
+    const Span state = cursor.row_span(kState), result = cursor.row_span(kResult);
+    const int end = padded<T>(state.length);
+    std::fill_n(scratch.block_m.values, end, T(0));
+    for (Index done = 0; done < task.runs; done += kBlock) {
+      sum_block(cursor, static_cast<int>(std::min<Index>(kBlock, task.runs - done)), end);
+      // Rows that fit in one block need no running totals.
+      if (call_.walk.depth <= kBlock) return finish(state, result);
+      add_block(done == 0, end);
+    }
+    if (call_.walk.splits > 1) {
+      Moments<T>* totals = totals_.of(task.group, task.split);
+      for (int i = 0; i < state.length; ++i) {
+        totals[i] = {scratch.m[i], scratch.s[i], Index(scratch.n[i])};
+      }
+    } else {
+      convert<double, T>(scratch.s, scratch.block_s, end);
+      convert<double, T>(scratch.n, scratch.block_n, end);
+      finish(state, result);
+    }
+  }
+
+ private:
+  // Raises block_m to cover `runs` more runs, and sets block_s and block_n from them alone.
+  void sum_block(Cursor& cursor, int runs, int end) {
+    Scratch& scratch = *scratch_;
+    const PowerMean<T> mean = call_.mean;
+    T *m = scratch.block_m, *n = scratch.block_n;
+    std::fill_n(n, end, call_.operands[kMask].data ? T(0) : T(runs));
+    for (int run = 0; run < runs; ++run, cursor.advance()) {
+      const T* values = source_.values(cursor);
+      const auto* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), scratch.mask);
+      T* terms = scratch.terms[run];
+      with_mask<T>(mask, [&](auto keep) {
+        for (int i = 0; i < end; i += kLanes<T>) {
+          const V t = keep(i, mean.term(load(values + i)));
+          store(terms + i, t);
+          store(m + i, larger(load(m + i), Elementary<V>::abs(t)));
+          if (mask) store(n + i, load(n + i) + keep(i, splat<V>(T(1))));
+        }
+      });
+    }
+    with_power(mean.p, [&](auto power) {
+      for (int i = 0; i < end; i += kLanes<T>) {
+        const auto scale = Scale<T, V>::of(load(m + i));
+        V sum{};
+        for (int run = 0; run < runs; ++run) sum += power(load(scratch.terms[run].values + i), scale);
+        store(scratch.block_s.values + i, sum);
+      }
+    });
+  }
+
+  void add_block(bool first, int end) {
+    Scratch& scratch = *scratch_;
+    if (first) {
+      std::fill_n(scratch.s.values, end, 0.0);
+      std::fill_n(scratch.n.values, end, 0.0);
+    } else {
+      rescale(end);
+    }
+    for (int i = 0; i < end; ++i) {
+      scratch.m[i] = scratch.block_m[i];
+      scratch.s[i] += scratch.block_s[i];
+      scratch.n[i] += scratch.block_n[i];
+    }
+  }
+
+  // In double: sorted input rescales at every block, and float factors would add up to an error.
+  void rescale(int end) {
+    using Wide = Vec<double>;
+    Scratch& scratch = *scratch_;
+    with_power(Exponent<double>(call_.mean.p.value), [&](auto power) {
+      for (int i = 0; i < end; i += kLanes<double>) {
+        if (!std::memcmp(&scratch.m[i], &scratch.block_m[i], sizeof(T) * kLanes<double>)) continue;
+        Wide before, after;
+        for (int lane = 0; lane < kLanes<double>; ++lane) {
+          before[lane] = scratch.m[i + lane];
+          after[lane] = scratch.block_m[i + lane];
+        }
+        const Wide s = load(&scratch.s[i]);
+        const Wide factor = power(before, Scale<double, Wide>::of(after));
+        store(&scratch.s[i], before == after ? s : s * factor);
+      }
+    });
+  }
+
+  void finish(Span state, Span result) {
+    Scratch& scratch = *scratch_;
+    const PowerMean<T> mean = call_.mean;
+    const T *m = scratch.block_m, *s = scratch.block_s, *n = scratch.block_n;
+    for (int i = 0; i < state.length; i += kLanes<T>) {
+      store(&scratch.result[i], mean.result(load(m + i), load(s + i), load(n + i)));
+    }
+    write_run(call_.plane(0), state, m);
+    write_run(call_.plane(1), state, s);
+    write_run(call_.plane(2), state, n);
+    write_run<T>(call_.operands[kResult], result, scratch.result);
+  }
+
+  const PMeanCall<T>& call_;
+  SplitTotals<Moments<T>>& totals_;
+  Source source_;
+  std::unique_ptr<Scratch> scratch_ = std::make_unique<Scratch>();
+};
+
+// `arguments` construct each thread's Source.
+template <class Source, class T, class... Arguments>
+void reduce_pmean(const PMeanCall<T>& call, int threads, Arguments&... arguments) {
+  prepare_output(call.operands[kState], 3 * call.rows);
+  prepare_output(call.operands[kResult], call.rows);
+  SplitTotals<Moments<T>> totals(call.walk);
+  if (call.walk.across) {
+    for_each_task(call.walk, threads,
+                  [&] { return ColumnReducer<T, Source>(call, totals, arguments...); });
+  } else {
+    for_each_task(call.walk, threads,
+                  [&] { return RowReducer<T, Source>(call, totals, arguments...); });
+  }
+  totals.merge(
+      threads, [&](Moments<T> a, Moments<T> b) { return call.mean.template merge<double>(a, b); },
+      [&](const Cursor& cursor, const Moments<T>* merged) {
+        const Span state = cursor.row_span(kState), result = cursor.row_span(kResult);
+        for (int i = 0; i < state.length; ++i) {
+          call.finish_row({state.offset + i * state.step, 0, 1},
+                          {result.offset + i * result.step, 0, 1}, merged[i]);
+        }
+      });
+}
+
+template <class T, class Source>
+class PMeanBackward {
+  using V = Vec<T>;
+
+  struct RowFactors {
+    Scale<T, V> scale;
+    V weight;
+  };
+
+ public:
+  template <class... Arguments>
+  explicit PMeanBackward(const PMeanCall<T>& call, Arguments&... arguments)
+      : call_(call), source_(arguments...) {}
+
+  void operator()(Cursor& cursor, Task task) {
+    if (call_.walk.across) {
+      load_column_factors(cursor);
+      sweep(cursor, task.runs, [factors = factors_](int i) { return factors[unsigned(i) / kLanes<T>]; });
+    } else {
+      sweep(cursor, task.runs, [factors = row_factors(cursor)](int) { return factors; });
+    }
+  }
+
+ private:
+  RowFactors row_factors(const Cursor& cursor) {
+    const T* planes = static_cast<const T*>(call_.operands[kState].data) + cursor.span(kState).offset;
+    T incoming;
+    with_storage<T>(call_.operands[kResult],
+                    [&](const auto* data) { incoming = T(data[cursor.span(kResult).offset]); });
+    const T weight = incoming * call_.mean.weight(planes[call_.rows], planes[2 * call_.rows]);
+    return {Scale<T, V>::of(splat<V>(planes[0])), splat<V>(weight)};
+  }
+
+  void load_column_factors(const Cursor& cursor) {
+    const Span state = cursor.span(kState);
+    const T* m = read_run<T>(call_.plane(0), state, buffers_[0]);
+    const T* s = read_run<T>(call_.plane(1), state, buffers_[1]);
+    const T* n = read_run<T>(call_.plane(2), state, buffers_[2]);
+    const T* incoming = read_run<T>(call_.operands[kResult], cursor.span(kResult), buffers_[3]);
+    for (int i = 0; i < state.length; i += kLanes<T>) {
+      factors_[i / kLanes<T>] = {Scale<T, V>::of(load(m + i)),
+                                 load(incoming + i) * call_.mean.weight(load(s + i), load(n + i))};
+    }
+  }
+
+  template <class FactorsAt>
+  void sweep(Cursor& cursor, Index runs, const FactorsAt factors_at) {
+    const PowerMean<T> mean = call_.mean;
+    for (Index run = 0; run < runs; ++run, cursor.advance()) {
+      const int length = cursor.length();
+      const T* values = source_.values(cursor);
+      const std::uint8_t* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), mask_);
+      T* gradient = source_.gradient_target(cursor);
+      with_mask<T>(mask, [&](auto keep) {
+        with_power(mean.p_less_one, [&](auto power) {
+#pragma GCC unroll 2
+          for (int i = 0; i < length; i += kLanes<T>) {
+            const RowFactors row = factors_at(i);
+            store(gradient + i, keep(i, row.weight * power(mean.term(load(values + i)), row.scale)));
+          }
+        });
+      });
+      source_.pull_back(cursor, gradient, mask);
+    }
+  }
+
+  const PMeanCall<T>& call_;
+  Source source_;
+  Buffer<T> buffers_[4];
+  Buffer<std::uint8_t> mask_;
+  RowFactors factors_[kMaxRun / kLanes<T>];
+};
+
+template <class T>
+void pmean_forward(const Grid& grid, const PMean& spec, const Operands& operands, int threads) {
+  reduce_pmean<TensorSource<T>>(PMeanCall<T>(grid, spec, operands), threads, operands);
+}
+
+template <class T>
+void pmean_backward(const Grid& grid, const PMean& spec, const Operands& operands, int threads) {
+  const PMeanCall<T> call(grid, spec, operands);
+  prepare_output(operands[kInput + 1], grid.elements());
+  for_each_task(call.walk, threads, [&] { return PMeanBackward<T, TensorSource<T>>(call, operands); });
+}
+
+}  // namespace fastfuzzy::FF_TARGET

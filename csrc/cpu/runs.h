@@ -1,0 +1,117 @@
+// Moves runs between tensors and contiguous buffers that hold whole vectors of the arithmetic type.
+// A run that already lies so in its tensor is used in place.
+#pragma once
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "cpu/half.h"
+#include "cpu/walk.h"
+
+namespace fastfuzzy::FF_TARGET {
+
+template <class T>
+struct alignas(64) Buffer {
+  // The spare cache line keeps an array of buffers from landing in one cache set.
+  T values[kMaxRun + 64 / sizeof(T)];
+
+  Buffer() {}  // left uninitialised
+  FF_INLINE operator T*() { return values; }
+};
+
+template <class T>
+constexpr int padded(int length) {
+  return (length + kLanes<T> - 1) / kLanes<T> * kLanes<T>;
+}
+
+template <class T>
+FF_INLINE void fill_padding(T* run, int length, T value) {
+  for (int i = length; i % kLanes<T>; ++i) run[i] = value;
+}
+
+template <class T>
+FF_INLINE bool usable_in_place(const Operand& operand, Span span) {
+  return span.step == 1 && span.length % kLanes<T> == 0 && size_of(operand.dtype) == sizeof(T);
+}
+
+template <class T>
+void copy_in(const Operand& operand, Span span, T* __restrict buffer) {
+  with_storage<T>(operand, [&](const auto* data) {
+    const auto* source = data + span.offset;
+    if (span.step == 0) {
+      const Vec<T> value = splat<Vec<T>>(T(*source));
+      for (int i = 0; i < span.length; i += kLanes<T>) store(buffer + i, value);
+    } else if (span.step == 1) {
+      convert(source, buffer, span.length);
+    } else {
+#pragma GCC unroll 8
+      for (int i = 0; i < span.length; ++i) buffer[i] = T(source[i * span.step]);
+    }
+  });
+  // Repeating the last value leaves the run's maximum as it is.
+  fill_padding(buffer, span.length, buffer[span.length - 1]);
+}
+
+template <class T>
+FF_INLINE const T* read_run(const Operand& operand, Span span, T* buffer) {
+  if (usable_in_place<T>(operand, span)) return static_cast<const T*>(operand.data) + span.offset;
+  copy_in(operand, span, buffer);
+  return buffer;
+}
+
+// Null without a mask. The padding is masked out.
+template <class T>
+FF_INLINE const std::uint8_t* read_mask(const Operand& mask, Span span, std::uint8_t* buffer) {
+  if (!mask.data) return nullptr;
+  const auto* source = static_cast<const std::uint8_t*>(mask.data) + span.offset;
+  if (span.step == 1 && span.length % kLanes<T> == 0) return source;
+  if (span.step == 0) {
+    std::memset(buffer, *source, span.length);
+  } else if (span.step == 1) {
+    std::memcpy(buffer, source, span.length);
+  } else {
+#pragma GCC unroll 8
+    for (int i = 0; i < span.length; ++i) buffer[i] = source[i * span.step];
+  }
+  std::memset(buffer + span.length, 0, kLanes<T>);
+  return buffer;
+}
+
+// Where to compute a run that write_run will then deliver.
+template <class T>
+FF_INLINE T* run_target(const Operand& operand, Span span, T* buffer) {
+  const bool in_place = operand.data && usable_in_place<T>(operand, span);
+  return in_place ? static_cast<T*>(operand.data) + span.offset : buffer;
+}
+
+template <class T>
+void write_run(const Operand& operand, Span span, const T* run) {
+  if (!operand.data) return;
+  with_storage<T>(operand, [&](auto* data) {
+    using Stored = std::remove_pointer_t<decltype(data)>;
+    Stored* target = data + span.offset;
+    if (static_cast<const void*>(target) == run) return;
+    if (span.step == 1) return convert(run, target, span.length);
+#pragma GCC unroll 8
+    for (int i = 0; i < span.length; ++i) target[i * span.step] = Stored(run[i]);
+  });
+}
+
+// Page faults on a fresh output cost as much as the kernel that fills it. Huge pages make them rare.
+inline void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  if (!data || bytes < Index{2 * kHugePage}) return;
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t first = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const std::uintptr_t end = (address + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+inline void prepare_output(const Operand& operand, Index elements) {
+  advise_huge_pages(operand.data, elements * size_of(operand.dtype));
+}
+
+}  // namespace fastfuzzy::FF_TARGET

@@ -1,0 +1,211 @@
+// Cuts a grid into runs and shares them among threads.
+//
+// A run is a short stretch of one axis, the run axis. Every kernel is a few vector loops over a run,
+// so layouts and dtypes are settled here and in runs.h, and nowhere else. When the run axis is a
+// kept one, the walk goes *across* rows: each lane belongs to a row of its own.
+#pragma once
+
+#include <algorithm>
+#include <exception>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "fuzzy_math.h"
+
+namespace fastfuzzy::FF_TARGET {
+
+constexpr int kMaxRun = 1024;
+// Strided runs are shorter, so that their cache lines last until the neighbouring runs want them.
+constexpr int kStridedRun = 256;
+// Under this length a run's fixed costs outweigh gathering along a longer axis.
+constexpr Index kShortAxis = 32;
+constexpr Index kElementsPerThread = 1 << 15;
+
+struct Walk {
+  int operands, run_axis, run;
+  Index run_axis_size;
+  std::vector<Index> sizes;    // with the run axis counted in runs
+  std::vector<Index> strides;  // [axis][operand]
+  std::vector<Index> steps;    // [operand], along the run axis
+  bool across;
+  Index elements;
+  Index groups = 1;  // a group is one row, or one run's worth of rows
+  Index depth = 1;   // runs in a group
+  Index splits, runs_per_split;
+
+  explicit Walk(const Grid& grid, int max_run = kMaxRun)
+      : operands(static_cast<int>(grid.strides.size())),
+        run_axis(choose_run_axis(grid)),
+        run(run_axis == grid.fastest_first[0] ? max_run : std::min(max_run, kStridedRun)),
+        run_axis_size(grid.sizes[run_axis]),
+        sizes(grid.sizes),
+        across(run_axis < grid.kept),
+        elements(grid.elements()) {
+    sizes[run_axis] = ceil_div(run_axis_size, run);
+    strides.reserve(sizes.size() * operands);
+    for (int axis = 0; axis < grid.rank(); ++axis) {
+      (axis < grid.kept ? groups : depth) *= sizes[axis];
+      for (const auto& operand : grid.strides) {
+        strides.push_back(operand[axis] * (axis == run_axis ? run : 1));
+      }
+    }
+    steps.reserve(operands);
+    for (const auto& operand : grid.strides) steps.push_back(operand[run_axis]);
+
+    // The splits do not depend on the thread count, so neither do the bits of a result.
+    const Index wanted = ceil_div(across ? 64 : 256, groups);
+    const Index worthwhile = across ? depth / 256 : elements / groups / kElementsPerThread;
+    runs_per_split = ceil_div(depth, std::max<Index>(1, std::min(wanted, worthwhile)));
+    splits = ceil_div(depth, runs_per_split);
+  }
+
+  // The most rows in a group.
+  int width() const { return across ? static_cast<int>(std::min<Index>(run, run_axis_size)) : 1; }
+
+  static int choose_run_axis(const Grid& grid) {
+    int longest = grid.fastest_first[0];
+    for (int axis : grid.fastest_first) {
+      if (grid.sizes[axis] >= kShortAxis) return axis;
+      if (grid.sizes[axis] > grid.sizes[longest]) longest = axis;
+    }
+    return longest;
+  }
+};
+
+// Where one operand's part of a run lies, in elements.
+struct Span {
+  Index offset, step;
+  int length;
+};
+
+class Cursor {
+ public:
+  explicit Cursor(const Walk& walk)
+      : walk_(walk), digits_(walk.sizes.size()), offsets_(walk.operands) {}
+
+  void seek(Index run_number) {
+    std::fill(offsets_.begin(), offsets_.end(), 0);
+    for (int axis = static_cast<int>(digits_.size()) - 1; axis >= 0; --axis) {
+      digits_[axis] = 0;
+      move(axis, run_number % walk_.sizes[axis]);
+      run_number /= walk_.sizes[axis];
+    }
+  }
+
+  FF_INLINE void advance() {
+    for (int axis = static_cast<int>(digits_.size()) - 1; axis >= 0; --axis) {
+      if (digits_[axis] + 1 < walk_.sizes[axis]) return move(axis, 1);
+      if (digits_[axis]) move(axis, -digits_[axis]);
+    }
+  }
+
+  FF_INLINE int length() const {
+    const Index rest = walk_.run_axis_size - digits_[walk_.run_axis] * walk_.run;
+    return static_cast<int>(std::min<Index>(walk_.run, rest));
+  }
+  FF_INLINE Span span(int operand) const {
+    return {offsets_[operand], walk_.steps[operand], length()};
+  }
+  // For an operand with one value a row.
+  FF_INLINE Span row_span(int operand) const {
+    return {offsets_[operand], walk_.steps[operand], walk_.across ? length() : 1};
+  }
+
+ private:
+  FF_INLINE void move(int axis, Index distance) {
+    digits_[axis] += distance;
+    const Index* strides = &walk_.strides[axis * walk_.operands];
+    for (int i = 0; i < walk_.operands; ++i) offsets_[i] += distance * strides[i];
+  }
+
+  const Walk& walk_;
+  std::vector<Index> digits_, offsets_;
+};
+
+inline int useful_threads(int threads, Index elements) {
+  return static_cast<int>(std::clamp<Index>(elements / kElementsPerThread, 1, threads));
+}
+
+// Calls body(begin, end) on each thread, with its share of [0, count).
+template <class Body>
+void parallel_ranges(Index count, int threads, Body&& body) {
+#ifdef _OPENMP
+  if (threads > 1 && count > 1) {
+    std::exception_ptr failure;  // one that left the region would end the process
+#pragma omp parallel num_threads(threads)
+    {
+      const Index team = omp_get_num_threads(), member = omp_get_thread_num();
+      const Index begin = count * member / team, end = count * (member + 1) / team;
+      try {
+        if (begin < end) body(begin, end);
+      } catch (...) {
+#pragma omp critical
+        failure = std::current_exception();
+      }
+    }
+    if (failure) std::rethrow_exception(failure);
+    return;
+  }
+#endif
+  body(Index{0}, count);
+}
+
+// One split of one group.
+struct Task {
+  Index group, split, runs;
+};
+
+// Each thread makes a worker and calls worker(cursor, task), which must advance `task.runs` times.
+template <class MakeWorker>
+void for_each_task(const Walk& walk, int threads, MakeWorker&& make_worker) {
+  threads = useful_threads(threads, walk.elements);
+  parallel_ranges(walk.groups * walk.splits, threads, [&](Index begin, Index end) {
+    auto worker = make_worker();
+    Cursor cursor(walk);
+    Index group = begin % walk.groups, split = begin / walk.groups;
+    for (Index task = begin; task < end; ++task) {
+      const Index first_run = split * walk.runs_per_split;
+      if (task == begin || walk.splits > 1) cursor.seek(group * walk.depth + first_run);
+      worker(cursor, Task{group, split, std::min(walk.runs_per_split, walk.depth - first_run)});
+      if (++group == walk.groups) group = 0, ++split;
+    }
+  });
+}
+
+// The partial results of a split reduction, and its second stage.
+template <class Total>
+class SplitTotals {
+ public:
+  explicit SplitTotals(const Walk& walk)
+      : walk_(walk), totals_(walk.splits > 1 ? walk.groups * walk.splits * walk.width() : 0) {}
+
+  Total* of(Index group, Index split) {
+    return &totals_[(group * walk_.splits + split) * walk_.width()];
+  }
+
+  // Merges each row's splits in order, then calls finish(cursor, totals) for each group.
+  template <class Merge, class Finish>
+  void merge(int threads, Merge merge, Finish finish) {
+    if (totals_.empty()) return;
+    threads = useful_threads(threads, static_cast<Index>(totals_.size()) * 16);
+    parallel_ranges(walk_.groups, threads, [&](Index begin, Index end) {
+      Cursor cursor(walk_);
+      for (Index group = begin; group < end; ++group) {
+        Total* merged = of(group, 0);
+        for (Index split = 1; split < walk_.splits; ++split) {
+          std::transform(merged, merged + walk_.width(), of(group, split), merged, merge);
+        }
+        cursor.seek(group * walk_.depth);
+        finish(cursor, merged);
+      }
+    });
+  }
+
+ private:
+  const Walk& walk_;
+  std::vector<Total> totals_;
+};
+
+}  // namespace fastfuzzy::FF_TARGET

@@ -1,0 +1,31 @@
+"""`python -m fastfuzzy`: the back ends, which one each device gets, and why any is missing."""
+
+import argparse
+import warnings
+
+import torch
+
+from fastfuzzy._backends import selection
+
+
+def _report(device: torch.device) -> list[str]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the lines below give the same reasons
+            verdict = f"uses {selection.resolve(device)[0]}"
+    except (RuntimeError, ValueError) as error:
+        verdict = f"has no back end. {error}"
+    model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    lines = [f"Device {device}{model} {verdict}", "  reference  ready (plain PyTorch)"]
+    for name in selection.NAMES[1:]:
+        kernels = selection.load(name, device)
+        status = f"no: {kernels}." if isinstance(kernels, str) else f"ready ({kernels.description})"
+        lines.append(f"  {name:<9}  {status}")
+    return lines
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(prog="python -m fastfuzzy", description=__doc__).parse_args()
+    print(f"fastfuzzy on torch {torch.__version__}")
+    for device in selection.devices():
+        print("", *_report(device), sep="\n")

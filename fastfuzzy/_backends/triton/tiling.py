@@ -1,0 +1,66 @@
+"""Chooses tile shapes and splits. Sizes fall into a few classes, which bounds recompilation."""
+
+import functools
+from typing import NamedTuple
+
+from fastfuzzy._backends.interface import Grid
+
+# Several waves on the largest GPUs. It is not read from the device, so results are the same on all.
+_WANTED_PROGRAMS = 4096
+# Each split of a row costs a partial result, which is worth it for this many elements.
+_MIN_SPLIT_LENGTH = 256
+_MIN_TILES_PER_SPLIT = 4
+# Wide enough for whole cache lines, and leaves room for the other side of the tile.
+_TWO_SIDED_WIDTH = 64
+
+
+class Tiling(NamedTuple):
+    rows: int
+    cols: int
+    across: bool  # memory runs across the rows, not along them
+    row_tiles: int
+    splits: int
+    tiles_per_split: int
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _size_class(count: int, most: int) -> int:
+    """The first of 1, 4, 16, 64, ... that holds `count`."""
+    return min(most, 4 ** _ceil_div((count - 1).bit_length(), 2))
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(grid: Grid, area: int, reduces: bool) -> Tiling:
+    across = grid.fastest_first[0] < grid.kept
+    fast_count, slow_count = (grid.rows, grid.row_length)[:: 1 if across else -1]
+    transposed = any(strides[grid.kept - 1] == 1 and strides[-1] > 1 for strides in grid.strides)
+    fast = _size_class(fast_count, _TWO_SIDED_WIDTH if across or transposed else area)
+    slow = _size_class(slow_count, area // fast)
+    fast = _size_class(max(fast_count, 256), area // slow)
+    rows, cols = (fast, slow) if across else (slow, fast)
+
+    row_tiles, col_tiles = _ceil_div(grid.rows, rows), _ceil_div(grid.row_length, cols)
+    tiles_per_split = 1
+    if reduces:
+        fewest = max(_MIN_TILES_PER_SPLIT, _MIN_SPLIT_LENGTH // cols)
+        tiles_per_split = max(fewest, _ceil_div(col_tiles, _ceil_div(_WANTED_PROGRAMS, row_tiles)))
+    splits = _ceil_div(col_tiles, tiles_per_split)
+    return Tiling(rows, cols, across, row_tiles, splits, tiles_per_split)
+
+
+def regroup(grid: Grid, operand: int) -> Grid:
+    """The same space, with one row for each element of an operand."""
+    kept = [axis for axis in reversed(grid.fastest_first) if grid.strides[operand][axis]]
+    along = [axis for axis in reversed(grid.fastest_first) if axis not in kept]
+    padding = len(grid.sizes)  # a new axis of size 1, for a side that would have none
+    kept = kept or [padding]
+    axes = kept + (along or [padding])
+
+    def pick(values: tuple[int, ...], filler: int) -> tuple[int, ...]:
+        return tuple([(*values, filler)[axis] for axis in axes])
+
+    order = tuple([axes.index(axis) for axis in grid.fastest_first])
+    return Grid(pick(grid.sizes, 1), len(kept), tuple([pick(s, 0) for s in grid.strides]), order)

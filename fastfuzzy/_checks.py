@@ -1,0 +1,151 @@
+"""Turns what users pass into what the back ends expect, or into an error that names the cause."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy import _modes
+
+Dim = int | Sequence[int] | None
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def truth_tensor(value: Any, name: str) -> Tensor:
+    """Integer and bool tensors become floats."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor of truth values, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    if value.dtype in _FLOATS:
+        return value
+    if value.is_floating_point() or value.is_complex():
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {value.dtype}")
+    return value.to(torch.get_default_dtype())
+
+
+def checked_operands(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    """Two tensors of one dtype on one device, by torch's rules for mixing them with numbers."""
+    x, y = _operand(x, "x", y), _operand(y, "y", x)
+    if x.device != y.device:
+        if x.dim() == 0 and x.device.type == "cpu":
+            x = x.to(y.device)
+        elif y.dim() == 0 and y.device.type == "cpu":
+            y = y.to(x.device)
+        else:
+            raise ValueError(f"x is on {x.device} but y is on {y.device}")
+    if x.dtype != y.dtype:
+        if (x.dim() == 0) == (y.dim() == 0):
+            dtype = torch.promote_types(x.dtype, y.dtype)
+        else:
+            dtype = x.dtype if x.dim() else y.dtype
+        x, y = x.to(dtype), y.to(dtype)
+    range_if_debugging(x)
+    range_if_debugging(y)
+    return x, y
+
+
+def _operand(value: Any, name: str, other: Any) -> Tensor:
+    partner = other if isinstance(other, Tensor) and other.dtype in _FLOATS else None
+    if not isinstance(value, Tensor) and isinstance(value, numbers.Real):
+        return (torch.ones(()) if partner is None else partner.new_ones(())) * float(value)
+    tensor = truth_tensor(value, name)
+    return tensor if tensor is value or partner is None else tensor.to(partner.dtype)
+
+
+def broadcast_shape(x: Tensor, y: Tensor) -> tuple[int, ...]:
+    if x.shape == y.shape:
+        return x.shape
+    rank = max(x.dim(), y.dim())
+    shape = []
+    for dim in range(-rank, 0):
+        a = x.shape[dim] if -dim <= x.dim() else 1
+        b = y.shape[dim] if -dim <= y.dim() else 1
+        if a != b and a != 1 and b != 1:
+            raise RuntimeError(f"shapes {tuple(x.shape)} and {tuple(y.shape)} do not broadcast")
+        shape.append(b if a == 1 else a)
+    return tuple(shape)
+
+
+def shift(stable: bool, eps: Any) -> float:
+    """The epsilon that the kernels apply: 0 switches the shift off."""
+    if not isinstance(eps, (float, int, numbers.Real)):
+        raise TypeError(f"eps must be a number, not {type(eps).__name__}")
+    if not 0 <= eps < 1:
+        raise ValueError(f"eps must lie in [0, 1), but it is {eps}")
+    return float(eps) if stable else 0.0
+
+
+def exponent(p: Any) -> float | Tensor:
+    if isinstance(p, Tensor):
+        if p.numel() != 1 or p.is_complex():
+            raise ValueError(f"p must be one real number, not {p.dtype} of shape {tuple(p.shape)}")
+        if _modes.can_inspect(p) and abs(value := exponent(p.item())) == float("inf"):
+            return value
+        return p.reshape(())
+    if not isinstance(p, (int, float, numbers.Real)) or isinstance(p, bool):
+        raise TypeError(f"p must be a number or a tensor, not {type(p).__name__}")
+    if not (p > 0 or p < 0):
+        raise ValueError(f"p must be a number other than 0, but it is {p}")
+    return float(p)
+
+
+def reduced_dims(dim: Dim, rank: int) -> tuple[int, ...]:
+    """Sorted and non-negative. The errors are of the types that torch raises."""
+    if dim is None:
+        return tuple(range(rank))
+    bound = max(rank, 1)
+    dims: list[int] = []
+    for entry in dim if isinstance(dim, (tuple, list)) else [dim]:
+        if isinstance(entry, bool) or not hasattr(entry, "__index__"):
+            raise TypeError(f"dim must be None, an int, or a tuple or list of ints, not {dim!r}")
+        index = operator.index(entry)
+        if not -bound <= index < bound:
+            raise IndexError(f"dim {index} is out of range: expected {-bound} to {bound - 1}")
+        if index % bound in dims:
+            raise RuntimeError(f"dim {index % bound} appears multiple times in the list of dims")
+        dims.append(index % bound)
+    return tuple(sorted(dims)) if dims and rank else tuple(range(rank))
+
+
+def bool_mask(mask: Any) -> None:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.layout != torch.strided:
+        found = f"{mask.dtype}, {mask.layout}" if isinstance(mask, Tensor) else type(mask).__name__
+        raise ValueError(f"mask must be a dense bool tensor, not {found}")
+
+
+def aligned_mask(mask: Any, x: Tensor) -> Tensor | None:
+    """The mask with x's rank, still unexpanded."""
+    if mask is None:
+        return None
+    bool_mask(mask)
+    if mask.device != x.device:
+        raise ValueError(f"mask is on {mask.device} but the truth values are on {x.device}")
+    if mask.shape == x.shape:
+        return mask
+    missing = x.dim() - mask.dim()
+    if missing < 0 or any(s != 1 and s != x.shape[missing + i] for i, s in enumerate(mask.shape)):
+        raise ValueError(f"a mask of shape {tuple(mask.shape)} does not broadcast to {tuple(x.shape)}")
+    return mask[(None,) * missing]
+
+
+def in_unit_range(values: Tensor, name: str) -> bool:
+    """Raises unless the values lie in [0, 1]. Returns False where they cannot be read."""
+    if not _modes.can_inspect(values):
+        return False
+    if values.numel():
+        low, high = map(float, torch.aminmax(values.detach()))
+        if not (low >= 0 and high <= 1):
+            found = f"they run from {low:.9g} to {high:.9g}" if low == low else "there is a NaN"
+            raise ValueError(f"{name} must lie in [0, 1], but {found}")
+    return True
+
+
+def range_if_debugging(values: Tensor, mask: Tensor | None = None) -> None:
+    """Reading the values stalls a GPU, so operators do it only under anomaly detection."""
+    if not torch.compiler.is_compiling() and torch.is_anomaly_enabled():
+        counted = values if mask is None else torch.where(mask, values.detach(), 0.0)
+        in_unit_range(counted, "truth values")

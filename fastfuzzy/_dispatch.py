@@ -1,0 +1,53 @@
+"""Sends a checked call to a kernel where one can serve it, and to the reference otherwise."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fastfuzzy import _checks, _layout, _modes
+from fastfuzzy._autograd import FusedConnective, FusedPMean, Reduction
+from fastfuzzy._backends import reference, selection
+from fastfuzzy._backends.interface import MAX_AXES, Connective, Kernels, PMean
+
+
+def choose(x: Tensor, other: Tensor | None = None) -> tuple[str, Kernels | None]:
+    """The name and kernels of the back end for a call on these tensors."""
+    if _modes.is_eager():
+        chosen = selection.resolve(x.device)
+        if _fits_kernels(x) and (other is None or _fits_kernels(other)):
+            return chosen
+    return "reference", None
+
+
+def _fits_kernels(tensor: Tensor) -> bool:
+    return _modes.is_plain(tensor) and tensor.numel() > 0 and tensor.dim() <= MAX_AXES
+
+
+def reduction_of(x: Tensor, mean: PMean, dims: tuple[int, ...], keepdim: bool) -> Reduction:
+    shape = _layout.reduced_shape(x.shape, dims, keepdim)
+    return Reduction(mean, dims, shape, _modes.aggregate_dtype(x.dtype, x.device))
+
+
+def checked_pmean(
+    error: bool, x: Any, p: Any, dim: _checks.Dim, keepdim: bool, mask: Any, eps: float
+) -> tuple[Tensor, Tensor | None, Reduction]:
+    x = _checks.truth_tensor(x, "x")
+    mask = _checks.aligned_mask(mask, x)
+    mean = PMean(_checks.exponent(p), eps, error, error, float("nan"))
+    _checks.range_if_debugging(x, mask)
+    return x, mask, reduction_of(x, mean, _checks.reduced_dims(dim, x.dim()), keepdim)
+
+
+def pmean(x: Tensor, mask: Tensor | None, reduction: Reduction) -> Tensor:
+    kernels = choose(x, mask)[1]
+    if kernels is None or not reduction.mean.suits_kernels:
+        return reduction.by_reference(x, mask)
+    return FusedPMean.apply(x, mask, kernels, reduction)
+
+
+def connective(x: Tensor, y: Tensor, spec: Connective) -> Tensor:
+    shape = _checks.broadcast_shape(x, y)
+    kernels = choose(x, y)[1]
+    if kernels is None:
+        return reference.connective(x, y, spec)
+    return FusedConnective.apply(x, y, kernels, spec, shape)

@@ -1,0 +1,44 @@
+"""The base classes of `fuzzy_ops`: LTNtorch's own if it is installed, as it tests `isinstance`."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from fastfuzzy._ltntorch import find_ltn
+
+_ltn = find_ltn()
+
+if TYPE_CHECKING or _ltn is None:
+
+    class LTNObject:
+        """Truth values with one axis for each free variable."""
+
+        def __init__(self, value: Tensor, var_labels: list[str]) -> None:
+            self.value = value
+            self.free_vars = var_labels
+
+        def shape(self) -> tuple[int, ...]:
+            return self.value.shape
+
+    class _Operator:
+        def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+            raise NotImplementedError(f"{type(self).__name__} must define __call__")
+
+    class ConnectiveOperator(_Operator):
+        """The base of all connectives."""
+
+    class UnaryConnectiveOperator(ConnectiveOperator):
+        """The base of negations."""
+
+    class BinaryConnectiveOperator(ConnectiveOperator):
+        """The base of connectives with two operands."""
+
+    class AggregationOperator(_Operator):
+        """The base of the aggregators behind quantifiers."""
+
+else:
+    LTNObject = _ltn.LTNObject
+    ConnectiveOperator = _ltn.fuzzy_ops.ConnectiveOperator
+    UnaryConnectiveOperator = _ltn.fuzzy_ops.UnaryConnectiveOperator
+    BinaryConnectiveOperator = _ltn.fuzzy_ops.BinaryConnectiveOperator
+    AggregationOperator = _ltn.fuzzy_ops.AggregationOperator

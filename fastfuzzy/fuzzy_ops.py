@@ -1,0 +1,337 @@
+"""LTNtorch's operator classes, with the same signatures, attributes and reprs, on fused kernels.
+
+Pickles name these classes and their attributes, so neither may move or be renamed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy import _checks, _functional, _modes
+from fastfuzzy._backends.interface import arithmetic_dtype
+from fastfuzzy._checks import Dim
+from fastfuzzy._functional import Truth
+from fastfuzzy._operator_bases import (
+    AggregationOperator,
+    BinaryConnectiveOperator,
+    ConnectiveOperator,
+    LTNObject,
+    UnaryConnectiveOperator,
+)
+
+__all__ = [
+    "AggregMax",
+    "AggregMean",
+    "AggregMin",
+    "AggregPMean",
+    "AggregPMeanError",
+    "AggregationOperator",
+    "AndLuk",
+    "AndMin",
+    "AndProd",
+    "BinaryConnectiveOperator",
+    "ConnectiveOperator",
+    "Equiv",
+    "ImpliesGodel",
+    "ImpliesGoguen",
+    "ImpliesKleeneDienes",
+    "ImpliesLuk",
+    "ImpliesReichenbach",
+    "LTNObject",
+    "NotGodel",
+    "NotStandard",
+    "OrLuk",
+    "OrMax",
+    "OrProbSum",
+    "SatAgg",
+    "UnaryConnectiveOperator",
+    "check_mask",
+    "check_values",
+    "eps",
+    "pi_0",
+    "pi_1",
+]
+
+# The stable operators read this at each call.
+eps = 1e-4
+
+
+def pi_0(x: Tensor) -> Tensor:
+    """Moves truth values off 0."""
+    return (1 - eps) * x + eps
+
+
+def pi_1(x: Tensor) -> Tensor:
+    """Moves truth values off 1."""
+    return (1 - eps) * x
+
+
+def check_values(*values: Tensor) -> None:
+    """Raises a ValueError unless every value lies in [0, 1]."""
+    for tensor in values:
+        _checks.in_unit_range(_checks.truth_tensor(tensor, "each argument"), "truth values")
+
+
+def check_mask(mask: Tensor, xs: Tensor) -> None:
+    """Raises a ValueError unless `mask` is a bool tensor with the shape of `xs`."""
+    _checks.bool_mask(mask)
+    if mask.shape != _checks.truth_tensor(xs, "xs").shape:
+        raise ValueError(f"mask has shape {tuple(mask.shape)} but xs has shape {tuple(xs.shape)}")
+
+
+class _Described:
+    """A repr with the constructor's arguments. A user's subclass prints as the class it extends."""
+
+    _shown: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        name = next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith("fastfuzzy."))
+        return f"{name}({', '.join(f'{field}={getattr(self, field)!s}' for field in self._shown)})"
+
+
+class _Negation(_Described, UnaryConnectiveOperator):
+    def __call__(self, x: Truth) -> Tensor:
+        return self._formula(_checks.checked_operands(x, x)[0])
+
+    def _formula(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class NotStandard(_Negation):
+    """1 - x"""
+
+    def _formula(self, x: Tensor) -> Tensor:
+        return 1 - x
+
+
+class NotGodel(_Negation):
+    """1 where x is 0, and 0 elsewhere."""
+
+    def _formula(self, x: Tensor) -> Tensor:
+        return torch.where(x.isnan(), x.detach(), x == 0)
+
+
+class _PlainConnective(_Described, BinaryConnectiveOperator):
+    def __call__(self, x: Truth, y: Truth) -> Tensor:
+        left, right = _checks.checked_operands(x, y)
+        dtype = arithmetic_dtype(left.dtype)
+        return self._formula(left.to(dtype), right.to(dtype)).to(left.dtype)
+
+    def _formula(self, x: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class AndMin(_PlainConnective):
+    """The Gödel t-norm: min(x, y)."""
+
+    def _formula(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.minimum(y)
+
+
+class OrMax(_PlainConnective):
+    """The Gödel t-conorm: max(x, y)."""
+
+    def _formula(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.maximum(y)
+
+
+class ImpliesKleeneDienes(_PlainConnective):
+    """max(1 - x, y)"""
+
+    def _formula(self, x: Tensor, y: Tensor) -> Tensor:
+        return y.maximum(1 - x)
+
+
+class ImpliesGodel(_PlainConnective):
+    """1 where x <= y, and y elsewhere."""
+
+    def _formula(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.where(x.isnan(), x.detach(), torch.where(x <= y, 1.0, y))
+
+
+# These three use maximum and minimum, not clamp, for LTNtorch's half gradient at the kink.
+class AndLuk(_PlainConnective):
+    """The Łukasiewicz t-norm: max(x + y - 1, 0)."""
+
+    def _formula(self, x: Tensor, y: Tensor) -> Tensor:
+        return (x + y - 1).maximum(x.new_zeros(()))
+
+
+class OrLuk(_PlainConnective):
+    """The Łukasiewicz t-conorm: min(x + y, 1)."""
+
+    def _formula(self, x: Tensor, y: Tensor) -> Tensor:
+        return (x + y).minimum(x.new_ones(()))
+
+
+class ImpliesLuk(_PlainConnective):
+    """min(1 - x + y, 1)"""
+
+    def _formula(self, x: Tensor, y: Tensor) -> Tensor:
+        return (1 - x + y).minimum(x.new_ones(()))
+
+
+class _ProductConnective(_Described, BinaryConnectiveOperator):
+    _shown = ("stable",)
+    _fused: Callable[..., Tensor]
+
+    def __init__(self, stable: bool = True) -> None:
+        self.stable = stable
+
+    def __call__(self, x: Truth, y: Truth, stable: bool | None = None) -> Tensor:
+        return self._fused(x, y, stable=self.stable if stable is None else stable, eps=eps)
+
+
+class AndProd(_ProductConnective):
+    """The product t-norm: see `fastfuzzy.and_prod`."""
+
+    _fused = staticmethod(_functional.and_prod)
+
+
+class OrProbSum(_ProductConnective):
+    """The product t-conorm: see `fastfuzzy.or_prob_sum`."""
+
+    _fused = staticmethod(_functional.or_prob_sum)
+
+
+class ImpliesReichenbach(_ProductConnective):
+    """See `fastfuzzy.implies_reichenbach`."""
+
+    _fused = staticmethod(_functional.implies_reichenbach)
+
+
+class ImpliesGoguen(_ProductConnective):
+    """See `fastfuzzy.implies_goguen`."""
+
+    _fused = staticmethod(_functional.implies_goguen)
+
+
+class Equiv(_Described, BinaryConnectiveOperator):
+    """and_op(implies_op(x, y), implies_op(y, x)): one kernel for AndProd and ImpliesReichenbach."""
+
+    _shown = ("and_op", "implies_op")
+
+    def __init__(self, and_op: Callable[..., Tensor], implies_op: Callable[..., Tensor]) -> None:
+        self.and_op = and_op
+        self.implies_op = implies_op
+
+    def __call__(self, x: Truth, y: Truth) -> Tensor:
+        both, implies = self.and_op, self.implies_op
+        product = type(both) is AndProd and type(implies) is ImpliesReichenbach
+        if product and both.stable == implies.stable:  # type: ignore[attr-defined]
+            return _functional.equiv_prod(x, y, stable=both.stable, eps=eps)  # type: ignore[attr-defined]
+        return both(implies(x, y), implies(y, x))
+
+
+class _PlainAggregator(_Described, AggregationOperator):
+    def __call__(
+        self, xs: Tensor, dim: Dim = None, keepdim: bool = False, mask: Tensor | None = None
+    ) -> Tensor:
+        xs = _checks.truth_tensor(xs, "xs")
+        if mask is not None:
+            check_mask(mask, xs)
+        _checks.range_if_debugging(xs, _checks.aligned_mask(mask, xs))
+        dims = _checks.reduced_dims(dim, xs.dim())
+        if xs.numel() == 0:
+            result = xs.sum(dims, keepdim) + float("nan")
+        else:
+            result = self._reduce(xs, dims, keepdim, mask)
+        return result.to(_modes.aggregate_dtype(xs.dtype, xs.device))
+
+    def _reduce(self, xs: Tensor, dims: tuple[int, ...], keepdim: bool, mask: Any) -> Tensor:
+        raise NotImplementedError
+
+
+class _Extremum(_PlainAggregator):
+    _neutral: float
+    _fold: Callable[..., Tensor]
+
+    def _reduce(self, xs: Tensor, dims: tuple[int, ...], keepdim: bool, mask: Any) -> Tensor:
+        if mask is None:
+            return self._fold(xs, dims, keepdim)
+        # Filling with the neutral truth value would tie with real ones and take their gradient.
+        beyond = float("inf") if self._neutral else -float("inf")
+        extreme = self._fold(torch.where(mask, xs, beyond), dims, keepdim)
+        return torch.where(extreme == beyond, self._neutral, extreme)
+
+
+class AggregMin(_Extremum):
+    """The minimum. Ties share the gradient evenly, and a row whose mask is empty gives 1."""
+
+    _neutral = 1.0
+    _fold = staticmethod(torch.amin)
+
+
+class AggregMax(_Extremum):
+    """The maximum. Ties share the gradient evenly, and a row whose mask is empty gives 0."""
+
+    _neutral = 0.0
+    _fold = staticmethod(torch.amax)
+
+
+class AggregMean(_PlainAggregator):
+    """The arithmetic mean."""
+
+    def _reduce(self, xs: Tensor, dims: tuple[int, ...], keepdim: bool, mask: Any) -> Tensor:
+        return _functional.pmean(xs, 1, dims, keepdim, mask=mask, stable=False)
+
+
+class _PowerMean(_Described, AggregationOperator):
+    _shown: tuple[str, ...] = ("p", "stable")
+    _fused: Callable[..., Tensor]
+
+    def __init__(self, p: float | Tensor = 2, stable: bool = True) -> None:
+        self.p = p
+        self.stable = stable
+
+    def __call__(
+        self,
+        xs: Tensor,
+        dim: Dim = None,
+        keepdim: bool = False,
+        mask: Tensor | None = None,
+        p: float | Tensor | None = None,
+        stable: bool | None = None,
+    ) -> Tensor:
+        if mask is not None:
+            check_mask(mask, xs)
+        p = self.p if p is None else p
+        stable = self.stable if stable is None else stable
+        return self._fused(xs, p, dim, keepdim, mask=mask, stable=stable, eps=eps)
+
+
+class AggregPMean(_PowerMean):
+    """The smooth maximum for "exists": see `fastfuzzy.pmean`."""
+
+    _fused = staticmethod(_functional.pmean)
+
+
+class AggregPMeanError(_PowerMean):
+    """The smooth minimum for "for all": see `fastfuzzy.pmean_error`."""
+
+    _fused = staticmethod(_functional.pmean_error)
+
+
+class SatAgg(_Described):
+    """Aggregates closed formulas, as scalar tensors or LTNObjects, into one truth value."""
+
+    _shown = ("agg_op",)
+
+    def __init__(self, agg_op: AggregationOperator = AggregPMeanError(p=2)) -> None:  # noqa: B008
+        if not isinstance(agg_op, AggregationOperator):
+            raise TypeError(f"agg_op must be an AggregationOperator, not {type(agg_op).__name__}")
+        self.agg_op = agg_op
+
+    def __call__(self, *closed_formulas: Tensor | LTNObject) -> Tensor:
+        values = [f.value if isinstance(f, LTNObject) else f for f in closed_formulas]
+        if not all(isinstance(value, Tensor) for value in values):
+            found = [type(formula).__name__ for formula in closed_formulas]
+            raise TypeError(f"SatAgg takes tensors and LTNObjects, but got {found}")
+        if not values or any(value.dim() for value in values):
+            shapes = [tuple(value.shape) for value in values]
+            raise ValueError(f"SatAgg takes one or more scalars, but got the shapes {shapes}")
+        stacked = torch.stack(values)
+        check_values(stacked)
+        return self.agg_op(stacked, dim=0)
