@@ -128,7 +128,9 @@ def aligned_mask(mask: Any, x: Tensor) -> Tensor | None:
         return mask
     missing = x.dim() - mask.dim()
     if missing < 0 or any(s != 1 and s != x.shape[missing + i] for i, s in enumerate(mask.shape)):
-        raise ValueError(f"a mask of shape {tuple(mask.shape)} does not broadcast to {tuple(x.shape)}")
+        raise ValueError(
+            f"a mask of shape {tuple(mask.shape)} does not broadcast to {tuple(x.shape)}"
+        )
     return mask[(None,) * missing]
 
 

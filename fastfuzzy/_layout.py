@@ -76,7 +76,6 @@ def dense_strides(shape: tuple[int, ...], order: tuple[int, ...]) -> Strides:
     return tuple(strides)
 
 
-
 @_cached
 def make_grid(
     shape: tuple[int, ...],

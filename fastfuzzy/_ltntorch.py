@@ -24,7 +24,9 @@ def import_ltn() -> ModuleType:
             f"They share the name, so run `pip uninstall ltn` first. {_INSTALL}"
         )
     if b"import torch" not in source:
-        raise ImportError(f"`ltn` at {spec.origin} is not LTNtorch. Rename or remove it. {_INSTALL}")
+        raise ImportError(
+            f"`ltn` at {spec.origin} is not LTNtorch. Rename or remove it. {_INSTALL}"
+        )
     return importlib.import_module("ltn")
 
 

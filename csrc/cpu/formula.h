@@ -1,4 +1,5 @@
-// A quantified formula in one pass forward and one backward, with nothing of the grid's size stored.
+// A quantified formula in one pass forward and one backward, with nothing of the grid's size
+// stored.
 #pragma once
 
 #include <cstdlib>
@@ -28,7 +29,8 @@ class GradientSums {
       : grid_(grid), first_(kInput + (static_cast<int>(operands.size()) - kInput) / 2) {
     for (int operand = first_; operand < static_cast<int>(operands.size()); ++operand) {
       Index elements = operands[operand].data ? 1 : 0;
-      for (int a = 0; a < grid.rank(); ++a) elements *= grid.strides[operand][a] ? grid.sizes[a] : 1;
+      for (int a = 0; a < grid.rank(); ++a)
+        elements *= grid.strides[operand][a] ? grid.sizes[a] : 1;
       if (elements == grid.elements()) prepare_output(operands[operand], elements);
       atoms_.push_back({elements == grid.elements() ? 0 : elements, 0});
     }
@@ -96,7 +98,9 @@ class GradientSums {
       }
       // A slice holds whole runs, and enough of the axis that a remainder hardly unbalances it.
       const Index size = grid_.sizes[candidate];
-      const Index pieces = candidate == run_axis ? size / kFormulaRun : size % threads ? size / 2 : size;
+      const Index pieces = candidate == run_axis ? size / kFormulaRun
+                           : size % threads      ? size / 2
+                                                 : size;
       const Index affordable = std::max<Index>(2, kMaxPrivateSums / private_sums);
       const int offered = static_cast<int>(std::min({Index{threads}, pieces, affordable}));
       if (offered > slices || (offered == slices && private_sums < least_private)) {
@@ -157,7 +161,9 @@ void formula_backward(const Grid& grid, const Quantifier& spec, const Operands& 
 
   const auto pull_back_slice = [&](Index slice) {
     const Index size = grid.sizes[sums.axis], first = size * slice / sums.slices;
-    const auto start_of = [&](std::size_t operand) { return first * grid.strides[operand][sums.axis]; };
+    const auto start_of = [&](std::size_t operand) {
+      return first * grid.strides[operand][sums.axis];
+    };
     Grid part = grid;
     part.sizes[sums.axis] = size * (slice + 1) / sums.slices - first;
     Operands moved = operands;

@@ -8,6 +8,7 @@ namespace fastfuzzy::FF_TARGET {
 struct BFloat16 {
   std::uint16_t bits;
 
+  BFloat16() = default;
   FF_INLINE explicit BFloat16(float value) {
     const auto wide = bit_cast<std::uint32_t>(value);
     bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
@@ -18,6 +19,7 @@ struct BFloat16 {
 struct Float16 {
   std::uint16_t bits;
 
+  Float16() = default;
 #ifdef __F16C__
   FF_INLINE explicit Float16(float value) : bits(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)) {}
   FF_INLINE explicit operator float() const { return _cvtsh_ss(bits); }

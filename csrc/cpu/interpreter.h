@@ -41,7 +41,8 @@ struct Program {
   static void for_each_source(const Step& step, Visit visit) {
     if (step.code == Step::kLoad) return;
     visit(step.a);
-    if (step.code != Step::kNot && step.code != Step::kSeed && step.code != Step::kEmit) visit(step.b);
+    if (step.code != Step::kNot && step.code != Step::kSeed && step.code != Step::kEmit)
+      visit(step.b);
   }
 };
 
@@ -79,7 +80,8 @@ class Interpreter {
     const T *a = runs_[step.a], *b = step.code == Step::kNot ? a : runs_[step.b];
     const auto apply = [=, length = cursor.length()](auto lanewise) {
 #pragma GCC unroll 4
-      for (int i = 0; i < length; i += kLanes<T>) store(out + i, lanewise(load(a + i), load(b + i)));
+      for (int i = 0; i < length; i += kLanes<T>)
+        store(out + i, lanewise(load(a + i), load(b + i)));
     };
     runs_[number] = out;
     switch (step.code) {

@@ -48,7 +48,8 @@ struct PMeanCall {
 
   void finish_row(Span state, Span result, Moments<T> total) const {
     T* planes = static_cast<T*>(operands[kState].data) + state.offset;
-    const T m = planes[0] = total.m, s = planes[rows] = T(total.s), n = planes[2 * rows] = T(total.n);
+    const T m = planes[0] = total.m, s = planes[rows] = T(total.s),
+            n = planes[2 * rows] = T(total.n);
     const T value = mean.result(m, s, n);
     write_run(operands[kResult], result, &value);
   }
@@ -195,7 +196,8 @@ class ColumnReducer {
       for (int i = 0; i < end; i += kLanes<T>) {
         const auto scale = Scale<T, V>::of(load(m + i));
         V sum{};
-        for (int run = 0; run < runs; ++run) sum += power(load(scratch.terms[run].values + i), scale);
+        for (int run = 0; run < runs; ++run)
+          sum += power(load(scratch.terms[run].values + i), scale);
         store(scratch.block_s.values + i, sum);
       }
     });
@@ -295,7 +297,8 @@ class PMeanBackward {
   void operator()(Cursor& cursor, Task task) {
     if (call_.walk.across) {
       load_column_factors(cursor);
-      sweep(cursor, task.runs, [factors = factors_](int i) { return factors[unsigned(i) / kLanes<T>]; });
+      sweep(cursor, task.runs,
+            [factors = factors_](int i) { return factors[unsigned(i) / kLanes<T>]; });
     } else {
       sweep(cursor, task.runs, [factors = row_factors(cursor)](int) { return factors; });
     }
@@ -303,7 +306,8 @@ class PMeanBackward {
 
  private:
   RowFactors row_factors(const Cursor& cursor) {
-    const T* planes = static_cast<const T*>(call_.operands[kState].data) + cursor.span(kState).offset;
+    const T* planes =
+        static_cast<const T*>(call_.operands[kState].data) + cursor.span(kState).offset;
     T incoming;
     with_storage<T>(call_.operands[kResult],
                     [&](const auto* data) { incoming = T(data[cursor.span(kResult).offset]); });
@@ -336,7 +340,8 @@ class PMeanBackward {
 #pragma GCC unroll 2
           for (int i = 0; i < length; i += kLanes<T>) {
             const RowFactors row = factors_at(i);
-            store(gradient + i, keep(i, row.weight * power(mean.term(load(values + i)), row.scale)));
+            store(gradient + i,
+                  keep(i, row.weight * power(mean.term(load(values + i)), row.scale)));
           }
         });
       });
@@ -360,7 +365,8 @@ template <class T>
 void pmean_backward(const Grid& grid, const PMean& spec, const Operands& operands, int threads) {
   const PMeanCall<T> call(grid, spec, operands);
   prepare_output(operands[kInput + 1], grid.elements());
-  for_each_task(call.walk, threads, [&] { return PMeanBackward<T, TensorSource<T>>(call, operands); });
+  for_each_task(call.walk, threads,
+                [&] { return PMeanBackward<T, TensorSource<T>>(call, operands); });
 }
 
 }  // namespace fastfuzzy::FF_TARGET

@@ -98,7 +98,8 @@ void write_run(const Operand& operand, Span span, const T* run) {
   });
 }
 
-// Page faults on a fresh output cost as much as the kernel that fills it. Huge pages make them rare.
+// Page faults on a fresh output cost as much as the kernel that fills it. Huge pages make them
+// rare.
 inline void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kHugePage = 2 << 20;

@@ -147,7 +147,8 @@ struct VectorElementary {
 
   static FF_INLINE V exp2(V y) {
     // At the lower bound the exponent field is zero, and so is the result.
-    const V lowest = splat<V>(T(Limits::min_exponent - 2)), highest = splat<V>(T(Limits::max_exponent));
+    const V lowest = splat<V>(T(Limits::min_exponent - 2)),
+            highest = splat<V>(T(Limits::max_exponent));
     y = larger(y, lowest);
     y = y > highest ? highest : y;
     const V rounded = y + kRounder;
@@ -166,7 +167,9 @@ struct VectorElementary {
     }
   }
 
-  static constexpr double exp_coefficient(int k) { return k ? exp_coefficient(k - 1) * kLn2 / k : 1; }
+  static constexpr double exp_coefficient(int k) {
+    return k ? exp_coefficient(k - 1) * kLn2 / k : 1;
+  }
 
   template <int k>
   static FF_INLINE V exp_series(V r) {

@@ -1,8 +1,8 @@
 // Cuts a grid into runs and shares them among threads.
 //
-// A run is a short stretch of one axis, the run axis. Every kernel is a few vector loops over a run,
-// so layouts and dtypes are settled here and in runs.h, and nowhere else. When the run axis is a
-// kept one, the walk goes *across* rows: each lane belongs to a row of its own.
+// A run is a short stretch of one axis, the run axis. Every kernel is a few vector loops over a
+// run, so layouts and dtypes are settled here and in runs.h, and nowhere else. When the run axis is
+// a kept one, the walk goes *across* rows: each lane belongs to a row of its own.
 #pragma once
 
 #include <algorithm>

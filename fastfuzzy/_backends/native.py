@@ -85,7 +85,9 @@ class CudaKernels(_NativeKernels):
             scratch.append(torch.empty(size, dtype=torch.uint8, device=device))
             return scratch[-1].data_ptr()
 
-        function(self._native_grid(grid), spec, _addresses(operands), *self._queue(device), allocate)
+        function(
+            self._native_grid(grid), spec, _addresses(operands), *self._queue(device), allocate
+        )
 
     def _queue(self, device: torch.device) -> tuple[int, int]:
         return device.index, torch._C._cuda_getCurrentRawStream(device.index)

@@ -1,0 +1,5 @@
+#pragma once
+
+#include "cpu/half.h"
+
+using __nv_bfloat16 = fastfuzzy::cuda::BFloat16;

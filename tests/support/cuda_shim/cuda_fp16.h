@@ -1,0 +1,5 @@
+#pragma once
+
+#include "cpu/half.h"
+
+using __half = fastfuzzy::cuda::Float16;
