@@ -1,7 +1,9 @@
 """Fused fuzzy-logic operators and formulas for training Logic Tensor Networks in PyTorch."""
 
-from fastfuzzy import fuzzy_ops
+from fastfuzzy import distributed, fuzzy_ops
 from fastfuzzy._backends.selection import use_backend
+from fastfuzzy._diagnose import diagnose
+from fastfuzzy._formula.api import Formula, atom, exists, explain, forall
 from fastfuzzy._functional import (
     and_prod,
     backend_for,
@@ -12,16 +14,26 @@ from fastfuzzy._functional import (
     pmean,
     pmean_error,
 )
+from fastfuzzy._ltn.patch import patch_ltn, unpatch_ltn
 
 __all__ = [
+    "Formula",
     "and_prod",
+    "atom",
     "backend_for",
+    "diagnose",
+    "distributed",
     "equiv_prod",
+    "exists",
+    "explain",
+    "forall",
     "fuzzy_ops",
     "implies_goguen",
     "implies_reichenbach",
     "or_prob_sum",
+    "patch_ltn",
     "pmean",
     "pmean_error",
+    "unpatch_ltn",
     "use_backend",
 ]

@@ -1,1 +1,1 @@
-"""The adapter behind `patch_ltn`."""
+"""The adapter behind `patch_ltn`. Only `patch` may be imported before LTNtorch has been found."""

@@ -1,0 +1,148 @@
+"""Finds the three gradient pitfalls of fuzzy operators on the user's own truth values."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy import _checks
+
+# An output whose gradient entries add up to less than this teaches nothing.
+_DEAD = 1e-6
+_VANISHING_SHARE = 0.25
+_EXPLODING = 1e3
+_PROBES = 32
+
+_ADVICE = {
+    "vanishing": (
+        "Vanishing: {dead:.0%} of the outputs pass no gradient back. Use the product connectives "
+        "with stable=True in place of Łukasiewicz, Gödel or Goguen ones, or shorten the conjunction."
+    ),
+    "single_passing": (
+        "Single-passing: about {effective:.3g} of the inputs behind each output learn at a time. "
+        "Use a p-mean or a product in place of min and max, or lower p."
+    ),
+    "exploding": (
+        "Exploding: a gradient entry reaches {largest:.3g}. Use stable=True, keep p at 1 or more, "
+        "and prefer Reichenbach's implication to Goguen's."
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis:
+    vanishing: bool
+    single_passing: bool
+    exploding: bool
+    no_gradient_share: float  # of the input values
+    effective_individuals: float  # that share one output's gradient: the median over the outputs
+    largest_gradient: float  # in magnitude; NaN if any entry is
+    advice: str
+
+    def __repr__(self) -> str:
+        return (
+            f"inputs with no gradient:  {self.no_gradient_share:.0%}\n"
+            f"effective individuals:    {self.effective_individuals:.3g}\n"
+            f"largest gradient:         {self.largest_gradient:.3g}\n{self.advice}"
+        )
+
+
+def diagnose(op: Callable[..., Any], *inputs: Any) -> Diagnosis:
+    """Differentiates `op(*inputs)` on copies, and reports how the gradient is spread.
+
+    Inputs are truth values: tensors, numbers or lists. Bool tensors pass through, as masks.
+    """
+    if not callable(op):
+        raise TypeError(f"op must be an operator or another callable, not {type(op).__name__}")
+    anomalies_off = torch.autograd.set_detect_anomaly(False)
+    with anomalies_off, torch.inference_mode(False), torch.enable_grad():
+        arguments = [_copy(value) for value in inputs]
+        leaves = [argument for argument in arguments if argument.requires_grad]
+        if not sum(leaf.numel() for leaf in leaves):
+            raise ValueError("diagnose needs at least one truth value")
+        output = op(*[argument.clone() for argument in arguments])
+        output = getattr(output, "value", output)  # a formula or an LTNObject
+        if not isinstance(output, Tensor) or not output.numel():
+            raise TypeError(f"op must return a tensor of one or more values, not {output!r}")
+        gradient, mass, effective = _measure(output, leaves)
+
+    largest = gradient.abs().max().item()
+    live = ~(mass < _DEAD)
+    dead = 1 - live.double().mean().item()
+    typical = effective[live].median().item() if live.any() else 0.0
+    fan_in = max(len(leaves), gradient.numel() / output.numel())
+    # Of two operands one may rightly dominate, so only a gradient that skips the other counts.
+    few = 1 + 1e-6 if fan_in <= 2 else min(fan_in / 2, max(2, fan_in / 100))
+    flags = {
+        "vanishing": dead > _VANISHING_SHARE,
+        "single_passing": fan_in >= 2 and 0 < typical <= few,
+        # A broadcast input's entry adds up many outputs, so one output must be that steep too.
+        "exploding": not math.isfinite(largest) or min(largest, mass.max().item()) > _EXPLODING,
+    }
+    advice = "\n".join(_ADVICE[name] for name, raised in flags.items() if raised)
+    return Diagnosis(
+        **flags,
+        no_gradient_share=(gradient == 0).double().mean().item(),
+        effective_individuals=typical,
+        largest_gradient=largest,
+        advice=advice.format(dead=dead, effective=typical, largest=largest) or "No pitfall found.",
+    )
+
+
+def _copy(value: Any) -> Tensor:
+    tensor = torch.as_tensor(value).detach().clone()
+    if tensor.dtype == torch.bool:
+        return tensor
+    tensor = _checks.truth_tensor(tensor, "each input")
+    _checks.in_unit_range(tensor, "truth values")
+    return tensor.requires_grad_()
+
+
+def _flat_gradient(output: Tensor, leaves: list[Tensor], weights: Tensor) -> Tensor:
+    if not output.requires_grad:
+        parts = tuple(torch.zeros_like(leaf) for leaf in leaves)
+    else:
+        parts = torch.autograd.grad(
+            output,
+            leaves,
+            weights,
+            retain_graph=True,
+            create_graph=weights.requires_grad,
+            materialize_grads=True,
+        )
+    return torch.cat([part.flatten().cpu().double() for part in parts])
+
+
+def _measure(output: Tensor, leaves: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradient of the outputs' sum, and for each output's own gradient g its mass, sum |g|, and
+    its effective number of entries, (sum |g|)^2 / sum g^2."""
+    gradient = _flat_gradient(output, leaves, torch.ones_like(output))
+    mass, squares = gradient.abs().sum(), gradient.square().sum()
+    if output.numel() > 1 and mass > 0 and mass.isfinite():
+        try:
+            return gradient, *_per_output(output, leaves)
+        except RuntimeError:  # a Function with no double backward: take the average output
+            mass, squares = mass / output.numel(), squares / output.numel()
+    return gradient, mass.reshape(1), (mass**2 / squares).reshape(1)
+
+
+def _per_output(output: Tensor, leaves: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Differentiating the gradient by the outputs' weights multiplies the Jacobian by a vector."""
+    weights = torch.ones_like(output, requires_grad=True)
+    gradient = _flat_gradient(output, leaves, weights)
+
+    def jacobian_times(vector: Tensor) -> Tensor:
+        return torch.autograd.grad(gradient, weights, vector, retain_graph=True)[0].cpu().double()
+
+    # With random signs the mean square is sum g^2, exactly so where only one entry is not zero.
+    generator = torch.Generator().manual_seed(0)
+    squares = torch.zeros(output.shape, dtype=torch.float64)
+    for _ in range(_PROBES):
+        signs = torch.randint(2, gradient.shape, generator=generator) * 2.0 - 1
+        squares += jacobian_times(signs.double()).square() / _PROBES
+    # An input's sign may differ between outputs; the mass is never less than the norm.
+    mass = jacobian_times(gradient.detach().sign()).abs().maximum(squares.sqrt())
+    return mass.flatten(), (mass**2 / squares).flatten()

@@ -1,0 +1,1 @@
+"""Whole formulas: api -> evaluate -> planner -> (streaming, contraction, unfused) -> tree."""

@@ -1,0 +1,145 @@
+"""The nodes of a formula: atoms, t-norms and pMeans, each of which may be negated.
+
+That covers the product logic exactly, the shift included, because hi(u) = 1 - lo(1 - u). Each
+node has its own eps, and 0 means `stable=False`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._backends.interface import MAX_AXES, Kind
+
+
+class Node:
+    __slots__ = ("children", "device", "dtype", "sizes")
+
+    children: tuple["Term", ...]
+    sizes: dict[str, int]  # the free variables, in order of first appearance
+    device: torch.device
+    dtype: torch.dtype  # bool while only bool or integer atoms lie below
+
+
+class Term(NamedTuple):
+    node: Node
+    negated: bool = False
+
+
+def negate(term: Term) -> Term:
+    return Term(term.node, not term.negated)
+
+
+class Atom(Node):
+    __slots__ = ("checked", "tensor", "version")
+
+    def __init__(
+        self, tensor: Tensor, names: list[str], checked: bool, version: int | None
+    ) -> None:
+        self.tensor = tensor
+        self.checked = checked  # known to lie in [0, 1]
+        self.version = version  # the tensor's, if it can still be changed in place
+        self.children = ()
+        self.sizes = _limited(dict(zip(names, tensor.shape, strict=True)))
+        self.device = tensor.device
+        self.dtype = tensor.dtype if tensor.is_floating_point() else torch.bool
+
+    def current(self) -> Tensor:
+        if self.version is not None and self.tensor._version != self.version:
+            raise RuntimeError(
+                f"the tensor of the atom over ({', '.join(self.sizes)}) was changed in place before "
+                "the formula was evaluated. Read `.value` first, or make the atom from a clone"
+            )
+        return self.tensor
+
+
+class And(Node):
+    __slots__ = ("eps",)
+
+    def __init__(self, left: Term, right: Term, eps: float) -> None:
+        a, b = left.node, right.node
+        self.eps = eps
+        self.children = (left, right)
+        self.sizes = _joined(a, b)
+        self.device = a.device
+        self.dtype = a.dtype if a.dtype == b.dtype else _promoted(a.dtype, b.dtype)
+
+
+class Exists(Node):
+    __slots__ = ("bound", "eps", "grid", "guard", "p")
+
+    def __init__(
+        self, bound: list[str], body: Term, guard: Atom | None, p: float | Tensor, eps: float
+    ) -> None:
+        self.bound, self.guard, self.p, self.eps = bound, guard, p, eps
+        self.grid = body.node.sizes if guard is None else _joined(body.node, guard)
+        for name in bound:
+            if name not in self.grid:
+                raise ValueError(
+                    f"cannot quantify over {name!r}: it is unbound, as the free variables here are "
+                    f"({', '.join(self.grid)})"
+                )
+        self.children = (body,)
+        self.sizes = {name: size for name, size in self.grid.items() if name not in bound}
+        self.device = body.node.device
+        self.dtype = body.node.dtype
+
+
+def connect(kind: Kind, a: Term, b: Term, eps: float) -> Term:
+    if kind == Kind.AND:
+        return Term(And(a, b, eps))
+    if kind == Kind.OR:
+        return Term(And(negate(a), negate(b), eps), True)
+    if kind == Kind.REICHENBACH:
+        return Term(And(a, negate(b), eps), True)
+    assert kind == Kind.EQUIV
+    forth, back = connect(Kind.REICHENBACH, a, b, eps), connect(Kind.REICHENBACH, b, a, eps)
+    return Term(And(forth, back, eps))
+
+
+def quantify(
+    universal: bool, bound: list[str], body: Term, guard: Atom | None, p: float | Tensor, eps: float
+) -> Term:
+    return Term(Exists(bound, negate(body) if universal else body, guard, p, eps), universal)
+
+
+def post_order(root: Node, descend: Callable[[Node], bool]) -> list[Node]:
+    """Each node once, after its children. A loop, since formulas can be thousands deep."""
+    ordered: list[Node] = []
+    seen: set[Node] = set()
+    pending = [(root, False)]
+    while pending:
+        node, finished = pending.pop()
+        if finished:
+            ordered.append(node)
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            if descend(node):
+                pending.extend([(child.node, False) for child in node.children[::-1]])
+    return ordered
+
+
+def _promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    if a == torch.bool or b == torch.bool:
+        return b if a == torch.bool else a
+    return torch.float64 if a == torch.float64 or b == torch.float64 else torch.float32
+
+
+def _joined(a: Node, b: Node) -> dict[str, int]:
+    if a.device != b.device:
+        raise ValueError(
+            f"a formula cannot mix devices, but has atoms on {a.device} and {b.device}"
+        )
+    sizes = dict(a.sizes)
+    for name, size in b.sizes.items():
+        if sizes.setdefault(name, size) != size:
+            raise ValueError(f"variable {name!r} has two sizes: {sizes[name]} and {size}")
+    return _limited(sizes)
+
+
+def _limited(sizes: dict[str, int]) -> dict[str, int]:
+    if len(sizes) > MAX_AXES:
+        raise ValueError(f"at most {MAX_AXES} variables can be free at once, but {len(sizes)} are")
+    return sizes

@@ -1,0 +1,45 @@
+"""Evaluates a body on the full grid: by the single operators, or by the reference."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fastfuzzy import _dispatch
+from fastfuzzy._backends import reference
+from fastfuzzy._backends.interface import Connective, Kind
+from fastfuzzy._backends.program import Body, Gate, Program
+
+
+def by_operators(body: Body, atoms: Sequence[Tensor]) -> tuple[Tensor, bool]:
+    """The value, or its negation if the flag is set. No negation on the way is computed."""
+    values: list[tuple[Tensor, bool]] = []
+
+    def value_of(literal: int) -> tuple[Tensor, bool]:
+        tensor, negated = values[literal >> 1]
+        return tensor, negated != bool(literal & 1)
+
+    for node in body.nodes:
+        if not isinstance(node, Gate):
+            values.append((atoms[node], False))
+            continue
+        (a, not_a), (b, not_b) = value_of(node.left), value_of(node.right)
+        if not_a == not_b:
+            kind = Kind.OR if not_a else Kind.AND
+        else:
+            kind = Kind.REICHENBACH
+            a, b = (b, a) if not_a else (a, b)
+        values.append((_dispatch.connective(a, b, Connective(kind, node.eps)), kind != Kind.AND))
+    return value_of(body.root)
+
+
+def literals_by_reference(
+    body: Body, atoms: Sequence[Tensor], literals: Sequence[int]
+) -> list[Tensor]:
+    program = Program(body)
+    program.compute(literals)
+    values = reference.run_steps(program.steps, atoms)
+    return [values[program.step_of[literal]] for literal in literals]
+
+
+def by_reference(body: Body, atoms: Sequence[Tensor]) -> Tensor:
+    return literals_by_reference(body, atoms, [body.root])[0]

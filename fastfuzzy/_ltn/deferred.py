@@ -1,0 +1,91 @@
+"""LTNObjects whose value is a formula until somebody reads it."""
+
+from typing import Any
+
+import ltn
+import torch
+from torch import Tensor
+
+from fastfuzzy import _checks, _modes
+from fastfuzzy._formula import evaluate, tree
+
+
+def _grad_mode() -> tuple[bool, bool]:
+    return torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+
+class Deferred(ltn.LTNObject):  # type: ignore[misc]
+    """Autocast needs no recording, since it leaves connectives alone."""
+
+    def __init__(self, term: tree.Term) -> None:
+        self._term: tree.Term | None = term
+        self._mode = _grad_mode()
+        self.free_vars = list(term.node.sizes)
+
+    @property
+    def value(self) -> Tensor:
+        if self._term is not None:
+            with torch.inference_mode(self._mode[0]), torch.set_grad_enabled(self._mode[1]):
+                self.value = evaluate.value_of(self._term).contiguous()
+            mark_checked(self)
+        return self._value
+
+    @value.setter
+    def value(self, value: Tensor) -> None:
+        # From here on the user holds the tensor, and may change it or hook its gradient.
+        self._term, self._value = None, value
+
+    def shape(self) -> torch.Size:
+        if self._term is None:
+            return self._value.shape
+        return torch.Size(self._term.node.sizes.values())
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return ltn.LTNObject, (self.value, self.free_vars)
+
+
+def _pending(operand: Any) -> tree.Term | None:
+    """The operand's formula, if computing it as part of another one would change nothing."""
+    if type(operand) is not Deferred or operand._term is None or operand._mode != _grad_mode():
+        return None
+    return operand._term if operand.free_vars == list(operand._term.node.sizes) else None
+
+
+def _stamp(value: Tensor) -> tuple[int, int] | None:
+    return None if value.is_inference() else (id(value), value._version)
+
+
+def mark_checked(result: Any) -> Any:
+    if _modes.is_eager():
+        # The stamp holds the tensor, so that no other one can come to have its id.
+        result._checked = result.value, _stamp(result.value)
+    return result
+
+
+def check_range(operand: Any) -> None:
+    """Reads each tensor once, however many connectives use it."""
+    if (type(operand) is Deferred and operand._term is not None) or not _modes.is_eager():
+        return
+    value, stamp = operand.value, getattr(operand, "_checked", (None, None))[1]
+    if stamp is None or stamp != _stamp(value):
+        _checks.in_unit_range(_checks.truth_tensor(value, "a formula's value"), "truth values")
+        mark_checked(operand)
+
+
+def term_of(operand: Any, snapshot: bool) -> tree.Term | None:
+    """None unless there is one axis for each variable.
+
+    With `snapshot` the tensor is copied, so that it may change before the formula is read: an
+    optimiser step does that to a trainable constant.
+    """
+    if (term := _pending(operand)) is not None:
+        return term
+    value, names = operand.value, operand.free_vars
+    if not value.dim() == len(names) == len(set(names)):
+        return None
+    return tree.Term(tree.Atom(value.clone() if snapshot else value, names, True, None))
+
+
+def stand_in(operand: Any) -> Any:
+    """A copy for LTNtorch's helpers, which reshape the objects that they are given."""
+    return ltn.LTNObject(operand.value, list(operand.free_vars))

@@ -1,0 +1,85 @@
+"""Fused calls for LTNtorch's operator classes, and how to tell that an operator is a stock one."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import ltn
+from torch import Tensor
+
+from fastfuzzy import _checks, _functional, fuzzy_ops
+
+
+def _connective_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(self: Any, x: Tensor, y: Tensor, stable: bool | None = None) -> Tensor:
+        stable = self.stable if stable is None else stable
+        return function(x, y, stable=stable, eps=ltn.fuzzy_ops.eps)
+
+    return call
+
+
+def _pmean_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(
+        self: Any,
+        xs: Tensor,
+        dim: _checks.Dim = None,
+        keepdim: bool = False,
+        mask: Tensor | None = None,
+        p: float | Tensor | None = None,
+        stable: bool | None = None,
+    ) -> Tensor:
+        if mask is not None:
+            fuzzy_ops.check_mask(mask, xs)
+        p, stable = self.p if p is None else p, self.stable if stable is None else stable
+        return function(xs, p, dim, keepdim, mask=mask, stable=stable, eps=ltn.fuzzy_ops.eps)
+
+    return call
+
+
+def _mean_call(self: Any, xs: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    return fuzzy_ops.AggregMean()(xs, *arguments, **options)
+
+
+CALLS: dict[type, Callable[..., Tensor]] = {
+    ltn.fuzzy_ops.AndProd: _connective_call(_functional.and_prod),
+    ltn.fuzzy_ops.OrProbSum: _connective_call(_functional.or_prob_sum),
+    ltn.fuzzy_ops.ImpliesReichenbach: _connective_call(_functional.implies_reichenbach),
+    ltn.fuzzy_ops.ImpliesGoguen: _connective_call(_functional.implies_goguen),
+    ltn.fuzzy_ops.AggregPMean: _pmean_call(_functional.pmean),
+    ltn.fuzzy_ops.AggregPMeanError: _pmean_call(_functional.pmean_error),
+    ltn.fuzzy_ops.AggregMean: _mean_call,
+    ltn.fuzzy_ops.SatAgg: fuzzy_ops.SatAgg.__call__,
+}
+
+_RECOGNISED = (
+    *("NotStandard", "AndProd", "OrProbSum", "ImpliesReichenbach", "Equiv"),
+    *("AggregPMean", "AggregPMeanError", "AggregMin"),
+)
+_STOCK = [
+    (
+        getattr(module, name),
+        CALLS.get(getattr(module, name), getattr(module, name).__call__),
+        module,
+    )
+    for module in (ltn.fuzzy_ops, fuzzy_ops)
+    for name in _RECOGNISED
+]
+
+
+@functools.lru_cache(maxsize=256)
+def _identify(kind: type, call: Any) -> tuple[str | None, Any]:
+    for stock, stock_call, module in _STOCK:
+        if issubclass(kind, stock) and call is stock_call:
+            return stock.__name__, module
+    return None, None
+
+
+def stock_name(operator: Any) -> str | None:
+    """The class that the operator behaves as, in either library. None if it has its own call."""
+    return _identify(type(operator), type(operator).__call__)[0]
+
+
+def shift_of(operator: Any, stable: bool | None) -> float:
+    """A stock operator's epsilon for a call made now."""
+    module = _identify(type(operator), type(operator).__call__)[1]
+    return _checks.shift(operator.stable if stable is None else stable, module.eps)

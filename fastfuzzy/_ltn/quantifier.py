@@ -1,0 +1,135 @@
+"""`ltn.Quantifier.__call__`: p-means fuse the whole body, and other aggregators get its grid."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ltn
+import torch
+
+from fastfuzzy import _checks, _modes, fuzzy_ops
+from fastfuzzy._formula import evaluate, lowering, tree
+from fastfuzzy._ltn import deferred, operators
+
+_FUSED = {"f": "AggregPMeanError", "e": "AggregPMean"}
+_STOCK_COMPUTE_MASK = ltn.Quantifier.compute_mask
+
+
+def call(
+    self: Any,
+    vars: Any,
+    formula: Any,
+    cond_vars: Any = None,
+    cond_fn: Callable[..., Any] | None = None,
+    **options: Any,
+) -> Any:
+    if (cond_vars is None) != (cond_fn is None):
+        raise ValueError("a guard needs both 'cond_vars' and 'cond_fn', but only one was given")
+    variables = _variables(vars, "vars")
+    if not isinstance(formula, ltn.LTNObject):
+        raise TypeError(f"'formula' must be an LTNObject, not {type(formula)}")
+    deferred.check_range(formula)
+    guard_variables = [] if cond_vars is None else _variables(cond_vars, "cond_vars")
+    if cond_fn is not None and not callable(cond_fn):
+        raise TypeError(f"'cond_fn' must be callable, not {type(cond_fn)}")
+
+    bound = _labels(variables)
+    for name in bound:
+        if name not in formula.free_vars and name not in _labels(guard_variables):
+            raise ValueError(f"cannot quantify over {name!r}: the formula has {formula.free_vars}")
+
+    fusable = (
+        operators.stock_name(self.agg_op) == _FUSED.get(self.quantifier, "")
+        and self.compute_mask is _STOCK_COMPUTE_MASK
+        and options.keys() <= {"p", "stable"}
+        and _modes.is_eager()
+    )
+    body = deferred.term_of(formula, snapshot=False) if fusable and bound else None
+    if body is None:
+        result = _on_the_grid(self, bound, formula, guard_variables, cond_fn, options)
+    else:
+        guard = None if cond_fn is None else _guard(guard_variables, cond_fn)
+        result = _fused(self, bound, body, guard, **options)
+    ltn.undiag(*variables)
+    return result
+
+
+def _variables(given: Any, name: str) -> list[Any]:
+    variables = given if isinstance(given, list) else [given]
+    for variable in variables:
+        if not isinstance(variable, ltn.Variable):
+            raise TypeError(f"'{name}' must be a Variable or a list of them, not {type(variable)}")
+    return variables
+
+
+def _labels(variables: list[Any]) -> list[str]:
+    return list(dict.fromkeys([variable.free_vars[0] for variable in variables]))
+
+
+def _guard(variables: list[Any], condition: Callable[..., Any]) -> tree.Atom:
+    """Calls the condition as LTNtorch does, on a flat batch of every tuple of its own variables."""
+    sizes = {variable.free_vars[0]: len(variable.value) for variable in variables}
+    names, shape = list(sizes), list(sizes.values())
+    arguments = []
+    for variable in variables:
+        axis, individuals = names.index(variable.free_vars[0]), variable.value
+        before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        arguments.append(ltn.LTNObject(_tiled(individuals, before, after), list(names)))
+    mask = torch.reshape(condition(*arguments), shape)
+    _checks.bool_mask(mask)
+    return tree.Atom(mask, names, True, None)
+
+
+def _tiled(individuals: torch.Tensor, before: int, after: int) -> torch.Tensor:
+    """Each individual `after` times in a row, and all of that `before` times, in one copy."""
+    count, features = len(individuals), individuals.shape[1:]
+    rows = individuals.reshape(1, count, 1, math.prod(features))
+    tiled = rows.expand(before, count, after, -1).clone(memory_format=torch.contiguous_format)
+    return tiled.view(before * count * after, *features)
+
+
+def _fused(
+    quantifier: Any,
+    bound: list[str],
+    body: tree.Term,
+    guard: tree.Atom | None,
+    p: Any = None,
+    stable: bool | None = None,
+) -> Any:
+    aggregator = quantifier.agg_op
+    p = _checks.exponent(aggregator.p if p is None else p)
+    eps = operators.shift_of(aggregator, stable)
+    try:
+        term = tree.quantify(quantifier.quantifier == "f", bound, body, guard, p, eps)
+    except ValueError as error:  # torch's own error for clashing sizes or devices
+        raise RuntimeError(str(error)) from None
+    value, names = evaluate.value_of(term), list(term.node.sizes)
+    if guard is not None:
+        # LTNtorch moves a guard's variables to the front, and returns float64.
+        order = [name for name in {**guard.sizes, **term.node.sizes} if name not in bound]
+        value, names = lowering.align(value, names, order).double().contiguous(), order
+    return deferred.mark_checked(ltn.LTNObject(value, names))
+
+
+def _on_the_grid(
+    quantifier: Any,
+    bound: list[str],
+    formula: Any,
+    guard_variables: list[Any],
+    condition: Callable[..., Any] | None,
+    options: dict[str, Any],
+) -> Any:
+    formula, aggregator = deferred.stand_in(formula), quantifier.agg_op
+    if condition is not None:
+        formula, mask = quantifier.compute_mask(formula, guard_variables, condition, bound)
+    dims = [formula.free_vars.index(name) for name in bound]
+    empty = formula.value.numel() == 0
+    if empty and operators.stock_name(aggregator) == "AggregMin":
+        aggregator = fuzzy_ops.AggregMin()  # LTNtorch's raises
+    if condition is None:
+        value = aggregator(formula.value, dim=tuple(dims), **options)
+    else:
+        value = aggregator(formula.value, dims, mask=mask.value, **options).double()
+    if empty or condition is not None:
+        value = torch.where(value.isnan(), float(quantifier.quantifier == "f"), value)
+    return ltn.LTNObject(value, [name for name in formula.free_vars if name not in bound])
