@@ -5,6 +5,7 @@ would multiply that infinite derivative by zero and get NaN.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,15 +32,19 @@ def _and(u: Tensor, v: Tensor, eps: float) -> Tensor:
     return lo(u, eps) * lo(v, eps)
 
 
-def _or(u: Tensor, v: Tensor, eps: float) -> Tensor:
+def _disjunction(u: Tensor, not_u: Tensor, v: Tensor, eps: float) -> Tensor:
     # Autograd would get each derivative as 1 - hi(other), which cancels near 1.
     exact = (hi(u, eps) + (1 - hi(u, eps)) * hi(v, eps)).detach()
-    through_falsity = 1 - _and(1 - u, 1 - v, eps)
+    through_falsity = 1 - _and(not_u, 1 - v, eps)
     return exact + (through_falsity - through_falsity.detach())
 
 
+def _or(u: Tensor, v: Tensor, eps: float) -> Tensor:
+    return _disjunction(u, 1 - u, v, eps)
+
+
 def _reichenbach(u: Tensor, v: Tensor, eps: float) -> Tensor:
-    return _or(1 - u, v, eps)
+    return _disjunction(1 - u, u, v, eps)
 
 
 def _goguen(u: Tensor, v: Tensor, eps: float) -> Tensor:
@@ -99,6 +104,9 @@ def moments(x: Tensor, mask: Tensor | None, dims: tuple[int, ...], mean: PMean) 
     p = mean.p
     # The 1/p-th root magnifies rounding when p is near 0, and rounding makes false ties.
     ordinary = not isinstance(p, Tensor) and 0.5 <= p < 1e30
+    # Autograd multiplies by m before it divides by m, which underflows if terms can be tiny.
+    plain_mean = ordinary and p == 1
+    ordinary = ordinary and (mean.flip_input or mean.eps > 1e-12 or plain_mean)
     u = x.to(arithmetic_dtype(x.dtype) if ordinary else widest_dtype(x.device))
     u = _keep(mask, u, 0.5)
     t = lo(1 - u if mean.flip_input else u, mean.eps)
@@ -106,7 +114,9 @@ def moments(x: Tensor, mask: Tensor | None, dims: tuple[int, ...], mean: PMean) 
         m, ties = _extreme_and_ties(t.detach(), mask, dims, p)
         return Moments(m, _keep(ties, t - m, 0.0).sum(dims, True), ties.sum(dims, True))
     m = _extreme(t.detach().abs(), mask, dims, p)
-    powers = _keep(mask, _keep(mask, t / _divisor(m), 1.0) ** p, 0.0)
+    if plain_mean:
+        m = torch.ones_like(m)
+    powers = _keep(mask, _keep(mask, t / _divisor(m), 1.0) ** _exponent(p, t), 0.0)
     return Moments(m, powers.sum(dims, True), count(mask, x.shape, dims, x.device).expand_as(m))
 
 
@@ -119,7 +129,8 @@ def merge(parts: Moments, p: float | Tensor) -> Moments:
     m = _extreme(parts.m, occupied, (0,), p)[0]
     scaled = occupied & (parts.m != 0)
     # An all-zero part was divided by 1. Only for p = 1 does its factor reach a gradient.
-    factor = torch.where(scaled, _keep(scaled, parts.m / _divisor(m), 1.0) ** p, 1 / _divisor(m))
+    ratio = _keep(scaled, parts.m / _divisor(m), 1.0)
+    factor = torch.where(scaled, ratio ** _exponent(p, ratio), 1 / _divisor(m))
     return Moments(m, (parts.s * factor).sum(0), parts.n.sum(0))
 
 
@@ -129,7 +140,7 @@ def finish(total: Moments, mean: PMean) -> Tensor:
     if _is_infinite(mean.p):
         root = total.m + average
     else:
-        root = _divisor(total.m) * average ** (1 / mean.p)
+        root = _divisor(total.m) * average ** (1 / _exponent(mean.p, average))
     return _keep(occupied, 1 - root if mean.flip_output else root, mean.empty)
 
 
@@ -154,8 +165,21 @@ def _divisor(m: Tensor) -> Tensor:
     return torch.where(m == 0, 1.0, m)
 
 
+def _exponent(p: float | Tensor, base: Tensor) -> float | Tensor:
+    if isinstance(p, Tensor):
+        return p.to(base.dtype)
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+        # `pow` would tie the graph to one number. A product keeps a changing p as an input.
+        if not has_static_value(p):
+            return base.new_ones(()) * p
+    return p
+
+
 def _is_infinite(p: float | Tensor) -> bool:
-    return not isinstance(p, Tensor) and abs(p) >= math.inf
+    # The compiler takes symbols to be finite, and would not guard a comparison with infinity.
+    return not isinstance(p, Tensor) and abs(p) > sys.float_info.max
 
 
 def _sign(p: float | Tensor) -> float | Tensor:

@@ -136,7 +136,8 @@ def use_backend(name: str) -> Iterator[None]:
 
     `name` is "reference", "cpu", "cuda" or "triton". One that cannot run raises a RuntimeError.
     """
-    if _checked(name) != "reference":
+    # The compiler traces the reference whatever is chosen, and cannot follow an import.
+    if _checked(name) != "reference" and not torch.compiler.is_compiling():
         outcomes = [load(name, device) for device in devices()]
         if all(isinstance(outcome, str) for outcome in outcomes):
             reason = outcomes[0 if name == "cpu" else -1]
