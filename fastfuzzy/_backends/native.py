@@ -78,7 +78,7 @@ class CudaKernels(_NativeKernels):
     def _launch(self, function: Any, grid: Grid, spec: tuple[Any, ...], operands: Operands) -> None:
         assert operands[1] is not None
         device = operands[1].device
-        # Torch's allocator reuses the scratch in stream order, so it may go once the launch returns.
+        # Torch's allocator reuses the scratch in stream order, so it may go after the launch.
         scratch = []
 
         def allocate(size: int) -> int:

@@ -6,7 +6,6 @@ arguments are specialised exactly as on a GPU, and each launch becomes a compile
 
 import json
 import re
-import subprocess
 import sys
 import tempfile
 
@@ -16,6 +15,9 @@ from triton.backends.compiler import GPUTarget
 
 import fastfuzzy as ff
 from fastfuzzy._backends import selection
+from fastfuzzy._backends.triton.launch import TritonKernels
+from fastfuzzy._formula import evaluate
+from tests.support import sass
 
 
 class CompileOnlyDriver:
@@ -29,24 +31,16 @@ class CompileOnlyDriver:
         return 0
 
 
-def cuobjdump(option, path):
-    command = [triton.knobs.nvidia.cuobjdump.path, option, str(path)]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        sass, usage = cuobjdump("-sass", file.name), cuobjdump("-res-usage", file.name)
+        (facts,) = sass.kernels_in(file.name)
     return {
-        "name": kernel.name,
-        "wide_loads": len(re.findall(r"LDG\.E\S*\.128", sass)),
-        "wide_stores": len(re.findall(r"STG\.E\S*\.128", sass)),
-        "atomics": len(re.findall(r"\b(ATOMG?|REDG?)\.", sass)),
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        **facts,
         "scalars": [str(kernel.src.signature[name]) for name in ("p", "eps")],
+        "loaded_tiles": re.findall(r"tt\.load .*: tensor<(\d+)x(\d+)x", kernel.asm["ttir"]),
+        "float64_constants": re.findall(r"constant dense<(\S+)> : \S+xf64>", kernel.asm["ttir"]),
     }
 
 
@@ -64,14 +58,21 @@ def connective(function, x, y):
     return function(x, y), x, y
 
 
-def transitivity(size, p, guarded=False):
-    from fastfuzzy._formula import evaluate
-
-    r = values(size, size)
+def transitivity(size, p, dtype=torch.float32):
+    r = values(size, size, dtype=dtype)
     xy, yz, xz = (ff.atom(r, names, check=False) for names in ("x y", "y z", "x z"))
-    guard = ff.atom(torch.empty(size, size, dtype=torch.bool), "x y") if guarded else None
+    guard = ff.atom(torch.empty(size, size, dtype=torch.bool), "x y")
     formula = ff.forall("x y z", (xy & yz).implies(xz), p, where=guard)
-    return evaluate.value_of(formula, "streaming"), r
+    return evaluate.value_of(formula._term, "streaming"), r
+
+
+def largest_formula():
+    """A chain with as many nodes as the back end accepts."""
+    tensors = [values(256, 256) for _ in range(int(TritonKernels.max_formula_nodes) // 2)]
+    body, *rest = (ff.atom(tensor, "x y", check=False) for tensor in tensors)
+    for number, atom in enumerate(rest):
+        body = body & atom if number % 2 else body | atom
+    return evaluate.value_of(ff.forall("x y", body, 2.5)._term, "streaming"), *tensors
 
 
 SIDE = 2**13
@@ -83,17 +84,24 @@ CASES = {
     "wide whole bfloat16": lambda: pmean(values(SIDE, SIDE, dtype=BRAIN), 2.5, None, masked=True),
     "wide columns float16": lambda: pmean(values(SIDE, SIDE, dtype=HALF), 2.5, 0, masked=True),
     "wide rows float64": lambda: pmean(values(SIDE, SIDE, dtype=DOUBLE), 2.5, 1),
-    "wide past 2^31": lambda: pmean(values(2**31 + 16, dtype=BRAIN), 1, None),
+    "wide past 2^31": lambda: pmean(values(2**31 + 16, dtype=BRAIN), 2, None),
     "wide reichenbach": lambda: connective(ff.implies_reichenbach, values(SIDE), values(SIDE)),
     "wide goguen": lambda: connective(ff.implies_goguen, values(SIDE), values(SIDE)),
     "wide equiv": lambda: connective(ff.equiv_prod, *[values(SIDE, dtype=BRAIN)] * 2),
     "wide or float64": lambda: connective(ff.or_prob_sum, *[values(SIDE, dtype=DOUBLE)] * 2),
     "one element": lambda: pmean(values(1), 3, None),
-    "short rows": lambda: pmean(values(SIDE, 10), 2, 1),
+    "short rows": lambda: pmean(values(SIDE, 10), 1, 1),
     "outer and inner axes": lambda: pmean(values(7, 9, 11), 20, (0, 2), masked=True),
-    "broadcast": lambda: connective(ff.and_prod, values(SIDE * 8, 1), values(1, 24)),
+    "outer product": lambda: connective(ff.and_prod, values(SIDE * 8, 2)[:, :1], values(48)[::2]),
     "scalar operand": lambda: connective(ff.and_prod, values(), values(5, 3)),
-    "formula": lambda: transitivity(256, 2.5, guarded=True),
+    "formula": lambda: transitivity(256, 2.5),
+    "formula float64": lambda: transitivity(12, 2, DOUBLE),
+    "formula at the limit": largest_formula,
+}
+# A schedule for p and a batch size that changes at every step.
+SCHEDULES = {
+    "pmean": lambda step: pmean(values(2000 + 37 * step), 9 + step / 4, None),
+    "formula": lambda step: transitivity(256 - 16 * (step % 8), 1.1 + step),
 }
 
 
@@ -105,32 +113,25 @@ def main():
         launched.append(run(self, *arguments, warmup=True, **options))
 
     triton.JITFunction.run = compile_only
-    from fastfuzzy._backends.triton.launch import TritonKernels
-
     selection._LOADERS["triton"] = lambda device: TritonKernels()
 
-    def kernels_of(case):
+    def kernels_of(case, *arguments):
         launched.clear()
-        result, *inputs = case()
+        result, *inputs = case(*arguments)
         torch.autograd.grad(result, inputs, torch.empty_like(result))
         return list(launched)
 
-    def distinct(cases):
-        return len({kernel.hash for case in cases for kernel in kernels_of(case)})
+    def distinct_so_far(schedule):
+        seen = set()
+        for step in range(40):
+            seen.update(kernel.hash for kernel in kernels_of(schedule, step))
+            yield len(seen)
 
     with ff.use_backend("triton"):
         names = sys.argv[1:] or CASES
         report = {"cases": {n: [describe(k) for k in kernels_of(CASES[n])] for n in names}}
         if not sys.argv[1:]:
-            steps = range(40)
-            report["distinct"] = {
-                "pmean": distinct(
-                    lambda i=i: pmean(values(2000 + 37 * i), 9 + i / 4, None) for i in steps
-                ),
-                "formula": distinct(
-                    lambda i=i: transitivity(256 + 16 * (i % 8), 1.1 + i, True) for i in steps
-                ),
-            }
+            report["distinct"] = {n: list(distinct_so_far(s)) for n, s in SCHEDULES.items()}
     json.dump(report, sys.stdout)
 
 

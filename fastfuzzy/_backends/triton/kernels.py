@@ -1,11 +1,11 @@
 """The three skeletons that every operator and formula runs in: map, sum and p-mean.
 
 A program works on tiles of ROWS rows by COLS places along them. Both numbers are flat indices
-over any number of axes. An operand is (pointer, row strides, column strides); strides are None
-where it does not vary, which shrinks its tile, and the whole operand is None where it is absent.
+over any number of axes. An operand is (pointer, row strides, column strides); strides are ()
+where it does not vary, which shrinks its tile, and the whole operand is () where it is absent.
 
-The loops are `while` because Triton 3.6's interpreter cannot run `for` over a run-time bound with
-NumPy 2.4.
+Triton 3.6 cannot compile a None inside a tuple, and its interpreter cannot run `for` over a
+run-time bound with NumPy 2.4. Hence the empty tuples, and the `while` loops.
 """
 
 import triton
@@ -24,21 +24,27 @@ def _offsets(index, sizes, strides):
 
 
 @triton.jit
-def _locate(operand, rows, cols):
-    """An operand's pointers and which are in bounds. A side is (index, in bounds, sizes)."""
+def _locate(operand, rows, cols, ROW_AXES: tl.constexpr, COL_AXES: tl.constexpr):
+    """An operand's pointers and which are in bounds. A side is (index, in bounds, sizes).
+
+    Triton 3.6 tells a function's instances apart by their flattened arguments alone. Without the
+    axis counts, (pointer, (stride,), ()) would silently get the code of (pointer, (), (stride,)).
+    """
     pointers, inside = operand[0] + tl.zeros((1, 1), tl.int64), tl.full((1, 1), True, tl.int1)
-    if operand[1] is not None:
+    if ROW_AXES > 0:
         pointers += _offsets(rows[0], rows[2], operand[1])[:, None]
         inside &= rows[1][:, None]
-    if operand[2] is not None:
+    if COL_AXES > 0:
         pointers += _offsets(cols[0], cols[2], operand[2])[None, :]
         inside &= cols[1][None, :]
     return pointers, inside
 
 
 @triton.jit
-def _load(operand, rows, cols, DTYPE: tl.constexpr):
-    pointers, inside = _locate(operand, rows, cols)
+def _load(inputs, NUMBER: tl.constexpr, rows, cols, DTYPE: tl.constexpr):
+    pointers, inside = _locate(
+        inputs[NUMBER], rows, cols, len(inputs[NUMBER][1]), len(inputs[NUMBER][2])
+    )
     tile = tl.load(pointers, inside, other=0)
     if tile.dtype.is_floating():
         return tile.to(DTYPE)
@@ -47,19 +53,21 @@ def _load(operand, rows, cols, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _load_all(operands, rows, cols, DTYPE: tl.constexpr):
+def _load_all(inputs, rows, cols, DTYPE: tl.constexpr):
     tiles = ()
-    for i in tl.static_range(len(operands)):
-        if operands[i] is None:
+    for i in tl.static_range(len(inputs)):
+        if len(inputs[i]) == 0:
             tiles += (tl.full((1, 1), True, tl.int1),)
         else:
-            tiles += (_load(operands[i], rows, cols, DTYPE),)
+            tiles += (_load(inputs, i, rows, cols, DTYPE),)
     return tiles
 
 
 @triton.jit
-def _store(operand, rows, cols, tile):
-    pointers, inside = _locate(operand, rows, cols)
+def _store(outputs, NUMBER: tl.constexpr, rows, cols, tile):
+    pointers, inside = _locate(
+        outputs[NUMBER], rows, cols, len(outputs[NUMBER][1]), len(outputs[NUMBER][2])
+    )
     pointers, tile = tl.broadcast(pointers, tile)
     tl.store(pointers, tile, inside)
 
@@ -97,8 +105,8 @@ def map_kernel(
     cols = _side(col_tile, col_count, col_sizes, COLS)
     results = BODY(_load_all(inputs, rows, cols, DTYPE), constants, VARIANT)
     for i in tl.static_range(len(outputs)):
-        if outputs[i] is not None:
-            _store(outputs[i], rows, cols, results[i])
+        if len(outputs[i]) > 0:
+            _store(outputs, i, rows, cols, results[i])
 
 
 @triton.jit(do_not_specialize=_SCHEDULE)
@@ -125,8 +133,8 @@ def sum_kernel(
         col_tile += 1
 
     for i in tl.static_range(len(outputs)):
-        if outputs[i] is not None:
-            _store(outputs[i], rows, _side(split, splits, (splits,), 1), totals[i].to(DTYPE))
+        if len(outputs[i]) > 0:
+            _store(outputs, i, rows, _side(split, splits, (splits,), 1), totals[i].to(DTYPE))
 
 
 @triton.jit
@@ -169,7 +177,7 @@ def pmean_kernel(
         else:
             counted = tiles[0] & cols[1][None, :]
             t = tl.where(counted, maths.term(BODY(tiles), constants), 0)
-            if inputs[0] is None:
+            if len(inputs[0]) == 0:
                 n += tl.minimum(col_count - col_tile * COLS, COLS)
             else:
                 n += tl.sum(counted.to(tl.int32), 1, keep_dims=True)
@@ -185,10 +193,10 @@ def pmean_kernel(
 
     place = _side(split, splits, (splits,), 1)
     total, count = s.to(DTYPE), n.to(DTYPE)
-    _store(outputs[0], rows, place, m)
-    _store(outputs[1], rows, place, total)
-    _store(outputs[2], rows, place, count)
+    _store(outputs, 0, rows, place, m)
+    _store(outputs, 1, rows, place, total)
+    _store(outputs, 2, rows, place, count)
     if len(outputs) == 4:
         value = m * maths.root(total, count, constants, VARIANT)
         result = tl.where(count == 0, empty, maths.signed(value, constants[maths.OUTPUT_SIGN]))
-        _store(outputs[3], rows, place, result)
+        _store(outputs, 3, rows, place, result)

@@ -15,11 +15,13 @@ from fastfuzzy._backends.triton import codegen, kernels, maths, tiling
 
 Strides = tuple[int, ...]
 # A tensor, its strides over the rows and its strides along them, as kernels.py describes.
-Operand = tuple[Tensor, Strides | None, Strides | None] | None
+Operand = tuple[Tensor, Strides, Strides] | tuple[()]
 
 # Elements in a tile. Formulas keep more values alive for each, and float64 takes two registers.
 _OPERATOR_AREA = 4096
 _FORMULA_AREA = 1024
+# Backward keeps every node and a float64 sum for every atom, so larger bodies get smaller tiles.
+_SMALL_FORMULA_NODES = 12
 _WARPS = 8
 
 
@@ -52,11 +54,11 @@ def _connective_job(connective: Connective, like: Any) -> _Job:
 
 
 def _operands(grid: Grid, tensors: Operands) -> list[Operand]:
-    def side(strides: Strides) -> Strides | None:
-        return strides if any(strides) else None
+    def side(strides: Strides) -> Strides:
+        return strides if any(strides) else ()
 
     return [
-        None if tensor is None else (tensor, side(strides[: grid.kept]), side(strides[grid.kept :]))
+        () if tensor is None else (tensor, side(strides[: grid.kept]), side(strides[grid.kept :]))
         for tensor, strides in zip(tensors, grid.strides, strict=True)
     ]
 
@@ -64,7 +66,7 @@ def _operands(grid: Grid, tensors: Operands) -> list[Operand]:
 def _pmean_operands(grid: Grid, tensors: Operands) -> list[Operand]:
     """With the state as three operands: m, s and n."""
     mask, state, *rest = _operands(grid, tensors)
-    assert state is not None
+    assert state
     return [mask, *[(plane, *state[1:]) for plane in state[0].unbind()], *rest]
 
 
@@ -91,7 +93,8 @@ def _launch(
             BODY=body, VARIANT=job.variant,
             DTYPE=tl.float64 if job.dtype == torch.float64 else tl.float32,
             INDEX=tl.int64 if wide else tl.int32,
-            ROWS=tiles.rows, COLS=tiles.cols, ACROSS=tiles.across, num_warps=_WARPS,
+            ROWS=tiles.rows, COLS=tiles.cols, ACROSS=tiles.across,
+            num_warps=_WARPS, enable_fp_fusion=True,
         )  # fmt: skip
 
 
@@ -119,10 +122,10 @@ def _sum(
 ) -> None:
     tiles = job.tiling(grid, True)
     if tiles.splits > 1:
-        wanted = [output for output in outputs if output is not None]
+        wanted = [output for output in outputs if output]
         merge, partials = _partials(job, grid, tiles.splits, len(wanted))
         unused = iter(partials)
-        targets = [None if output is None else next(unused) for output in outputs]
+        targets = [next(unused) if output else () for output in outputs]
         _launch(kernels.sum_kernel, job, body, grid, tiles, inputs, targets)
         body, grid, tiles = maths.unchanged, merge, _unsplit(job, merge)
         inputs, outputs = partials, wanted
@@ -177,7 +180,8 @@ class TritonKernels:
 
     def formula_backward(self, grid: Grid, mean: PMean, body: Body, operands: Operands) -> None:
         """Without atomics a sum must run along rows: one launch for each set of variables."""
-        job = _pmean_job(mean, operands[3], _FORMULA_AREA)
+        area = _FORMULA_AREA // (4 if len(body.nodes) > _SMALL_FORMULA_NODES else 1)
+        job = _pmean_job(mean, operands[3], area)
         gradients = range((len(operands) + 3) // 2, len(operands))
         groups: dict[tuple[bool, ...], list[int]] = {}
         for operand in gradients:
