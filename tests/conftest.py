@@ -10,6 +10,34 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backends",
+        help=f"run only the tests that take a back end, on these of {','.join(backends.NAMES)}",
+    )
+    parser.addoption("--native-modules", help="import _cpu or _cuda from this folder instead")
+
+
+def pytest_configure(config):
+    if folder := config.getoption("--native-modules"):
+        backends.prefer_modules_in(folder)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--backends"):
+        return
+    wanted = config.getoption("--backends").split(",")
+    if unknown := sorted(set(wanted) - set(backends.NAMES)):
+        raise pytest.UsageError(f"--backends has {unknown}; it takes {backends.NAMES}")
+
+    def is_wanted(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return any(isinstance(value, str) and value in wanted for value in parameters.values())
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,8 +41,29 @@ class Backend:
         return tensor.requires_grad_(requires_grad and tensor.is_floating_point())
 
 
+class ShimKernels(native.CudaKernels):
+    """The CUDA kernels built against cuda_shim/, which run on CPU tensors."""
+
+    queue = (0, 0)  # device and stream
+
+    def _queue(self, device):
+        return self.queue
+
+
+_preferred_modules = set()
+
+
+def prefer_modules_in(folder):
+    ff.__path__.insert(0, folder)
+    _preferred_modules.update(path.stem for path in Path(folder).glob("*.so"))
+    for name in _preferred_modules:
+        assert Path(native.import_module(name, "").__file__).parent == Path(folder)
+
+
 def _load(label):
     name = label.partition("-")[0]
+    if name == "cuda" and "_cuda" in _preferred_modules:
+        return Backend(name, torch.device("cpu"), ShimKernels(native.import_module("_cuda", "")))
     on_gpu = name in ("triton", "cuda") and torch.cuda.is_available()
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     if name == "reference":

@@ -63,7 +63,12 @@ inline int __shfl_down_sync(unsigned, int word, int distance) {
 
 inline void __stcs(uint4* target, uint4 value) { *target = value; }
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorNoKernelImageForDevice };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidConfiguration,
+  cudaErrorInvalidDevice,
+  cudaErrorNoKernelImageForDevice
+};
 using cudaStream_t = void*;
 struct cudaFuncAttributes {};
 struct cudaLaunchConfig_t {
@@ -72,13 +77,17 @@ struct cudaLaunchConfig_t {
 };
 
 inline const char* cudaGetErrorString(cudaError_t error) {
-  return error == cudaErrorInvalidConfiguration ? "invalid configuration" : "no kernel image";
+  const char* names[] = {"no error", "invalid configuration", "invalid device", "no kernel image"};
+  return names[error];
 }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaGetDevice(int* device) {
   return *device = shim::current_device, cudaSuccess;
 }
-inline cudaError_t cudaSetDevice(int device) { return shim::current_device = device, cudaSuccess; }
+inline cudaError_t cudaSetDevice(int device) {
+  if (device >= shim::setting("SHIM_DEVICES", 2)) return cudaErrorInvalidDevice;
+  return shim::current_device = device, cudaSuccess;
+}
 inline cudaError_t cudaDriverGetVersion(int* version) {
   return *version = shim::setting("SHIM_DRIVER_VERSION", CUDART_VERSION), cudaSuccess;
 }
@@ -89,8 +98,7 @@ inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)()) {
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
-  // Tests number each stream as its device, so a launch on another device fails as it would on
-  // GPUs.
+  // Tests number each stream as its device, so a launch on the wrong device fails, as on a GPU.
   if (config->gridDim.x == 0 || reinterpret_cast<long>(config->stream) != shim::current_device) {
     return cudaErrorInvalidConfiguration;
   }

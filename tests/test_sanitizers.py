@@ -1,0 +1,91 @@
+"""The real C++ and CUDA sources under sanitizers, each driven by a pytest of its own.
+
+The CUDA kernels run on the CPU, one thread for each of a block's: see support/cuda_shim/.
+"""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+pybind11 = pytest.importorskip("pybind11")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs GCC"),
+]
+
+ROOT = Path(__file__).parents[1]
+PATHS = "tests/test_kernel_paths.py"
+SHIM = "tests/support/cuda_shim"
+MEMORY = "address,undefined"
+# pybind11 is slow to instrument, so only one of the builds checks the shared binding code.
+UNCHECKED = "-fno-sanitize=all"
+
+
+def library(name):
+    command = ["g++", f"-print-file-name={name}"]
+    path = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    if not Path(path).is_absolute():
+        pytest.skip(f"GCC has no {name}")
+    return path
+
+
+def build(target, sanitizers, units, *options):
+    """`units` holds each source file with its own flags. Optimising would triple the time."""
+    includes = ["csrc", pybind11.get_include(), sysconfig.get_path("include")]
+    compiler = ["g++", "-g1", "-fPIC", "-fvisibility=hidden", *[f"-I{path}" for path in includes]]
+    compiler += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", *options]
+    objects = [target.with_name(f"{number}.o") for number in range(len(units))]
+    for unit, output in zip(units, objects, strict=True):
+        subprocess.run([*compiler, "-xc++", "-c", *unit, "-o", output], check=True, cwd=ROOT)
+    subprocess.run([*compiler, "-shared", *objects, "-o", target], check=True)
+
+
+def build_on_shim(folder, sanitizers, *binding_flags):
+    units = [[path] for path in ROOT.glob("csrc/cuda/*.cu")]
+    units.append(["csrc/cuda/module.cpp", *binding_flags])
+    build(folder / "_cuda.so", sanitizers, units, "-std=c++20", f"-I{SHIM}")
+
+
+def run_tests(folder, runtime, *arguments):
+    environment = {
+        **os.environ,
+        # Python does not link libstdc++, and the runtime must find its `throw` at start-up.
+        "LD_PRELOAD": f"{runtime} {library('libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch leave memory behind on purpose
+        "TSAN_OPTIONS": "halt_on_error=1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    # A sanitizer ends the process, so pytest must not be holding its report back.
+    command = [sys.executable, "-m", "pytest", "-xq", "--capture=sys", "-pno:cacheprovider"]
+    command += [f"--native-modules={folder}", *arguments]
+    assert subprocess.run(command, env=environment, cwd=ROOT, timeout=900).returncode == 0
+
+
+def test_cpu_kernels_under_asan_and_ubsan(tmp_path):
+    runtime = library("libasan.so")
+    units = [["csrc/cpu/module.cpp", UNCHECKED], ["csrc/cpu/kernels.cpp", "-DFF_TARGET=portable"]]
+    if platform.machine() == "x86_64":
+        units[0].append("-DFF_HAS_AVX2")
+        units.append(["csrc/cpu/kernels.cpp", "-DFF_TARGET=avx2", "-mavx2", "-mfma", "-mf16c"])
+    build(tmp_path / "_cpu.so", MEMORY, units, "-std=c++17", "-fopenmp")
+    run_tests(tmp_path, runtime, "--backends=cpu,cpu-portable", PATHS)
+
+
+def test_cuda_kernels_under_asan_and_ubsan(tmp_path):
+    runtime = library("libasan.so")
+    build_on_shim(tmp_path, MEMORY)
+    run_tests(tmp_path, runtime, "--backends=cuda", PATHS, f"{SHIM}/host_checks.py")
+
+
+def test_cuda_kernels_have_no_races_within_a_block(tmp_path, monkeypatch):
+    runtime = library("libtsan.so")
+    build_on_shim(tmp_path, "thread", UNCHECKED)
+    # ThreadSanitizer cannot see the locks in torch's thread pool.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    run_tests(tmp_path, runtime, "--backends=cuda", PATHS, "-k", "split and float32")
