@@ -10,13 +10,23 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
+# A build without isolation may lack pybind11, but torch ships the same headers.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c [[
+import importlib.util, pathlib
+spec = importlib.util.find_spec("pybind11") or importlib.util.find_spec("torch")
+print(pathlib.Path(spec.origin).with_name("include") if spec else "", end="")]]
+  OUTPUT_VARIABLE PYBIND11_INCLUDE)
+if(NOT PYBIND11_INCLUDE)
+  message(FATAL_ERROR "pybind11 is missing. Run `pip install pybind11`.")
+endif()
 include_directories(csrc)
+include_directories(SYSTEM "${PYBIND11_INCLUDE}")
 
 if(FASTFUZZY_MODULE STREQUAL "cuda")
   enable_language(CUDA)
-  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/module.cpp csrc/cuda/device.cu csrc/cuda/pmean.cu
-                      csrc/cuda/connective.cu)
+  Python_add_library(_cuda MODULE WITH_SOABI csrc/cuda/module.cpp csrc/cuda/device.cu
+                     csrc/cuda/pmean.cu csrc/cuda/connective.cu)
   set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
                                          CUDA_VISIBILITY_PRESET hidden)
   target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
@@ -32,7 +42,7 @@ if(OpenMP_CXX_FOUND)
 endif()
 add_compile_options(-Wall -Wextra -fno-math-errno)
 
-pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp)
+Python_add_library(_cpu MODULE WITH_SOABI csrc/cpu/module.cpp)
 
 function(add_cpu_kernels target)
   add_library(${target} OBJECT csrc/cpu/kernels.cpp)

@@ -35,7 +35,7 @@ def cuda_architectures(arch_list: str) -> str:
         arch_list = arch_list.replace(name, numbers)
     architectures = []
     for entry in re.findall(r"[^\s;,]+", arch_list):
-        match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)
+        match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)*", entry)
         if match is None:
             raise ValueError(f"TORCH_CUDA_ARCH_LIST has {entry!r}; expected the like of 9.0+PTX")
         architectures.append(match[1] + match[2] + ("" if match[3] else "-real"))
@@ -53,19 +53,16 @@ class CMakeBuild(build_ext):
         try:
             for arguments in (self.configuration(module, folder, target), ["--build", str(folder)]):
                 subprocess.run(["cmake", *arguments], check=True, env=environment)
-        except (ImportError, OSError, subprocess.CalledProcessError) as error:
+        except (OSError, subprocess.CalledProcessError) as error:
             raise CompileError(f"{ext.name} was not built: {error}") from error
 
     @staticmethod
     def configuration(module: str, folder: Path, target: Path) -> list[str]:
-        import pybind11
-
         options = {
             "FASTFUZZY_MODULE": module,
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": target.parent,
             "Python_EXECUTABLE": sys.executable,
-            "pybind11_DIR": pybind11.get_cmake_dir(),
         }
         if module == "cuda":
             arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or "8.0 9.0+PTX"

@@ -1,0 +1,45 @@
+# Every target but gpu-check sets up what it needs in .venv, and rebuilds when csrc/ changes.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+NATIVE_SOURCES := setup.py CMakeLists.txt $(shell find csrc)
+
+.PHONY: test demo lint bench gpu-check gpu-check-rehearsal clean
+
+# Each worker gets one core's worth of threads; tests of threading ask for more themselves.
+test: $(VENV)/.built
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+demo: $(VENV)/.built
+	$(BIN)/python examples/digit_sums.py $(ARGS)
+
+bench: $(VENV)/.built
+	$(BIN)/python -m pytest benchmarks $(ARGS)
+
+lint: $(VENV)/.built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
+	  | xargs $(BIN)/clang-format --dry-run --Werror
+
+# These two install nothing: they use $(PYTHON) and the packages that it has.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
+
+gpu-check-rehearsal:
+	$(PYTHON) benchmarks/gpu_check.py --rehearse $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist fastfuzzy.egg-info fastfuzzy/*.so
+
+# Torch goes in first, or the package's range would fetch the newest one.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	touch $@
+
+$(VENV)/.built: $(VENV)/.torch pyproject.toml $(NATIVE_SOURCES)
+	@echo "Installing fastfuzzy and compiling its kernels, which takes a few minutes."
+	FASTFUZZY_STRICT_BUILD=1 $(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
