@@ -1,0 +1,189 @@
+"""Builds, tests and benchmarks the GPU back ends in under eight minutes, with no network.
+
+It uses this Python and the packages that it has, goes on past a failing part, and prints a summary
+last. Results and the full log go to $OUT if that is set, and otherwise to benchmarks/results.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfE", "-p", "no:cacheprovider"]
+GRACE_SECONDS = 3
+SHOWN_LINES = 25
+# Without a check of its own, a run in which every GPU test was skipped would pass.
+REQUIRE_BACKENDS = """
+import runpy, sys, torch, fastfuzzy
+device, *names = sys.argv[1:]
+del sys.argv[1:]
+runpy.run_module("fastfuzzy", run_name="__main__")
+for name in names:
+    with fastfuzzy.use_backend(name):
+        print(name, "gives", fastfuzzy.pmean_error(torch.tensor([0.25, 0.75], device=device)))
+"""
+
+
+class Part(NamedTuple):
+    name: str
+    seconds: int  # to which the time that earlier parts left over is added
+    command: Sequence[str]
+    missing: Sequence[str] = ()
+    settings: Sequence[tuple[str, str]] = ()
+
+
+def missing_packages(*names: str) -> list[str]:
+    return [name for name in names if importlib.util.find_spec(name) is None]
+
+
+def find_tool(name: str) -> str | None:
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    folders = [os.environ.get("PATH", ""), str(Path(sys.executable).parent), str(toolkit)]
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def pytest_options() -> tuple[list[str], list[str]]:
+    """Options that suit the packages at hand, and a note for each one that is not there."""
+    options, notes = [], []
+    if missing_packages("xdist"):
+        notes.append("pytest-xdist is missing: the tests ran in one process.")
+    else:
+        # Compiling Triton kernels takes most of the time.
+        options += ["-n", str(min(os.cpu_count() or 1, 12)), "--dist", "loadgroup"]
+    if missing_packages("hypothesis"):
+        notes.append("Hypothesis is missing: the property tests were skipped.")
+    if missing_packages("ltn"):
+        notes.append("LTNtorch is missing: nothing was compared with it.")
+    return options, notes
+
+
+def plan(rehearse: bool, options: list[str], results: Path) -> list[Part]:
+    # A rehearsal runs the same commands, with the CPU kernels in place of the CUDA ones.
+    device = native = "cpu" if rehearse else "cuda"
+    no_pytest = missing_packages("pytest")
+    build = [sys.executable, "setup.py", "build_ext", "--inplace", "--parallel", "2"]
+    no_builder = [*missing_packages("setuptools")]
+    no_builder += [tool for tool in ("cmake", "ninja") if find_tool(tool) is None]
+    benchmark = [*PYTEST, "benchmarks", "--device", device, "--results", str(results)]
+
+    def tests(name: str, seconds: int) -> Part:
+        command = [*PYTEST, *options, f"--backends={name}", "tests"]
+        if rehearse:  # the interpreter would need far longer for them all
+            command += ["-k", "test_worked_examples or test_each_connective"]
+        return Part(f"{name} tests", seconds, command, no_pytest, [("OMP_NUM_THREADS", "1")])
+
+    def sanitized(tool: str, seconds: int, names: str, *filters: str) -> Part:
+        sanitizer = find_tool("compute-sanitizer")
+        prefix = [str(sanitizer), "--tool", tool, "--error-exitcode", "1", *filters]
+        prefix += ["--target-processes", "application-only", "--report-api-errors", "no"]
+        command = [*PYTEST, f"--backends={names}", "tests/test_kernel_paths.py", "-k"]
+        command.append("layouts and float32 and (split or misaligned or short)")
+        if rehearse:
+            return Part(f"{tool}'s tests, unchecked", seconds, command, no_pytest)
+        missing = no_pytest if sanitizer else ["compute-sanitizer"]
+        # Within one of torch's cached blocks, an access out of bounds would go unseen.
+        uncached = [("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")]
+        return Part(tool, seconds, [*prefix, *command], missing, uncached)
+
+    return [
+        Part("build", 100, build, no_builder, [("FASTFUZZY_STRICT_BUILD", "1")]),
+        Part("back ends", 20, [sys.executable, "-c", REQUIRE_BACKENDS, device, "triton", native]),
+        tests(native, 40),
+        tests("triton", 90),
+        sanitized("memcheck", 30, f"{native},triton"),
+        sanitized("racecheck", 20, native, "--kernel-name", "kns=fastfuzzy"),
+        Part(
+            "benchmark",
+            165,
+            [*benchmark, "--quick"] if rehearse else benchmark,
+            missing_packages("pytest", "pytest_benchmark"),
+        ),
+    ]
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    """An interrupt comes first, so that pytest reports what it has."""
+    for request in (signal.SIGINT, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, request)
+            process.wait(GRACE_SECONDS)
+
+
+def run(part: Part, seconds: float, log: Path) -> str:
+    if part.missing:
+        return f"NOT RUN: needs {', '.join(part.missing)}"
+    print(f"\n== {part.name} (at most {seconds:.0f} s)", flush=True)
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", **dict(part.settings)}
+    with log.open("a+", errors="replace") as file:
+        print(f"\n== {shlex.join(part.command)}", file=file, flush=True)
+        start = file.tell()
+        process = subprocess.Popen(
+            part.command,
+            cwd=ROOT,
+            env=environment,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+        try:
+            status = process.wait(seconds - GRACE_SECONDS)
+            verdict = f"FAILED with status {status}" if status else "passed"
+        except subprocess.TimeoutExpired:
+            verdict = "OUT OF TIME"
+        finally:
+            stop(process)
+        file.seek(start)
+        lines = file.read().splitlines() or [""]
+    print(*[line[:200] for line in lines[-SHOWN_LINES:]], sep="\n", flush=True)
+    return f"{verdict} | {lines[-1][:100]}"
+
+
+def run_all(parts: Sequence[Part], log: Path, notes: Sequence[str] = ()) -> bool:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_text("")
+    deadline, summary, passed = time.monotonic(), ["", "== Summary"], True
+    for part in parts:
+        deadline += part.seconds
+        started = time.monotonic()
+        verdict = run(part, deadline - started, log)
+        passed &= verdict.startswith("passed")
+        summary.append(f"{part.name:<28} {time.monotonic() - started:4.0f} s  {verdict}")
+    text = "\n".join([*summary, *notes, f"Full output: {log}", ""])
+    with log.open("a") as file:
+        file.write(text)
+    print(text, end="")
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--rehearse", action="store_true", help="try the same steps on the CPU, at small sizes"
+    )
+    parser.add_argument("--only", help="run only the parts whose names contain this")
+    arguments = parser.parse_args()
+    options, notes = pytest_options()
+    results = Path(os.environ.get("OUT") or ROOT / "benchmarks/results").resolve()
+    if arguments.rehearse:
+        results = Path(tempfile.mkdtemp(prefix="fastfuzzy-rehearsal-"))
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+        notes.append("This was a rehearsal: nothing ran on a GPU.")
+    parts = plan(arguments.rehearse, options, results)
+    if not (parts := [part for part in parts if (arguments.only or "") in part.name]):
+        parser.error(f"no part's name contains {arguments.only!r}")
+    sys.exit(0 if run_all(parts, results / "gpu-check.log", notes) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""A GPU is hired by the minute, so the script that uses it must survive any of its parts."""
+
+import runpy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+gpu_check = SimpleNamespace(
+    **runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/gpu_check.py"))
+)
+
+
+def part(name, code, seconds=60, **options):
+    return gpu_check.Part(name, seconds, [sys.executable, "-c", code], **options)
+
+
+def test_it_goes_on_past_every_kind_of_failure_and_sums_up_last(tmp_path, capsys):
+    parts = [
+        part("hangs", "import time; time.sleep(600)", gpu_check.GRACE_SECONDS + 1),
+        part("fails", "raise SystemExit(3)"),
+        part("lacks", "", missing=["some-tool"]),
+        part("works", "print(6 * 7)"),
+    ]
+    assert not gpu_check.run_all(parts, tmp_path / "log")
+    summary = capsys.readouterr().out.partition("== Summary\n")[2]
+    verdicts = ["OUT OF TIME", "FAILED with status 3", "NOT RUN: needs some-tool", "passed | 42"]
+    for verdict, line in zip(verdicts, summary.splitlines()[:4], strict=True):
+        assert verdict in line
+    assert (tmp_path / "log").read_text().endswith(summary)
+    assert gpu_check.run_all(parts[-1:], tmp_path / "log")
+
+
+def test_the_limits_add_up_to_under_eight_minutes(tmp_path):
+    assert sum(part.seconds for part in gpu_check.plan(False, [], tmp_path)) < 8 * 60
