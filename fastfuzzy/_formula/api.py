@@ -110,7 +110,7 @@ def atom(tensor: Tensor, variables: Names = "", *, check: bool = True) -> Formul
                 sizes = f"{tensor.shape[first]} and {tensor.shape[second]}"
                 raise ValueError(f"variable {name!r} has two sizes: {sizes}")
             tensor = tensor.diagonal(0, first, second).movedim(-1, first)
-            names.pop(second)
+            names = names[:second] + names[second + 1 :]
 
     checked = tensor.dtype == torch.bool or (
         check and _checks.in_unit_range(tensor, "an atom's truth values")
@@ -132,9 +132,10 @@ def _quantified(
         raise ValueError(f"a quantifier needs one or more distinct variables, not {variables!r}")
     guard = None
     if where is not None:
-        guard, negated = _term_of(where, "where")
-        if negated or not isinstance(guard, tree.Atom):
+        node, negated = _term_of(where, "where")
+        if negated or not isinstance(node, tree.Atom):
             raise ValueError("where must be a single atom over a bool tensor: combine the tensors")
+        guard = node
         if guard.tensor.dtype != torch.bool:
             raise ValueError(f"where must be an atom over a bool tensor, not {guard.tensor.dtype}")
     body = _term_of(formula, "a quantifier's body")
@@ -144,14 +145,14 @@ def _quantified(
 def forall(
     variables: Names, formula: Formula, p: float | Tensor = 2, where: Formula | None = None
 ) -> Formula:
-    """pMeanError over the groundings that the guard `where` lets through, or 1 if there are none."""
+    """pMeanError over the groundings that `where` lets through, or 1 if there are none."""
     return _quantified(True, variables, formula, p, where)
 
 
 def exists(
     variables: Names, formula: Formula, p: float | Tensor = 2, where: Formula | None = None
 ) -> Formula:
-    """pMean over the groundings that the guard `where` lets through, or 0 if there are none."""
+    """pMean over the groundings that `where` lets through, or 0 if there are none."""
     return _quantified(False, variables, formula, p, where)
 
 
@@ -159,12 +160,12 @@ def explain(formula: Formula) -> str:
     """How each quantifier would be evaluated and why, innermost first. Nothing is computed."""
     root = _term_of(formula, "explain's argument")
     lines = []
-    for node, problem, leaves, plan, backend, _ in evaluate.stages(root):
+    for node, problem, _, plan, backend, _ in evaluate.stages(root):
         guarded = "" if node.guard is None else f", guarded over ({', '.join(node.guard.sizes)})"
         p = "a tensor p" if isinstance(node.p, Tensor) else f"p = {node.p:g}"
         lines += [
             f"Quantifier over {', '.join(node.bound)} with {p}{guarded}",
-            f"  grid: {_listed(node.grid)}; groundings: {problem.groundings:,}; atoms: {len(leaves)}",
+            f"  grid: {_listed(node.grid)}; groundings: {problem.groundings:,}",
         ]
         if plan is None:
             lines.append("  plan: the reference on the full grid, since the tensors are not plain")

@@ -30,9 +30,9 @@ def stages(root: Term, strategy: str | None = None) -> Iterator[Stage]:
     nodes = post_order(root.node, lambda node: True)
     quantifiers = [node for node in nodes if isinstance(node, Exists)]
     atoms = [node for node in nodes if isinstance(node, Atom)]
-    checked = all([atom.checked for atom in atoms])
+    checked = all(atom.checked for atom in atoms)
     atoms += [node.guard for node in quantifiers if node.guard is not None]
-    plain = _modes.is_eager() and all([_modes.is_plain(atom.tensor) for atom in atoms])
+    plain = _modes.is_eager() and all(_modes.is_plain(atom.tensor) for atom in atoms)
     for node in quantifiers:
         # Only the root is negated here. An inner one hands over R itself, as 1 - R would round.
         problem, leaves = lowering.lower(node, node is root.node and root.negated, checked)
@@ -76,7 +76,7 @@ def _run(stage: Stage, inner: dict[Node, Tensor], dtype: torch.dtype) -> Tensor:
 
     arithmetic = arithmetic_dtype(dtype)
     if plan is None:
-        values = unfused.by_reference(problem.body, atoms_as(arithmetic))
+        values = unfused.by_reference(problem, guard, atoms_as(arithmetic))
         return reduction.by_reference(values.expand(problem.shape), guard)
     if plan.schedule is not None:
         return reduction.shaped(
@@ -90,7 +90,8 @@ def _run(stage: Stage, inner: dict[Node, Tensor], dtype: torch.dtype) -> Tensor:
 
     # Single connectives hand on truth alone, and only float64 leaves enough of a small falsity.
     working = dtype if len(problem.body.nodes) == 1 else reference.widest_dtype(node.device)
-    values, negated = unfused.by_operators(problem.body, atoms_as(working))
+    atoms = unfused.shielded(problem, guard, atoms_as(working))
+    values, negated = unfused.by_operators(problem.body, atoms)
     if values.shape != problem.shape:
         values = values.expand(problem.shape)
     mean = problem.mean._replace(flip_input=problem.mean.flip_input != negated)

@@ -15,7 +15,7 @@ OPERATORS, STREAMING, CONTRACTION = "single operators", "streaming", "contractio
 # More than a day's work on any machine.
 MAX_STREAMED_GROUNDINGS = 2**48
 _TINY_GROUNDINGS, _TINY_NODES = 64, 5
-# Autograd keeps a contraction's intermediates: at most this many values, or 8 for each of the input.
+# Autograd keeps a contraction's intermediates: at most this many values, or 8 per input value.
 _CONTRACTION_VALUES = 2**26
 
 

@@ -48,8 +48,8 @@ class Atom(Node):
     def current(self) -> Tensor:
         if self.version is not None and self.tensor._version != self.version:
             raise RuntimeError(
-                f"the tensor of the atom over ({', '.join(self.sizes)}) was changed in place before "
-                "the formula was evaluated. Read `.value` first, or make the atom from a clone"
+                f"the tensor of the atom over ({', '.join(self.sizes)}) was changed in place "
+                "before the formula was evaluated. Read `.value` first, or use a clone"
             )
         return self.tensor
 

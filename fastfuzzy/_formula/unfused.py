@@ -8,6 +8,7 @@ from fastfuzzy import _dispatch
 from fastfuzzy._backends import reference
 from fastfuzzy._backends.interface import Connective, Kind
 from fastfuzzy._backends.program import Body, Gate, Program
+from fastfuzzy._formula.lowering import Problem
 
 
 def by_operators(body: Body, atoms: Sequence[Tensor]) -> tuple[Tensor, bool]:
@@ -41,5 +42,13 @@ def literals_by_reference(
     return [values[program.step_of[literal]] for literal in literals]
 
 
-def by_reference(body: Body, atoms: Sequence[Tensor]) -> Tensor:
-    return literals_by_reference(body, atoms, [body.root])[0]
+def by_reference(problem: Problem, guard: Tensor | None, atoms: Sequence[Tensor]) -> Tensor:
+    body = problem.body
+    return literals_by_reference(body, shielded(problem, guard, atoms), [body.root])[0]
+
+
+def shielded(problem: Problem, guard: Tensor | None, atoms: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A NaN outside the guard would reach the other atoms' gradients, as NaN times zero."""
+    if guard is None or problem.checked:
+        return atoms
+    return [atom.where(guard, 0.5) for atom in atoms]

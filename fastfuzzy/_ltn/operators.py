@@ -67,19 +67,24 @@ _STOCK = [
 
 
 @functools.lru_cache(maxsize=256)
-def _identify(kind: type, call: Any) -> tuple[str | None, Any]:
+def _identify(kind: Any, call: Any) -> tuple[str | None, Any]:
     for stock, stock_call, module in _STOCK:
         if issubclass(kind, stock) and call is stock_call:
             return stock.__name__, module
     return None, None
 
 
+def _stock(operator: Any) -> tuple[str | None, Any]:
+    kind: Any = type(operator)
+    return _identify(kind, kind.__call__)
+
+
 def stock_name(operator: Any) -> str | None:
     """The class that the operator behaves as, in either library. None if it has its own call."""
-    return _identify(type(operator), type(operator).__call__)[0]
+    return _stock(operator)[0]
 
 
 def shift_of(operator: Any, stable: bool | None) -> float:
     """A stock operator's epsilon for a call made now."""
-    module = _identify(type(operator), type(operator).__call__)[1]
+    module = _stock(operator)[1]
     return _checks.shift(operator.stable if stable is None else stable, module.eps)

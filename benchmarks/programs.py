@@ -1,0 +1,143 @@
+"""Whole LTNtorch programs, for the training-step benchmarks and the convergence tests.
+
+Each returns its trainable module and a function that computes the satisfaction.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import ltn
+import torch
+from torch import Tensor, nn
+
+Program = tuple[nn.Module, Callable[[], Tensor]]
+
+ops = ltn.fuzzy_ops
+Not, And = ltn.Connective(ops.NotStandard()), ltn.Connective(ops.AndProd())
+Implies = ltn.Connective(ops.ImpliesReichenbach())
+Equiv = ltn.Connective(ops.Equiv(ops.AndProd(), ops.ImpliesReichenbach()))
+Forall = ltn.Quantifier(ops.AggregPMeanError(p=2), "f")
+Exists = ltn.Quantifier(ops.AggregPMean(p=2), "e")
+Sat = ops.SatAgg()
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ELU()]
+    return nn.Sequential(*layers[:-1]).to(ltn.device)
+
+
+def sigmoid_predicate(network: nn.Module) -> ltn.Predicate:
+    return ltn.Predicate(func=lambda *features: network(torch.cat(features, -1)).sigmoid())
+
+
+def class_predicate(network: nn.Module) -> ltn.Predicate:
+    return ltn.Predicate(func=lambda x, label: network(x).softmax(-1).gather(1, label))
+
+
+def clustering(points: int = 2000) -> Program:
+    centres = torch.tensor([[0.5, 0.5], [0.5, -0.5], [-0.5, 0.5], [-0.5, -0.5]])
+    data = centres[torch.arange(points) % 4] + 0.15 * torch.randn(points, 2)
+    x, y, c = ltn.Variable("x", data), ltn.Variable("y", data), ltn.Variable("c", torch.arange(4))
+    network = mlp(2, 16, 16, 4)
+    member = class_predicate(network)
+
+    def distance(a: ltn.LTNObject, b: ltn.LTNObject) -> Tensor:
+        return (a.value - b.value).norm(dim=1)
+
+    def satisfaction() -> Tensor:
+        together = Equiv(member(x, c), member(y, c))
+        apart = Not(And(member(x, c), member(y, c)))
+        return Sat(
+            Forall(x, Exists(c, member(x, c), p=4), p=4),
+            Forall(c, Exists(x, member(x, c), p=4), p=4),
+            Forall([c, x, y], together, [x, y], lambda a, b: distance(a, b) < 0.2, p=4),
+            Forall([c, x, y], apart, [x, y], lambda a, b: distance(a, b) > 1.0, p=4),
+        )
+
+    return network, satisfaction
+
+
+def friends(people: int = 300) -> Program:
+    embedding = nn.Embedding(people, 5).to(ltn.device)
+    networks = nn.ModuleList([embedding, mlp(10, 16, 1), mlp(5, 16, 1), mlp(5, 16, 1)])
+    friend, smokes, ill = map(sigmoid_predicate, networks[1:])
+    known = torch.randint(people, (2, 2 * people), device=ltn.device)
+
+    def satisfaction() -> Tensor:
+        x, y, z = (ltn.Variable(name, embedding.weight) for name in "xyz")
+        a, b = ltn.diag(
+            ltn.Variable("a", embedding(known[0])), ltn.Variable("b", embedding(known[1]))
+        )
+        return Sat(
+            Forall([a, b], friend(a, b)),
+            Forall(x, Not(friend(x, x))),
+            Forall(x, Exists(y, friend(x, y))),
+            Forall([x, y], Implies(friend(x, y), friend(y, x))),
+            Forall([x, y], Implies(And(friend(x, y), smokes(x)), smokes(y))),
+            Forall(x, Implies(smokes(x), ill(x))),
+            Forall([x, y, z], Implies(And(friend(x, y), friend(y, z)), friend(x, z))),
+        )
+
+    return networks, satisfaction
+
+
+def rules(batch: int = 4096, count: int = 200) -> Program:
+    """Implications and exclusions among 20 predicates, each evaluated once a step."""
+    x = ltn.Variable("x", torch.randn(batch, 16))
+    networks = nn.ModuleList([mlp(16, 16, 1) for _ in range(20)])
+    predicates = [sigmoid_predicate(network) for network in networks]
+    pairs = [torch.randperm(20)[:2].tolist() for _ in range(count)]
+
+    def satisfaction() -> Tensor:
+        atoms = [predicate(x) for predicate in predicates]
+        bodies = (
+            Implies(atoms[i], atoms[j]) if i < j else Not(And(atoms[i], atoms[j])) for i, j in pairs
+        )
+        return Sat(*[Forall(x, body) for body in bodies])
+
+    return networks, satisfaction
+
+
+def addition(batch: int = 32) -> Program:
+    """Digit sums on MNIST-sized noise, where the network runs once for each image and digit."""
+    convolutions = [
+        nn.Conv2d(1, 6, 5),
+        nn.MaxPool2d(2),
+        nn.ELU(),
+        nn.Conv2d(6, 16, 5),
+        nn.MaxPool2d(2),
+    ]
+    network = nn.Sequential(*convolutions, nn.ELU(), nn.Flatten(), mlp(256, 100, 84, 10))
+    digit = class_predicate(network.to(ltn.device))
+    x, y = (ltn.Variable(name, torch.rand(batch, 1, 28, 28)) for name in "xy")
+    total = ltn.Variable("total", torch.randint(19, (batch,)))
+    d1, d2 = (ltn.Variable(name, torch.arange(10)) for name in ("d1", "d2"))
+
+    def adds_up(a: ltn.LTNObject, b: ltn.LTNObject, n: ltn.LTNObject) -> Tensor:
+        return a.value + b.value == n.value
+
+    def satisfaction() -> Tensor:
+        pair = ltn.diag(x, y, total)
+        both = And(digit(x, d1), digit(y, d2))
+        return Forall(pair, Exists([d1, d2], both, [d1, d2, total], adds_up)).value
+
+    return network, satisfaction
+
+
+def multilabel(batch: int = 65536) -> Program:
+    """Four labels in two exclusive pairs, where the network runs once for each atom."""
+    data = torch.randn(batch, 8)
+    network = mlp(8, 64, 64, 4)
+    has = ltn.Predicate(func=lambda x, label: (network(x).sigmoid() * label).sum(1))
+    labels = [ltn.Constant(row) for row in torch.eye(4)]
+    x = ltn.Variable("x", data)
+    positives = [ltn.Variable("x", data[sign * data[:, i] > 0]) for i in (0, 1) for sign in (1, -1)]
+
+    def satisfaction() -> Tensor:
+        facts = [Forall(v, has(v, label)) for v, label in zip(positives, labels, strict=True)]
+        exclusions = [Forall(x, Not(And(has(x, labels[i]), has(x, labels[i + 1])))) for i in (0, 2)]
+        return Sat(*facts, *exclusions)
+
+    return network, satisfaction

@@ -1,0 +1,115 @@
+"""Learns to read handwritten digits from the sums of pairs alone.
+
+    forall pair  exists d1, d2 : [d1 + d2 = sum]  Digit(x, d1) and Digit(y, d2)
+
+Run it with `python`, or with `torchrun --standalone --nproc-per-node 2` to shard the pairs.
+The images are the UCI optical digits (Alpaydin and Kaynak), which scikit-learn ships.
+"""
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+
+import fastfuzzy as ff
+
+P_SCHEDULE = (1, 2, 4, 6)
+TRAINING_IMAGES = 1400
+
+
+def satisfaction(first: Tensor, second: Tensor, sums: Tensor, p: float) -> Tensor:
+    digits = torch.arange(10, device=sums.device, dtype=sums.dtype)
+    adds_up = ff.atom(digits[:, None] + digits == sums[:, None, None], "pair d1 d2")
+    # These come from a softmax, so checking their range would only stall a GPU.
+    both = ff.atom(first, "pair d1", check=False) & ff.atom(second, "pair d2", check=False)
+    explained = ff.exists("d1 d2", both, p=p, where=adds_up)
+    # "For all pairs", on every rank. With one process this is ff.pmean_error.
+    return ff.distributed.pmean_error(explained.value, p=2)
+
+
+def start() -> tuple[torch.device, int, int]:
+    """The device, this process's rank and the number of ranks."""
+    use_gpu = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if use_gpu else "cpu")
+    if use_gpu:
+        torch.cuda.set_device(device)
+    if not dist.is_torchelastic_launched():
+        return device, 0, 1
+    dist.init_process_group("nccl" if use_gpu else "gloo")
+    return device, dist.get_rank(), dist.get_world_size()
+
+
+def median_milliseconds(step: Callable[[], float]) -> float:
+    times = []
+    for _ in range(15):
+        began = time.perf_counter()
+        step()  # reading its result waits for the GPU
+        times.append(time.perf_counter() - began)
+    return statistics.median(times) * 1e3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--pairs", type=int, default=16384, help="for each step, over all ranks")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if options.steps < 1 or options.pairs < 1:
+        parser.error("--steps and --pairs must be positive")
+    device, rank, ranks = start()
+    say = print if rank == 0 else lambda *_: None
+
+    torch.manual_seed(options.seed)
+    pixels, targets = load_digits(return_X_y=True)
+    shuffle = torch.randperm(len(pixels))
+    images = torch.tensor(pixels / 16, dtype=torch.float32)[shuffle].to(device)
+    labels = torch.tensor(targets, dtype=torch.uint8)[shuffle].to(device)
+    network = nn.Sequential(nn.Linear(64, 128), nn.ELU(), nn.Linear(128, 10), nn.Softmax(-1))
+    network.to(device)
+    model = nn.parallel.DistributedDataParallel(network) if dist.is_initialized() else network
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+
+    def step(p: float) -> float:
+        pairs = torch.randint(TRAINING_IMAGES, (2, options.pairs))
+        x, y = pairs[:, rank::ranks].to(device)
+        # The network reads each image once, however many pairs it stands in.
+        digit = model(images[:TRAINING_IMAGES])
+        first, second = digit.index_select(0, x), digit.index_select(0, y)
+        truth = satisfaction(first, second, labels[x] + labels[y], p)
+        optimizer.zero_grad()
+        (1 - truth).backward()
+        optimizer.step()
+        return truth.item()
+
+    @torch.no_grad()
+    def accuracy() -> float:
+        guesses = network(images[TRAINING_IMAGES:]).argmax(-1)
+        return (guesses == labels[TRAINING_IMAGES:]).float().mean().item()
+
+    backend = ff.backend_for(images)
+    say(f"Back end: {backend} on {device}; {options.pairs:,} pairs a step; ranks: {ranks}")
+    for number in range(options.steps):
+        p = P_SCHEDULE[number * len(P_SCHEDULE) // options.steps]
+        truth = step(p)
+        if (number + 1) % max(1, options.steps // 12) == 0:
+            say(
+                f"step {number + 1:4}  p = {p}  satisfaction {truth:.4f}  held out {accuracy():.1%}"
+            )
+    say(f"Held-out accuracy: {accuracy():.1%}")
+
+    fused = median_milliseconds(lambda: step(p))
+    with ff.use_backend("reference"):
+        plain = median_milliseconds(lambda: step(p))
+    say(f"Step time: {fused:.1f} ms on {backend}, {plain:.1f} ms on the reference")
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

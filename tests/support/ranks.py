@@ -1,0 +1,163 @@
+"""One rank of the distributed tests: python -m tests.support.ranks RANK RANKS FOLDER.
+
+Every rank builds the whole batch from one seed, so each can work out the right answer alone.
+"""
+
+import copy
+import datetime
+import json
+import math
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fastfuzzy as ff
+from fastfuzzy._ltntorch import find_ltn
+from tests.support import backends
+
+TIMEOUT = datetime.timedelta(seconds=30)
+
+
+def shard(tensor, uneven=(7, 40)):
+    return tensor.tensor_split(uneven[: dist.get_world_size() - 1])[dist.get_rank()]
+
+
+def compare(name, x, cuts=(7, 40), mask=None, tolerance=1e-5, **options):
+    whole = x.double().requires_grad_()
+    with ff.use_backend("reference"):
+        expected = getattr(ff, name)(whole, mask=mask, **options)
+    weights = torch.rand(expected.shape)
+    (wanted,) = torch.autograd.grad(expected, whole, weights.double())
+
+    own = shard(x, cuts).clone().requires_grad_()
+    value = getattr(ff.distributed, name)(
+        own, mask=mask if mask is None else shard(mask, cuts), **options
+    )
+    (found,) = torch.autograd.grad(value, own, weights)
+    torch.testing.assert_close(value, expected.float(), atol=1e-6, rtol=0, equal_nan=True)
+    bound = tolerance * wanted.abs().max().item()
+    averaged = found.double() / dist.get_world_size()
+    torch.testing.assert_close(averaged, shard(wanted, cuts), atol=bound, rtol=0)
+
+
+def check_values_and_gradients():
+    for label in ("reference", "cpu"):
+        with backends.running_on(label) as backend:
+            for name in ("pmean", "pmean_error"):
+                for p in (1, 2, 2.5, 1000, -3, math.inf):
+                    x, mask = torch.rand(100, 5), torch.rand(100, 5) > 0.4
+                    mask[:, 0], mask[:7, 1] = False, False
+                    tolerance = 2e-4 if p == 1000 else 1e-5
+                    compare(name, x, p=p, tolerance=tolerance)
+                    compare(name, x, mask=mask, p=p, dim=0, keepdim=p == 2, tolerance=tolerance)
+        assert label == "reference" or backend.calls["pmean_backward"]
+
+
+def check_empty_and_saturated_shards():
+    for p in (1, 3, -2, math.inf):
+        compare("pmean_error", torch.rand(50, 2), cuts=(0, 50), p=p, dim=0)
+    for p in (1, 3):
+        compare("pmean_error", torch.cat([torch.ones(7), torch.rand(50)]), p=p, stable=False)
+    compare("pmean_error", torch.ones(50), p=12)
+    compare("pmean", torch.full((50,), 0.5), p=math.inf)
+    assert ff.distributed.pmean(torch.empty(0)).isnan()
+
+
+def check_a_rank_without_history_joins_backward():
+    x = torch.rand(10, requires_grad=True) if dist.get_rank() else torch.empty(0)
+    ff.distributed.pmean(x).backward()
+    assert x.grad is None or x.grad.gt(0).all()
+
+
+def check_ddp_matches_one_process():
+    class Model(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(4, 2, dtype=torch.float64)
+            self.p = torch.nn.Parameter(torch.tensor(3.0, dtype=torch.float64))
+
+        def forward(self, data, library):
+            a, b = super().forward(data).sigmoid().unbind(1)
+            # Each rank uses this global value in its own way, so their gradients of it differ.
+            some_b = library.pmean(b, self.p)
+            return library.pmean_error(ff.implies_reichenbach(a, some_b), 4)
+
+    alone, data = Model(), torch.randn(100, 4, dtype=torch.float64)
+    wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+    alone(data, ff).backward()
+    wrapped(shard(data), ff.distributed).backward()
+    for ours, expected in zip(wrapped.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-10, atol=0)
+
+
+def check_double_backward():
+    x, direction = torch.rand(2, 100, dtype=torch.float64)
+    expected = torch.autograd.functional.vhp(ff.pmean_error, x, direction)[1]
+    found = torch.autograd.functional.vhp(ff.distributed.pmean_error, shard(x), shard(direction))[1]
+    torch.testing.assert_close(found / dist.get_world_size(), shard(expected))
+
+
+def check_inside_a_quantifier():
+    ltn = find_ltn()
+    if ltn is None:
+        return "LTNtorch is not installed"
+    ltn.device = torch.device("cpu")
+    data, predicate = torch.randn(100, 1), ltn.Predicate(func=lambda v: v.sigmoid())
+
+    def forall(library, individuals):
+        x, quantifier = (
+            ltn.Variable("x", individuals),
+            ltn.Quantifier(library.AggregPMeanError(), "f"),
+        )
+        body = ltn.Connective(ltn.fuzzy_ops.NotStandard())(predicate(x))
+        return quantifier(x, body, p=3).value, quantifier(x, body, x, lambda v: v.value > 0).value
+
+    expected = forall(ltn.fuzzy_ops, data)
+    torch.testing.assert_close(forall(ff.distributed, shard(data)), expected)
+    with ff.patch_ltn():
+        torch.testing.assert_close(forall(ff.distributed, shard(data, (0, 30))), expected)
+
+
+def check_subgroups():
+    group, x = dist.new_group([1]), torch.rand(9)
+    if dist.get_rank() == 1:
+        torch.testing.assert_close(ff.distributed.AggregPMean(3, group=group)(x), ff.pmean(x, 3))
+    else:
+        with pytest.raises(ValueError, match="not a member"):
+            ff.distributed.pmean(x, group=group)
+
+
+def check_disagreement_raises_everywhere():
+    with pytest.raises(ValueError, match="disagree on p"):
+        ff.distributed.pmean(torch.rand(3), p=2 + dist.get_rank())
+    with pytest.raises(ValueError, match="disagree on the shape"):
+        ff.distributed.pmean(torch.rand(3 + dist.get_rank(), 2), dim=1)
+
+
+def check_a_dead_rank_gives_an_error():
+    """Must come last. The test's own time limit catches a hang."""
+    dist.barrier()
+    if dist.get_rank() == dist.get_world_size() - 1:
+        os._exit(0)
+    with pytest.raises(RuntimeError):
+        ff.distributed.pmean(torch.rand(3))
+
+
+CHECKS = {name: check for name, check in globals().items() if name.startswith("check_")}
+
+if __name__ == "__main__":
+    rank, ranks, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
+    dist.init_process_group("gloo", f"file://{folder}/store", TIMEOUT, ranks, rank)
+    outcomes = {}
+    for name, check in CHECKS.items():
+        torch.manual_seed(0)
+        try:
+            outcomes[name] = {"skipped": check()}
+        except BaseException:
+            outcomes[name] = {"failed": traceback.format_exc()}
+        (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    os._exit(0)  # the group cannot be shut down in order with a rank missing

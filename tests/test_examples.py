@@ -1,0 +1,95 @@
+"""The examples, and the code in the README and the manual, run as they stand."""
+
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fastfuzzy as ff
+from tests.test_distributed import LOOPBACK
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    yield run
+    ff.unpatch_ltn()
+
+
+def figure(label, output):
+    return float(re.search(label + r" ([\d.]+)", output)[1])
+
+
+@pytest.mark.slow
+def test_digits_are_learnt_from_sums(run_example):
+    pytest.importorskip("sklearn")
+    assert figure("Held-out accuracy:", run_example("digit_sums.py", "--pairs=4096")) >= 86
+
+
+@pytest.mark.slow
+def test_torchrun_trains_on_the_same_objective(run_example):
+    pytest.importorskip("sklearn")
+    arguments = ["--steps=24", "--pairs=1001"]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [*torchrun, *meeting, str(ROOT / "examples/digit_sums.py"), *arguments]
+    sharded = subprocess.check_output(
+        command, env={**os.environ, **LOOPBACK}, text=True, timeout=200
+    )
+    curves = [
+        [float(value) for value in re.findall(r"satisfaction ([\d.]+)", output)]
+        for output in (sharded, run_example("digit_sums.py", *arguments))
+    ]
+    assert "ranks: 2" in sharded
+    assert len(curves[0]) == 12
+    assert curves[0] == pytest.approx(curves[1], abs=2e-4)
+
+
+@pytest.mark.slow
+def test_wines_fall_into_their_cultivars(run_example):
+    pytest.importorskip("sklearn")
+    pytest.importorskip("ltn")
+    assert figure("cultivars:", run_example("wine_clustering.py")) > 0.7
+
+
+def test_the_plots_are_drawn(run_example, tmp_path):
+    pytest.importorskip("matplotlib").use("agg")
+    run_example("gradient_plots.py", str(tmp_path))
+    assert {path.name for path in tmp_path.iterdir()} == {"conjunctions.png", "exponents.png"}
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_manuals_code_runs_and_prints_what_it_says(page, capsys):
+    """A `text` block right after a `python` block is its output."""
+    blocks = re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.S)
+    namespace = {}
+    try:
+        for code, shown in blocks:
+            if "import ltn" in code:
+                pytest.importorskip("ltn")
+            exec(compile(code, str(page), "exec"), namespace)
+            assert capsys.readouterr().out == shown
+    finally:
+        ff.unpatch_ltn()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,291 @@
+"""Formulas against the contract's own arithmetic on the full grid, in float64."""
+
+import math
+import random
+
+import pytest
+import torch
+
+import fastfuzzy as ff
+from fastfuzzy._formula import evaluate, planner, streaming
+
+EPS = 1e-4
+STRATEGIES = [planner.OPERATORS, planner.STREAMING, planner.CONTRACTION]
+# A contraction is torch operations on every back end.
+pytestmark = pytest.mark.may_fall_back
+
+
+def lo(u):
+    return (1 - EPS) * u + EPS
+
+
+def hi(u):
+    return (1 - EPS) * u
+
+
+def implies(u, v):
+    return 1 - lo(u) + lo(u) * hi(v)
+
+
+CONNECTIVES = {
+    "__and__": lambda u, v: lo(u) * lo(v),
+    "__or__": lambda u, v: hi(u) + hi(v) - hi(u) * hi(v),
+    "implies": implies,
+    "iff": lambda u, v: lo(implies(u, v)) * lo(implies(v, u)),
+}
+
+
+class World:
+    """Builds each formula twice: as a Formula, and as a tensor over all the variables."""
+
+    def __init__(self, sizes, device, dtype=torch.float32):
+        self.sizes, self.device, self.dtype = sizes, device, dtype
+        self.leaves, self.exact_leaves = [], []
+
+    def spread(self, tensor, names):
+        grids = torch.meshgrid(*map(torch.arange, self.sizes.values()), indexing="ij")
+        index = dict(zip(self.sizes, grids, strict=True))
+        return tensor[tuple(index[name] for name in names)].expand(grids[0].shape)
+
+    def tensor(self, names, low=0.0, high=1.0):
+        values = (low + (high - low) * torch.rand([self.sizes[n] for n in names])).to(self.dtype)
+        self.leaves.append(values.to(self.device, copy=True).requires_grad_())
+        self.exact_leaves.append(values.double().requires_grad_())
+        return len(self.leaves) - 1
+
+    def atom(self, names, number=None):
+        number = self.tensor(names) if number is None else number
+        return ff.atom(self.leaves[number], list(names)), self.spread(
+            self.exact_leaves[number], names
+        )
+
+    def guard(self, names, density=0.6):
+        mask = torch.rand([self.sizes[name] for name in names]) < density
+        return ff.atom(mask.to(self.device), list(names)), self.spread(mask, names)
+
+    def connect(self, name, a, b):
+        return getattr(a[0], name)(b[0]), CONNECTIVES[name](a[1], b[1])
+
+    def quantify(self, universal, names, body, p, guard=None):
+        dims = [list(self.sizes).index(name) for name in names]
+        mask = torch.ones_like(body[1], dtype=torch.bool) if guard is None else guard[1]
+        terms = 1 - hi(body[1]) if universal else lo(body[1])
+        count = mask.sum(dims, keepdim=True)
+        if p == math.inf:
+            root = (terms * mask).amax(dims, keepdim=True)
+        else:
+            mean = (terms**p * mask).sum(dims, keepdim=True) / count.clamp_min(1)
+            root = torch.where(count > 0, mean, 1) ** (1 / p) * (count > 0)
+        quantifier = ff.forall if universal else ff.exists
+        formula = quantifier(list(names), body[0], p, where=guard and guard[0])
+        return formula, (1 - root if universal else root).expand_as(mask)
+
+    def check(self, pair, strategy, value_tolerance=1e-6, gradient_tolerance=1e-5, each=False):
+        formula, grid = pair
+        free = [name for name in self.sizes if name in formula.variables]
+        expected = grid[tuple(slice(None) if name in free else 0 for name in self.sizes)]
+        expected = expected.permute([free.index(name) for name in formula.variables])
+        value = evaluate.value_of(formula._term, strategy)
+        assert value.dtype == self.dtype
+        torch.testing.assert_close(value.cpu().double(), expected, atol=value_tolerance, rtol=0)
+
+        weights = (torch.rand(expected.shape) + 0.5).to(self.dtype)
+        options = {"materialize_grads": True, "retain_graph": True}
+        found = torch.autograd.grad(value, self.leaves, weights.to(self.device), **options)
+        wanted = torch.autograd.grad(expected, self.exact_leaves, weights.double(), **options)
+        largest = max(gradient.abs().max() for gradient in wanted)
+        for ours, exact in zip(found, wanted, strict=True):
+            bound = gradient_tolerance * (exact.abs().max() if each else largest)
+            torch.testing.assert_close(ours.cpu().double(), exact, atol=bound.item(), rtol=0)
+
+
+def random_formula(world, rng, exponents, depth):
+    made = []
+
+    def some(names, most):
+        return rng.sample(list(names), rng.randint(1, min(most, len(names))))
+
+    def quantified(body):
+        guard = world.guard(some(world.sizes, 2)) if rng.random() < 0.4 else None
+        free = dict.fromkeys(body[0].variables + (guard[0].variables if guard else ()))
+        if not free:
+            return body
+        return world.quantify(rng.random() < 0.5, some(free, 3), body, rng.choice(exponents), guard)
+
+    def grow(depth):
+        roll = rng.random()
+        if made and roll < 0.15:
+            pair = rng.choice(made)
+        elif depth == 0:
+            pair = world.atom(rng.choices(list(world.sizes), k=rng.choice([0, 1, 1, 2, 2, 3])))
+        elif roll < 0.3:
+            pair = quantified(grow(depth - 1))
+        else:
+            pair = world.connect(
+                rng.choice(list(CONNECTIVES)), grow(depth - 1), grow(rng.randrange(depth))
+            )
+        made.append((~pair[0], 1 - pair[1]) if rng.random() < 0.3 else pair)
+        return made[-1]
+
+    return quantified(grow(depth)) if rng.random() < 0.9 else grow(depth)
+
+
+def assert_strategy_ran(backend, strategy):
+    if backend.name != "reference" and strategy != planner.CONTRACTION:
+        streams = strategy == planner.STREAMING
+        if not (streams and backend.name == "cuda"):  # there Triton streams
+            assert backend.calls["formula_backward" if streams else "pmean_backward"]
+    if strategy != planner.STREAMING:
+        assert not backend.calls["formula_forward"]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_random_formulas(backend, strategy):
+    whole = strategy == planner.CONTRACTION
+    exponents = [1, 2, 2, 3] if whole else [1, 2, 2.5, 4, 0.7, 11]
+    seeds = range(12 if backend.name == "triton" else 60)
+    checked = 0
+    for seed in seeds:
+        rng = random.Random(seed)
+        sizes = dict(zip("xyz", rng.sample([1, 2, 3, 8, 13, 37], 3), strict=True))
+        world = World(sizes, backend.device, torch.float64 if seed % 3 == 0 else torch.float32)
+        pair = random_formula(world, rng, exponents, rng.randint(1, 2 if whole else 3))
+        tolerances = (1e-11, 1e-9) if world.dtype == torch.float64 else ()
+        try:
+            world.check(pair, strategy, *tolerances)
+            checked += 1
+        except ValueError as error:
+            if not (whole and "too many terms" in str(error)):
+                raise
+    assert checked > 0.75 * len(seeds)
+    assert_strategy_ran(backend, strategy)
+
+
+def transitivity(world, p, low=0.0, high=1.0):
+    r = world.tensor("xy", low, high)
+    premise = world.connect("__and__", world.atom("xy", r), world.atom("yz", r))
+    return world.quantify(True, "xyz", world.connect("implies", premise, world.atom("xz", r)), p)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("p", [1, 2, 6])
+def test_transitivity(backend, strategy, p):
+    world = World(dict.fromkeys("xyz", 19), backend.device)
+    world.check(transitivity(world, p), strategy)
+    assert_strategy_ran(backend, strategy)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("connective", ["__and__", "__or__", "implies", "iff"])
+def test_nearly_satisfied_formulas_keep_each_atoms_gradient(backend, strategy, connective):
+    world = World({"x": 20, "y": 33}, backend.device)
+    a, b = (world.atom(name, world.tensor(name, 1 - 2e-4, 1)) for name in "xy")
+    inner = world.quantify(True, "y", world.connect(connective, a, b), 2)
+    world.check(world.quantify(True, "x", inner, 3), strategy, each=True)
+
+
+@pytest.mark.parametrize("bound", ["x", "y", "xy", "xc", "xyc"])
+@pytest.mark.parametrize("guard", ["", "xy", "xyc"])
+def test_streaming_grids_that_split_across_threads_and_runs(backend, bound, guard):
+    sizes = {"x": 70, "y": 67, "c": 3} if backend.interpreted else {"x": 1100, "y": 131, "c": 3}
+    world = World(sizes, backend.device)
+    body = world.connect("iff", world.atom("xc"), world.atom("cy"))
+    body = world.connect("__or__", body, world.atom("xyc" if guard == "xyc" else ""))
+    pair = world.quantify(True, bound, body, 2.5, world.guard(guard) if guard else None)
+    world.check(pair, planner.STREAMING)
+    assert_strategy_ran(backend, planner.STREAMING)
+
+
+@pytest.mark.parametrize("p", [-3, 0.05, math.inf, 2.5])
+@pytest.mark.parametrize("bound", ["x", "xy"])
+def test_reference_streams_in_blocks_for_any_p(p, bound, monkeypatch):
+    monkeypatch.setattr(streaming, "_BLOCK_VALUES", 1)
+    world = World({"x": 150, "y": 140}, "cpu")
+    body = world.connect("implies", world.atom("x"), world.atom("y"))
+    with ff.use_backend("reference"):
+        world.check(world.quantify(True, bound, body, p, world.guard("xy")), planner.STREAMING)
+
+
+def test_learnable_p_gets_its_gradient():
+    a, b = torch.rand(90, dtype=torch.float64), torch.rand(80, dtype=torch.float64)
+
+    def satisfaction(p):
+        return ff.forall("x y", ff.atom(a, "x").implies(ff.atom(b, "y")), p).value
+
+    assert torch.autograd.gradcheck(satisfaction, torch.tensor(2.0).double().requires_grad_())
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_empty_guards_and_variables_give_one_or_zero(backend, strategy):
+    r = backend.tensor(torch.rand(3, 4))
+    mask = torch.tensor([[False] * 4, [True] * 4, [False] * 4], device=backend.device)
+    body, guard = ff.atom(r, "x y") & ff.atom(r[0], "y"), ff.atom(mask, "x y")
+    nobody = ff.atom(r[:, :0], "x y") & ff.atom(r[:, 0], "x")
+    for quantifier, neutral in ((ff.forall, 1.0), (ff.exists, 0.0)):
+        with torch.autograd.set_detect_anomaly(True):
+            value = evaluate.value_of(quantifier("y", body, where=guard)._term, strategy)
+            assert value[[0, 2]].tolist() == [neutral] * 2
+            assert not torch.autograd.grad(value[[0, 2]].sum(), r, retain_graph=True)[0].any()
+        assert evaluate.value_of(quantifier("y", nobody)._term, strategy).tolist() == [neutral] * 3
+
+
+@pytest.mark.parametrize("strategy", [None, planner.OPERATORS])
+def test_unchecked_nan_is_ignored_outside_the_guard_and_kept_inside(backend, strategy):
+    a, b = backend.tensor([0.5] * 99 + [math.nan]), backend.tensor(torch.rand(90))
+    body = ff.atom(a, "x", check=False) & ff.atom(b, "y")
+    value = evaluate.value_of(
+        ff.forall("x y", body, where=ff.atom(~a.isnan(), "x"))._term, strategy
+    )
+    expected = ff.pmean_error(ff.and_prod(0.5, b))
+    torch.testing.assert_close(value, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(v, b) for v in (value, expected)))
+    assert ff.forall("x y", body).value.isnan()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_atoms_are_rounded_only_once(backend, strategy, dtype):
+    world = World({"x": 9, "y": 40}, backend.device, dtype)
+    body = world.connect("__or__", world.atom("x"), world.atom("y"))
+    rounding = torch.finfo(dtype).eps
+    world.check(world.quantify(False, "xy", body, 2), strategy, rounding, rounding)
+
+
+def test_contraction_ignores_autocast_and_reduced_matmul_precision(backend):
+    world = World(dict.fromkeys("xyz", 48), backend.device)
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(backend.device.type):
+            world.check(transitivity(world, 2, 0.999, 1), planner.CONTRACTION)
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
+def test_a_conjunction_of_2000_atoms(backend):
+    values = backend.tensor(1 - 1e-3 * torch.rand(2000, 70))
+    atoms = values.unbind()
+    formula = ff.atom(atoms[0], "x")
+    exact_values = values.detach().double().requires_grad_()
+    first, *rest = exact_values.unbind()
+    for tensor, exact in zip(atoms[1:], rest, strict=True):
+        formula, first = formula & ff.atom(tensor, "x"), lo(first) * lo(exact)
+    value, expected = ff.forall("x", formula).value, 1 - (1 - hi(first)).square().mean().sqrt()
+    # Each of 2,000 float32 gates may add a rounding.
+    bound = 2000 * 2**-24
+    assert value.item() == pytest.approx(expected.item(), abs=bound)
+    found, wanted = torch.autograd.grad(value, values), torch.autograd.grad(expected, exact_values)
+    torch.testing.assert_close(found[0].double(), wanted[0], rtol=2 * bound, atol=0)
+
+
+def test_streaming_gives_the_same_bits_each_time(backend):
+    r = backend.tensor(
+        torch.rand(24 if backend.interpreted else 96, 24 if backend.interpreted else 96)
+    )
+
+    def run():
+        xy, yz, xz = (ff.atom(r, names) for names in ("x y", "y z", "x z"))
+        value = ff.forall("x y z", (xy & yz).implies(xz), 2.5).value
+        return value, torch.autograd.grad(value, r)[0]
+
+    torch.testing.assert_close(run(), run(), atol=0, rtol=0)
