@@ -41,17 +41,22 @@ struct PMeanCall {
   PMeanCall(const Grid& grid, const PMean& spec, const Operands& all, int max_run = kMaxRun)
       : mean(spec), operands(all), rows(grid.rows()), walk(grid, max_run) {}
 
+  // For p under 1 the root magnifies the rounding of s, so both are taken in double.
+  bool needs_double() const { return mean.p.value < 1; }
+
   // 0 for m, 1 for s and 2 for n.
   Operand plane(int number) const {
     return {static_cast<T*>(operands[kState].data) + number * rows, operands[kState].dtype};
   }
 
-  void finish_row(Span state, Span result, Moments<T> total) const {
-    T* planes = static_cast<T*>(operands[kState].data) + state.offset;
+  // `row` counts along the spans.
+  void finish_row(Span state, Span result, Moments<T> total, int row = 0) const {
+    T* planes = static_cast<T*>(operands[kState].data) + state.offset + row * state.step;
     const T m = planes[0] = total.m, s = planes[rows] = T(total.s),
             n = planes[2 * rows] = T(total.n);
-    const T value = mean.result(m, s, n);
-    write_run(operands[kResult], result, &value);
+    const T value = needs_double() ? T(mean.template result<double>(m, total.s, double(total.n)))
+                                   : mean.result(m, s, n);
+    write_run(operands[kResult], {result.offset + row * result.step, 0, 1}, &value);
   }
 };
 
@@ -63,6 +68,11 @@ FF_INLINE void with_mask(const std::uint8_t* mask, Body&& body) {
   } else {
     body([](int, Vec<T> values) { return values; });
   }
+}
+
+template <class T>
+FF_INLINE void add_lanes(double* sums, Vec<T> values) {
+  for (int lane = 0; lane < kLanes<T>; ++lane) sums[lane] += values[lane];
 }
 
 // Forward along rows. Each run is read once for its maximum, then summed from the cache.
@@ -113,6 +123,15 @@ class RowReducer {
     mean.template rescale<double>(total, max_lanes(larger(even, odd)));
 
     const auto scale = Scale<T, V>::of(splat<V>(total.m));
+    if (call_.needs_double()) {
+      const RealPower<T, false> power{mean.p.value};
+      double sums[kLanes<T>]{};
+      for (int i = 0; i < end; i += kLanes<T>) {
+        add_lanes<T>(sums, power(load(terms + i), scale));
+      }
+      for (const double sum : sums) total.s += sum;
+      return;
+    }
     with_power(mean.p, [&](auto power) {
       total.s += sum_vectors<T>(end, [&](int i) { return power(load(terms + i), scale); });
     });
@@ -155,16 +174,25 @@ class ColumnReducer {
     const int end = padded<T>(state.length);
     std::fill_n(scratch.block_m.values, end, T(0));
     for (Index done = 0; done < task.runs; done += kBlock) {
-      sum_block(cursor, static_cast<int>(std::min<Index>(kBlock, task.runs - done)), end);
+      const int runs = static_cast<int>(std::min<Index>(kBlock, task.runs - done));
+      read_block(cursor, runs, end);
+      if (call_.needs_double()) {
+        add_block_in_double(done == 0, runs, end);
+        continue;
+      }
+      sum_block(runs, end);
       // Rows that fit in one block need no running totals.
       if (call_.walk.depth <= kBlock) return finish(state, result);
       add_block(done == 0, end);
     }
+    const auto total = [&](int i) {
+      return Moments<T>{scratch.m[i], scratch.s[i], Index(scratch.n[i])};
+    };
     if (call_.walk.splits > 1) {
       Moments<T>* totals = totals_.of(task.group, task.split);
-      for (int i = 0; i < state.length; ++i) {
-        totals[i] = {scratch.m[i], scratch.s[i], Index(scratch.n[i])};
-      }
+      for (int i = 0; i < state.length; ++i) totals[i] = total(i);
+    } else if (call_.needs_double()) {
+      for (int i = 0; i < state.length; ++i) call_.finish_row(state, result, total(i), i);
     } else {
       convert<double, T>(scratch.s, scratch.block_s, end);
       convert<double, T>(scratch.n, scratch.block_n, end);
@@ -173,8 +201,8 @@ class ColumnReducer {
   }
 
  private:
-  // Raises block_m to cover `runs` more runs, and sets block_s and block_n from them alone.
-  void sum_block(Cursor& cursor, int runs, int end) {
+  // Raises block_m to cover `runs` more runs, and sets terms and block_n from them alone.
+  void read_block(Cursor& cursor, int runs, int end) {
     Scratch& scratch = *scratch_;
     const PowerMean<T> mean = call_.mean;
     T *m = scratch.block_m, *n = scratch.block_n;
@@ -192,7 +220,12 @@ class ColumnReducer {
         }
       });
     }
-    with_power(mean.p, [&](auto power) {
+  }
+
+  void sum_block(int runs, int end) {
+    Scratch& scratch = *scratch_;
+    const T* m = scratch.block_m;
+    with_power(call_.mean.p, [&](auto power) {
       for (int i = 0; i < end; i += kLanes<T>) {
         const auto scale = Scale<T, V>::of(load(m + i));
         V sum{};
@@ -215,6 +248,19 @@ class ColumnReducer {
       scratch.m[i] = scratch.block_m[i];
       scratch.s[i] += scratch.block_s[i];
       scratch.n[i] += scratch.block_n[i];
+    }
+  }
+
+  void add_block_in_double(bool first, int runs, int end) {
+    Scratch& scratch = *scratch_;
+    std::fill_n(scratch.block_s.values, end, T(0));
+    add_block(first, end);
+    const RealPower<T, false> power{call_.mean.p.value};
+    for (int i = 0; i < end; i += kLanes<T>) {
+      const auto scale = Scale<T, V>::of(load(&scratch.m[i]));
+      for (int run = 0; run < runs; ++run) {
+        add_lanes<T>(&scratch.s[i], power(load(&scratch.terms[run][i]), scale));
+      }
     }
   }
 
@@ -273,10 +319,7 @@ void reduce_pmean(const PMeanCall<T>& call, int threads, Arguments&... arguments
       threads, [&](Moments<T> a, Moments<T> b) { return call.mean.template merge<double>(a, b); },
       [&](const Cursor& cursor, const Moments<T>* merged) {
         const Span state = cursor.row_span(kState), result = cursor.row_span(kResult);
-        for (int i = 0; i < state.length; ++i) {
-          call.finish_row({state.offset + i * state.step, 0, 1},
-                          {result.offset + i * result.step, 0, 1}, merged[i]);
-        }
+        for (int i = 0; i < state.length; ++i) call.finish_row(state, result, merged[i], i);
       });
 }
 

@@ -2,6 +2,7 @@
 // compiler maps to SSE2, NEON or whatever the target has.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 
 #ifdef __AVX2__
@@ -89,21 +90,26 @@ FF_INLINE auto max_lanes(V vector) {
   return fold(vector, [](auto a, auto b) { return larger(a, b); });
 }
 
-// The sum of term(0), term(kLanes), ... below `length`. Four chains hide the latency of the adds
-// and keep each one short, so that little rounding builds up.
+// The sum of term(0), term(kLanes), ... below `length`. Four chains hide the latency of the adds.
+// They are kept short, because equal terms all round the same way.
 template <class T, class Term>
 FF_INLINE T sum_vectors(int length, Term term) {
   constexpr int kStep = kLanes<T>;
-  Vec<T> a{}, b{}, c{}, d{};
-  int i = 0;
-  for (; i + 4 * kStep <= length; i += 4 * kStep) {
-    a += term(i);
-    b += term(i + kStep);
-    c += term(i + 2 * kStep);
-    d += term(i + 3 * kStep);
+  constexpr int kChain = 32;
+  Vec<T> total{};
+  for (int i = 0; i < length;) {
+    const int end = std::min(length, i + 4 * kChain * kStep);
+    Vec<T> a{}, b{}, c{}, d{};
+    for (; i + 4 * kStep <= end; i += 4 * kStep) {
+      a += term(i);
+      b += term(i + kStep);
+      c += term(i + 2 * kStep);
+      d += term(i + 3 * kStep);
+    }
+    for (; i < end; i += kStep) a += term(i);
+    total += (a + b) + (c + d);
   }
-  for (; i < length; i += kStep) a += term(i);
-  return sum_lanes((a + b) + (c + d));
+  return sum_lanes(total);
 }
 
 template <class T>

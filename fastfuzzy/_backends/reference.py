@@ -102,10 +102,10 @@ def pmean(x: Tensor, mask: Tensor | None, dims: tuple[int, ...], mean: PMean) ->
 
 def moments(x: Tensor, mask: Tensor | None, dims: tuple[int, ...], mean: PMean) -> Moments:
     p = mean.p
-    # The 1/p-th root magnifies rounding when p is near 0, and rounding makes false ties.
-    ordinary = not isinstance(p, Tensor) and 0.5 <= p < 1e30
+    # The 1/p-th root magnifies rounding when p is under 1, and rounding makes false ties.
+    ordinary = not isinstance(p, Tensor) and 1 <= p < 1e30
     # Autograd multiplies by m before it divides by m, which underflows if terms can be tiny.
-    plain_mean = ordinary and p == 1
+    plain_mean = not isinstance(p, Tensor) and p == 1
     ordinary = ordinary and (mean.flip_input or mean.eps > 1e-12 or plain_mean)
     u = x.to(arithmetic_dtype(x.dtype) if ordinary else widest_dtype(x.device))
     u = _keep(mask, u, 0.5)
