@@ -80,6 +80,7 @@ class FusedPMean(torch.autograd.Function):
         kernels, reduction = ctx.call
         if kernel_can_differentiate(gradient):
             grad_x: Tensor | None = torch.empty_like(x)
+            state = state.contiguous()  # a saved-tensor hook may have changed its strides
             launch_pmean(kernels.pmean_backward, reduction, mask, state, gradient, x, grad_x)
         else:
             (grad_x,) = gradients_by_reference(

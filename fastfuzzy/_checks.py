@@ -11,6 +11,8 @@ from torch import Tensor
 from fastfuzzy import _modes
 
 Dim = int | Sequence[int] | None
+# The built-in types come first, because the abstract one is slow to test.
+_NUMBERS: tuple[type[Any], ...] = (int, float, numbers.Real)
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
@@ -72,7 +74,7 @@ def broadcast_shape(x: Tensor, y: Tensor) -> tuple[int, ...]:
 
 def shift(stable: bool, eps: Any) -> float:
     """The epsilon that the kernels apply: 0 switches the shift off."""
-    if not isinstance(eps, (float, int, numbers.Real)):
+    if not isinstance(eps, _NUMBERS):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     if not 0 <= eps < 1:
         raise ValueError(f"eps must lie in [0, 1), but it is {eps}")
@@ -86,7 +88,7 @@ def exponent(p: Any) -> float | Tensor:
         if _modes.can_inspect(p) and abs(value := exponent(p.item())) == float("inf"):
             return value
         return p.reshape(())
-    if not isinstance(p, (int, float, numbers.Real)) or isinstance(p, bool):
+    if not isinstance(p, _NUMBERS) or isinstance(p, bool):
         raise TypeError(f"p must be a number or a tensor, not {type(p).__name__}")
     if not (p > 0 or p < 0):
         raise ValueError(f"p must be a number other than 0, but it is {p}")
@@ -124,9 +126,10 @@ def aligned_mask(mask: Any, x: Tensor) -> Tensor | None:
     bool_mask(mask)
     if mask.device != x.device:
         raise ValueError(f"mask is on {mask.device} but the truth values are on {x.device}")
-    if mask.shape == x.shape:
+    # Ranks first: comparing unrelated symbolic sizes would tie a compiled graph to the outcome.
+    missing = x.ndim - mask.ndim
+    if not missing and mask.shape == x.shape:
         return mask
-    missing = x.dim() - mask.dim()
     if missing < 0 or any(s != 1 and s != x.shape[missing + i] for i, s in enumerate(mask.shape)):
         raise ValueError(
             f"a mask of shape {tuple(mask.shape)} does not broadcast to {tuple(x.shape)}"

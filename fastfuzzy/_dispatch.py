@@ -1,7 +1,9 @@
 """Sends a checked call to a kernel where one can serve it, and to the reference otherwise."""
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastfuzzy import _checks, _layout, _modes
@@ -33,7 +35,7 @@ def checked_pmean(
 ) -> tuple[Tensor, Tensor | None, Reduction]:
     x = _checks.truth_tensor(x, "x")
     mask = _checks.aligned_mask(mask, x)
-    mean = PMean(_checks.exponent(p), eps, error, error, float("nan"))
+    mean = PMean(_checks.exponent(p), eps, error, error, math.nan)
     _checks.range_if_debugging(x, mask)
     return x, mask, reduction_of(x, mean, _checks.reduced_dims(dim, x.dim()), keepdim)
 
@@ -46,8 +48,10 @@ def pmean(x: Tensor, mask: Tensor | None, reduction: Reduction) -> Tensor:
 
 
 def connective(x: Tensor, y: Tensor, spec: Connective) -> Tensor:
-    shape = _checks.broadcast_shape(x, y)
     kernels = choose(x, y)[1]
-    if kernels is None:
-        return reference.connective(x, y, spec)
-    return FusedConnective.apply(x, y, kernels, spec, shape)
+    if kernels is not None:
+        return FusedConnective.apply(x, y, kernels, spec, _checks.broadcast_shape(x, y))
+    # Comparing symbolic sizes would tie a graph to the outcome. Torch makes its own check there.
+    if not torch.compiler.is_compiling():
+        _checks.broadcast_shape(x, y)
+    return reference.connective(x, y, spec)
