@@ -47,7 +47,8 @@ def build(target, sanitizers, units, *options):
 
 
 def build_on_shim(folder, sanitizers, *binding_flags):
-    units = [[path] for path in ROOT.glob("csrc/cuda/*.cu")]
+    device_maths = ["-D__CUDA_ARCH__=900", "-D__log2f=log2f"]
+    units = [[path, *device_maths] for path in ROOT.glob("csrc/cuda/*.cu")]
     units.append(["csrc/cuda/module.cpp", *binding_flags])
     build(folder / "_cuda.so", sanitizers, units, "-std=c++20", f"-I{SHIM}")
 
