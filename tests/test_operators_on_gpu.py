@@ -1,0 +1,94 @@
+"""Streams, devices, graphs and synchronisation, which only a real GPU can show."""
+
+import pytest
+import torch
+
+import fastfuzzy as ff
+from tests.operator_oracle import assert_gradient, assert_value, random_mask, uniform
+from tests.support.backends import running_on
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+B, B_VALUE, B_GRADIENT = [0.25, 0.75], 0.44094946, [0.6707354, 0.2236381]
+GPU_BACKENDS = ["reference", "triton", "cuda"]
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu(request):
+    with running_on(request.param) as backend:
+        backend.device = torch.device("cuda", 0)
+        yield backend
+    assert backend.calls or backend.name == "reference"
+
+
+def step(x, mask=None):
+    """Every kind of kernel, with split reductions if x is long."""
+    x = x.detach().requires_grad_()
+    result = ff.pmean_error(ff.implies_reichenbach(x, x[:, :1]), 2.5, 1, mask=mask)
+    return result.detach(), *torch.autograd.grad(result.sum(), x)
+
+
+def on_b(x):
+    result = ff.pmean_error(ff.and_prod(x.requires_grad_(), 1.0, stable=False))
+    return result, *torch.autograd.grad(result, x)
+
+
+def test_side_stream(gpu):
+    source, x = gpu.tensor(B, requires_grad=False), gpu.tensor([0, 0], requires_grad=False)
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        on_b(x.clone())  # compiling, loading and allocating would outlast the delay below
+        stream.synchronize()
+        # A kernel on any other stream would run before the copy.
+        torch.cuda._sleep(200_000_000)
+        result, gradient = on_b(x.copy_(source))
+    stream.synchronize()
+    assert_value(gpu, result, B_VALUE)
+    assert_gradient(gpu, gradient, B_GRADIENT)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_second_gpu(gpu):
+    with torch.cuda.device(0):
+        result, gradient = on_b(torch.tensor(B, device="cuda:1"))
+        assert torch.cuda.current_device() == 0
+    assert result.device == gradient.device == torch.device("cuda", 1)
+    assert_value(gpu, result, B_VALUE)
+    assert_gradient(gpu, gradient, B_GRADIENT)
+
+
+def test_graph_capture_and_replay(gpu):
+    x, mask = uniform(gpu, 2, 200_000).detach(), random_mask(gpu, 200_000)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step(x, mask)
+    stream.synchronize()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step(x, mask)
+    for _ in range(2):
+        x.uniform_()
+        graph.replay()
+        assert all(map(torch.equal, captured, step(x, mask)))
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_nothing_waits_for_the_gpu(gpu):
+    x, mask = uniform(gpu, 2, 200_000), random_mask(gpu, 200_000)
+    expected = step(x, mask)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = step(x, mask)
+        ff.and_prod(x, 0.5)
+        ff.fuzzy_ops.AggregMin()(x, mask=x > 0.5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, actual, expected))
+
+
+def test_cpu_scalar_joins_a_gpu_operand(gpu):
+    x, scalar = gpu.tensor(B), torch.tensor(0.5, requires_grad=True)
+    result = ff.and_prod(scalar, x, stable=False)
+    result.sum().backward()
+    assert (result.device, result.tolist(), scalar.grad.item()) == (x.device, [0.125, 0.375], 1)
