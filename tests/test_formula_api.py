@@ -1,5 +1,8 @@
 """Formulas as users meet them: errors, plans, caching, memory and torch's transforms."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -173,3 +176,43 @@ def test_compile(fullgraph):
         found, expected = compiled(r, mask), loss(r, mask)
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(*(torch.autograd.grad(v, r) for v in (found, expected)))
+
+
+COPIERS = [copy.deepcopy, lambda formula: pickle.loads(pickle.dumps(formula))]
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_formulas_copy_and_pickle(copier, mode):
+    a, b = torch.rand(30).mul_(0.5).mul_(0.5), torch.rand(20)
+    formula, expected = rule(a, b, mask=b < a[:, None]), on_the_grid(a, b, mask=b < a[:, None])
+    with mode():
+        before = copier(formula)
+        a.zero_()
+        torch.testing.assert_close(before.value, expected)
+        with pytest.raises(RuntimeError, match="changed in place"):
+            _ = copier(formula).value
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+def test_a_deep_formula_copies_after_it_was_read(copier):
+    conjunction = a = ff.atom(torch.full((3,), 0.9999, requires_grad=True), "x")
+    for _ in range(2000):
+        conjunction &= a
+    formula = ff.forall("x", conjunction)
+    assert torch.equal(formula.value, copier(formula).value)
+
+
+def test_a_formula_built_without_gradients_can_be_read_with_them():
+    r, p = truth(5, 5), torch.tensor([3.0], requires_grad=True)
+    with torch.no_grad():
+        formula = ff.forall("x", ff.atom(r, "x x"), p)
+    values = formula.value, ff.pmean_error(r.diagonal(), p)
+    torch.testing.assert_close(*(torch.autograd.grad(value, (r, p)) for value in values))
+
+
+def test_a_tensor_p_may_change_before_the_formula_is_read():
+    a, b, p = torch.rand(30), torch.rand(20), torch.tensor(2.0)
+    formula = rule(a, b, p)
+    p += 4
+    torch.testing.assert_close(formula.value, on_the_grid(a, b, 2))

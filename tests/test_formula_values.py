@@ -1,6 +1,8 @@
 """Formulas against the contract's own arithmetic on the full grid, in float64."""
 
+import functools
 import math
+import operator
 import random
 
 import pytest
@@ -289,3 +291,42 @@ def test_streaming_gives_the_same_bits_each_time(backend):
         return value, torch.autograd.grad(value, r)[0]
 
     torch.testing.assert_close(run(), run(), atol=0, rtol=0)
+
+
+def test_saved_tensor_hooks_may_change_strides(backend):
+    world = World({"x": 5, "y": 7, "z": 40}, backend.device)
+    body = world.connect("__and__", world.atom("xy"), world.atom("z"))
+
+    def reverse_axes(tensor):
+        return tensor.permute(list(reversed(range(tensor.dim()))))
+
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: reverse_axes(tensor.detach()).contiguous(), reverse_axes
+    ):
+        world.check(world.quantify(True, "z", body, 2.5), planner.STREAMING)
+
+
+@pytest.mark.parametrize("threads", [3, 7])
+@pytest.mark.parametrize("bound", ["x", "c", "xyc"])
+def test_streaming_backward_on_more_threads_than_divide_an_axis(threads, bound):
+    world = World({"x": 1543, "y": 31, "c": 5}, "cpu")
+    body = world.connect("implies", world.atom("xc"), world.atom("cy"))
+    pair = world.quantify(True, bound, body, 2.5, world.guard("yx"))
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        world.check(pair, planner.STREAMING)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("atoms", [2, 3, 4])
+def test_a_contraction_never_rounds_out_of_the_range(atoms):
+    """SatAgg and `atom` would refuse the result."""
+    for size in range(2, 24):
+        ones = torch.ones(size, requires_grad=True)
+        first, *rest = (ff.atom(ones, name) for name in "xyzw"[:atoms])
+        body = ~functools.reduce(operator.and_, rest, first)
+        value = evaluate.value_of(ff.forall(body.variables, body, 1)._term, planner.CONTRACTION)
+        assert 0 <= value < 1e-15
+        assert torch.autograd.grad(value, ones)[0].sum() == pytest.approx(-atoms, rel=4 * EPS)

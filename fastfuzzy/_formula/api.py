@@ -68,6 +68,15 @@ class Formula:
             "and read its truth from `.value`"
         )
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        # With every node met after its children, pickle and deepcopy never recurse far.
+        nodes = tree.post_order(self._term.node, lambda node: True)
+        has_history = self._cached is not None and self._cached[1].requires_grad
+        return nodes, self._term, None if has_history else self._cached
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, self._term, self._cached = state
+
     def __repr__(self) -> str:
         return f"Formula({_listed(self._term.node.sizes)})"
 
@@ -109,7 +118,8 @@ def atom(tensor: Tensor, variables: Names = "", *, check: bool = True) -> Formul
             if tensor.shape[first] != tensor.shape[second]:
                 sizes = f"{tensor.shape[first]} and {tensor.shape[second]}"
                 raise ValueError(f"variable {name!r} has two sizes: {sizes}")
-            tensor = tensor.diagonal(0, first, second).movedim(-1, first)
+            with torch.enable_grad():  # the mode that counts is the one in which it is read
+                tensor = tensor.diagonal(0, first, second).movedim(-1, first)
             names = names[:second] + names[second + 1 :]
 
     checked = tensor.dtype == torch.bool or (
@@ -139,7 +149,12 @@ def _quantified(
         if guard.tensor.dtype != torch.bool:
             raise ValueError(f"where must be an atom over a bool tensor, not {guard.tensor.dtype}")
     body = _term_of(formula, "a quantifier's body")
-    return Formula(tree.quantify(universal, names, body, guard, _checks.exponent(p), _EPS))
+    if isinstance(p, Tensor):
+        with torch.enable_grad():  # a copy, since a schedule may move p before the formula is read
+            p = _checks.exponent(p.clone())
+    else:
+        p = _checks.exponent(p)
+    return Formula(tree.quantify(universal, names, body, guard, p, _EPS))
 
 
 def forall(

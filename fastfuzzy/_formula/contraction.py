@@ -179,7 +179,10 @@ def run(
         if summand.step is not None:
             total = total.add(values[summand.step], alpha=weight(summand))
     count = reference.count(guard, problem.shape, problem.dims, total.device)
-    return reference.finish(reference.Moments(total.new_ones(()), total, count), problem.mean)
+    result = reference.finish(reference.Moments(total.new_ones(()), total, count), problem.mean)
+    # The coefficients add up to 1 only within rounding. Autograd must not see this clamp.
+    result.detach().clamp_(0, 1)
+    return result
 
 
 def _power(base: Tensor, exponent: int) -> Tensor:

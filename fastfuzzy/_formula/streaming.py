@@ -84,6 +84,7 @@ class FusedQuantifier(torch.autograd.Function):
             torch.empty_like(atom) if needed and atom is not None else None
             for atom, needed in zip(inputs, wanted, strict=True)
         ]
+        state = state.contiguous()  # a saved-tensor hook may have changed its strides
         operands = (mask, state, gradient, *inputs, *results)
         grid = _layout.pmean_grid(problem.shape, order, problem.dims, operands)
         kernels.formula_backward(grid, problem.mean, problem.body, operands)

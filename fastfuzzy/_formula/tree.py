@@ -5,7 +5,7 @@ node has its own eps, and 0 means `stable=False`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +52,18 @@ class Atom(Node):
                 "before the formula was evaluated. Read `.value` first, or use a clone"
             )
         return self.tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        changed = self.version is not None and self.tensor._version != self.version
+        return _copied_atom, (self.tensor, list(self.sizes), self.checked, changed)
+
+
+def _copied_atom(tensor: Tensor, names: list[str], checked: bool, changed: bool) -> Atom:
+    """A copied tensor counts its versions afresh."""
+    if tensor.is_inference():
+        with torch.inference_mode(False):
+            tensor = tensor.clone()
+    return Atom(tensor, names, checked, -1 if changed else tensor._version)
 
 
 class And(Node):
