@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib.metadata
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -106,9 +107,46 @@ def test_a_result_is_an_ordinary_ltn_object(monkeypatch):
 def test_results_copy_and_pickle():
     with torch.no_grad():
         result = And(truth("x"), truth("y"))
+    result.label = "rule"
     for clone in (copy.deepcopy(result), pickle.loads(pickle.dumps(result))):
         assert type(clone) is ltn.LTNObject
         assert torch.equal(clone.value, result.value)
+        assert vars(clone).keys() == {"value", "free_vars", "label"}
+        assert clone.label == "rule"
+
+
+def test_a_result_that_was_detached_for_logging_drops_its_graph():
+    result = Forall(variable("x"), truth("x"))
+    attached = weakref.ref(result.value)
+    result.value = result.value.detach()
+    assert attached() is None
+    assert b"fastfuzzy" not in pickle.dumps(result)
+    assert Not(copy.deepcopy(result)).value == 1 - result.value
+
+
+def test_a_double_negation_has_a_value_of_its_own():
+    negation = Not(ltn.LTNObject(torch.full((2,), 0.25), ["x"]))
+    Not(negation).value.zero_()
+    assert negation.value.tolist() == [0.75, 0.75]
+
+
+def test_a_trainable_constant_that_leaves_the_range_is_caught():
+    a = ltn.Constant(torch.tensor(0.9), trainable=True)
+    And(a, a)
+    a.value.data += 0.5
+    with pytest.raises(ValueError, match=r"\[0, 1\]"):
+        And(a, a)
+
+
+@pytest.mark.parametrize("in_formula", [16, 18])
+def test_more_variables_than_a_formula_takes(in_formula):
+    variables = [variable(f"v{i}", 1) for i in range(18)]
+    atoms = [truth(f"v{i}", count=1) for i in range(in_formula)]
+    found = Exists(
+        variables, functools.reduce(Implies, atoms), variables[16:], lambda *v: always(v[0])
+    )
+    body = functools.reduce(ff.implies_reichenbach, [atom.value for atom in atoms])
+    torch.testing.assert_close(found.value, ff.pmean(body).double())
 
 
 def test_renamed_variables_and_hooks_are_honoured():

@@ -1,5 +1,6 @@
 """LTNObjects whose value is a formula until somebody reads it."""
 
+import weakref
 from typing import Any
 
 import ltn
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from fastfuzzy import _checks, _modes
 from fastfuzzy._formula import evaluate, tree
+
+_PRIVATE = ("_term", "_mode", "_value", "_checked")
 
 
 def _grad_mode() -> tuple[bool, bool]:
@@ -26,7 +29,9 @@ class Deferred(ltn.LTNObject):  # type: ignore[misc]
     def value(self) -> Tensor:
         if self._term is not None:
             with torch.inference_mode(self._mode[0]), torch.set_grad_enabled(self._mode[1]):
-                self.value = evaluate.value_of(self._term).contiguous()
+                value = evaluate.value_of(self._term).contiguous()
+                # A double negation gives back an atom's tensor, which other formulas still use.
+                self.value = value if self._term.node.children else value.clone()
             mark_checked(self)
         return self._value
 
@@ -41,7 +46,8 @@ class Deferred(ltn.LTNObject):  # type: ignore[misc]
         return torch.Size(self._term.node.sizes.values())
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return ltn.LTNObject, (self.value, self.free_vars)
+        public = {name: item for name, item in vars(self).items() if name not in _PRIVATE}
+        return ltn.LTNObject, (self.value, self.free_vars), public
 
 
 def _pending(operand: Any) -> tree.Term | None:
@@ -51,14 +57,22 @@ def _pending(operand: Any) -> tree.Term | None:
     return operand._term if operand.free_vars == list(operand._term.node.sizes) else None
 
 
-def _stamp(value: Tensor) -> tuple[int, int] | None:
-    return None if value.is_inference() else (id(value), value._version)
+class _Stamp(weakref.ref[Tensor]):
+    """A tensor that was in range at this version. It keeps no graph alive, and copies as ()."""
+
+    __slots__ = ("version",)
+    version: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
 
 
 def mark_checked(result: Any) -> Any:
-    if _modes.is_eager():
-        # The stamp holds the tensor, so that no other one can come to have its id.
-        result._checked = result.value, _stamp(result.value)
+    value = result.value
+    # Fused optimisers and `.data` change a trainable tensor without changing its version.
+    if _modes.is_eager() and not (value.is_inference() or (value.is_leaf and value.requires_grad)):
+        result._checked = stamp = _Stamp(value)
+        stamp.version = value._version
     return result
 
 
@@ -66,8 +80,10 @@ def check_range(operand: Any) -> None:
     """Reads each tensor once, however many connectives use it."""
     if (type(operand) is Deferred and operand._term is not None) or not _modes.is_eager():
         return
-    value, stamp = operand.value, getattr(operand, "_checked", (None, None))[1]
-    if stamp is None or stamp != _stamp(value):
+    value = operand.value
+    stamp: Any = getattr(operand, "_checked", ())
+    same_tensor = isinstance(stamp, _Stamp) and stamp() is value
+    if not (same_tensor and stamp.version == value._version):
         _checks.in_unit_range(_checks.truth_tensor(value, "a formula's value"), "truth values")
         mark_checked(operand)
 

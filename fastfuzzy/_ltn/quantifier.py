@@ -8,6 +8,7 @@ import ltn
 import torch
 
 from fastfuzzy import _checks, _modes, fuzzy_ops
+from fastfuzzy._backends.interface import MAX_AXES
 from fastfuzzy._formula import evaluate, lowering, tree
 from fastfuzzy._ltn import deferred, operators
 
@@ -34,14 +35,16 @@ def call(
         raise TypeError(f"'cond_fn' must be callable, not {type(cond_fn)}")
 
     bound = _labels(variables)
+    grid = {*formula.free_vars, *_labels(guard_variables)}
     for name in bound:
-        if name not in formula.free_vars and name not in _labels(guard_variables):
+        if name not in grid:
             raise ValueError(f"cannot quantify over {name!r}: the formula has {formula.free_vars}")
 
     fusable = (
         operators.stock_name(self.agg_op) == _FUSED.get(self.quantifier, "")
         and self.compute_mask is _STOCK_COMPUTE_MASK
         and options.keys() <= {"p", "stable"}
+        and len(grid) <= MAX_AXES
         and _modes.is_eager()
     )
     body = deferred.term_of(formula, snapshot=False) if fusable and bound else None
