@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks
+from fastfuzzy._formula.api import Formula
 
 # An output whose gradient entries add up to less than this teaches nothing.
 _DEAD = 1e-6
@@ -63,22 +64,23 @@ def diagnose(op: Callable[..., Any], *inputs: Any) -> Diagnosis:
         leaves = [argument for argument in arguments if argument.requires_grad]
         if not sum(leaf.numel() for leaf in leaves):
             raise ValueError("diagnose needs at least one truth value")
-        output = op(*[argument.clone() for argument in arguments])
-        output = getattr(output, "value", output)  # a formula or an LTNObject
-        if not isinstance(output, Tensor) or not output.numel():
-            raise TypeError(f"op must return a tensor of one or more values, not {output!r}")
+        output = _call(op, arguments)
         gradient, mass, effective = _measure(output, leaves)
 
+        live = ~(mass < _DEAD)
+        typical = effective[live].median().item() if live.any() else 0.0
+        # A row whose mask is empty gives NaN, and has nothing to learn.
+        rows = max(1, int((live | ~output.isnan().flatten().cpu()).sum()))
+        single_passing = _is_few(typical, max(len(leaves), gradient.numel() / rows))
+        if single_passing:
+            used = _inputs_used(op, arguments, gradient)
+            single_passing = _is_few(typical, max(len(leaves), used / rows))
+
     largest = gradient.abs().max().item()
-    live = ~(mass < _DEAD)
-    dead = 1 - live.double().mean().item()
-    typical = effective[live].median().item() if live.any() else 0.0
-    fan_in = max(len(leaves), gradient.numel() / output.numel())
-    # Of two operands one may rightly dominate, so only a gradient that skips the other counts.
-    few = 1 + 1e-6 if fan_in <= 2 else min(fan_in / 2, max(2, fan_in / 100))
+    dead = 1 - int(live.sum()) / (rows if live.numel() > 1 else 1)
     flags = {
         "vanishing": dead > _VANISHING_SHARE,
-        "single_passing": fan_in >= 2 and 0 < typical <= few,
+        "single_passing": single_passing,
         # A broadcast input's entry adds up many outputs, so one output must be that steep too.
         "exploding": not math.isfinite(largest) or min(largest, mass.max().item()) > _EXPLODING,
     }
@@ -92,7 +94,41 @@ def diagnose(op: Callable[..., Any], *inputs: Any) -> Diagnosis:
     )
 
 
+def _call(op: Callable[..., Any], arguments: list[Tensor]) -> Tensor:
+    output = op(*[argument.clone() for argument in arguments])
+    output = getattr(output, "value", output)  # a formula or an LTNObject
+    if not isinstance(output, Tensor) or not output.numel():
+        raise TypeError(f"op must return a tensor of one or more values, not {output!r}")
+    return output
+
+
+def _is_few(effective: float, fan_in: float) -> bool:
+    # Of two operands one may rightly dominate, so only a gradient that skips the other counts.
+    few = 1 + 1e-6 if fan_in <= 2 else min(fan_in / 2, max(2, fan_in / 100))
+    return fan_in >= 2 and 0 < effective <= few
+
+
+def _inputs_used(op: Callable[..., Any], arguments: list[Tensor], gradient: Tensor) -> int:
+    """How many input values `op` reads, since a mask or a diagonal is no pitfall.
+
+    On nearly equal values even a large p reaches all that it reads. Their order is reversed, so a
+    min or a max gives itself away by dropping an input that it used before.
+    """
+    even = [
+        (0.505 - a.detach() / 100).requires_grad_() if a.requires_grad else a for a in arguments
+    ]
+    output = _call(op, even)
+    leaves = [argument for argument in even if argument.requires_grad]
+    reached = _flat_gradient(output, leaves, torch.ones_like(output)) != 0
+    return int(reached.sum()) if reached[gradient != 0].all() else gradient.numel()
+
+
 def _copy(value: Any) -> Tensor:
+    if hasattr(value, "free_vars") or isinstance(value, Formula):
+        raise TypeError(
+            f"each input must be a tensor of truth values, not {type(value).__name__}: pass its "
+            "`.value`, to an operator such as a Connective's `connective_op`"
+        )
     tensor = torch.as_tensor(value).detach().clone()
     if tensor.dtype == torch.bool:
         return tensor

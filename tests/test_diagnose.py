@@ -8,6 +8,7 @@ import fastfuzzy as ff
 ops = ff.fuzzy_ops
 S = [1, 1, 1, 0.5, 0.3, 0.2, 0.2, 0.1]
 BATCH = torch.rand(2, 500, 20, generator=torch.Generator().manual_seed(0))
+SPARSE = torch.arange(10_000).view(500, 20) % 200 == 0
 
 
 def flags(report):
@@ -39,6 +40,14 @@ def flags(report):
         (lambda x: x.prod(), BATCH[:1], ["vanishing"]),
         (lambda x, mask: ff.pmean_error(x, 2, 1, mask=mask), (BATCH[0], BATCH[1] > 0.3), []),
         (lambda x: ff.forall("y", ff.atom(x, "x y"), p=500), BATCH[:1], ["single_passing"]),
+        # Inputs that a guard or a diagonal leaves out are no pitfall, and hide none.
+        (lambda x, mask: ff.pmean_error(x, mask=mask), (BATCH[0], SPARSE), []),
+        (lambda x: ff.pmean(x, 2, 1, mask=SPARSE), BATCH[:1], []),
+        (lambda x: ff.forall("x", ff.atom(x.view(100, 100), "x x")), BATCH[:1], []),
+        (lambda x: ff.pmean_error(x, 500, mask=SPARSE), BATCH[:1], ["single_passing"]),
+        (lambda x: ops.AggregMin()(x, mask=SPARSE), BATCH[:1], ["single_passing"]),
+        (lambda x: x.view(20, 500).min(1).values.mean(), BATCH[:1], ["single_passing"]),
+        (lambda x: x.max(0).values, (S,), ["single_passing"]),
     ],
 )
 def test_each_pitfall_is_flagged_and_no_other(op, inputs, expected):
@@ -96,6 +105,7 @@ def test_an_operator_without_double_backward():
     [
         ((3, S), TypeError, "callable"),
         ((ops.AggregPMean, S), TypeError, "must return a tensor"),
+        ((ops.AggregMin(), ff.atom(BATCH[0], "x y")), TypeError, "pass its `.value`"),
         ((ops.AggregMin(),), ValueError, "at least one"),
         ((ops.AggregMin(), [2.0]), ValueError, r"\[0, 1\]"),
     ],
