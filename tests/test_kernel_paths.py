@@ -106,6 +106,14 @@ def test_each_way_of_taking_a_power(backend, p):
     check(lambda x: ff.pmean_error(x, p, 1), uniform(backend, whole(5, 70), torch.float32))
 
 
+@pytest.mark.parametrize("name", ["ragged pack", "short rows", "split columns"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_small_powers_which_are_summed_in_float64(backend, name, dtype):
+    layout, dim = REDUCTIONS[name]
+    mask = flags(backend, layout)
+    check(lambda x: ff.pmean(x, 0.1, dim, mask=mask), uniform(backend, layout, dtype))
+
+
 @pytest.mark.parametrize("mask_shape", [(37,), (12, 1)])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_broadcast_masks(backend, mask_shape, dim):

@@ -86,6 +86,39 @@ struct Forward : PMeanOp<Stored> {
   }
 };
 
+// For p under 1 the root magnifies the rounding of s, so both are taken in double. No such power
+// leaves double's range, so a total's s is the sum of t^p, and is scaled only at the end.
+template <class Stored>
+struct SmallPowerForward : PMeanOp<Stored> {
+  using Base = PMeanOp<Stored>;
+  using Base::Base, Base::kPack, Base::mean, Base::plane;
+  using T = typename Base::T;
+  using Total = Moments<T>;
+  static constexpr int kUnroll = 1;
+
+  FF_INLINE double power(T t) const { return Elementary<double>::pow(t, mean.p.value); }
+
+  template <int kRows>
+  FF_INLINE void add(Total (&totals)[kRows], const typename Base::Inputs (&inputs)[kUnroll]) const {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      if (!inputs[0].counts[i]) continue;
+      const T t = mean.term(T(inputs[0].x[i]));
+      totals[i % kRows] = merge(totals[i % kRows], {std::fabs(t), power(t), 1});
+    }
+  }
+
+  FF_INLINE Total merge(Total a, Total b) const { return {larger(a.m, b.m), a.s + b.s, a.n + b.n}; }
+
+  FF_INLINE void finish(const Position& row, Total total) const {
+    const double s = total.m == 0 ? total.s : total.s / power(total.m);
+    T* planes = this->state + row.offset[kState];
+    planes[0] = total.m, planes[plane] = T(s), planes[2 * plane] = T(total.n);
+    const double value = mean.template result<double>(total.m, s, double(total.n));
+    this->result.set(row.offset[kResult], T(value));
+  }
+};
+
 template <class Stored>
 struct Backward : PMeanOp<Stored> {
   using Base = PMeanOp<Stored>;
@@ -136,7 +169,11 @@ struct Backward : PMeanOp<Stored> {
 void pmean_forward(const Grid& grid, const PMean& spec, const Operands& operands,
                    const Queue& queue) {
   with_dtype(operands[kInput].dtype, [&](auto stored) {
-    reduce(Forward<decltype(stored)>(grid, spec, operands), grid, queue);
+    using Stored = decltype(stored);
+    if constexpr (!std::is_same_v<Stored, double>) {
+      if (spec.p < 1) return reduce(SmallPowerForward<Stored>(grid, spec, operands), grid, queue);
+    }
+    reduce(Forward<Stored>(grid, spec, operands), grid, queue);
   });
 }
 

@@ -89,6 +89,7 @@ CASES = {
     "wide goguen": lambda: connective(ff.implies_goguen, values(SIDE), values(SIDE)),
     "wide equiv": lambda: connective(ff.equiv_prod, *[values(SIDE, dtype=BRAIN)] * 2),
     "wide or float64": lambda: connective(ff.or_prob_sum, *[values(SIDE, dtype=DOUBLE)] * 2),
+    "small p": lambda: pmean(values(9, 48, dtype=BRAIN), 0.5, 0),
     "one element": lambda: pmean(values(1), 3, None),
     "short rows": lambda: pmean(values(SIDE, 10), 1, 1),
     "outer and inner axes": lambda: pmean(values(7, 9, 11), 20, (0, 2), masked=True),

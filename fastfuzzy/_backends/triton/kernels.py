@@ -199,4 +199,6 @@ def pmean_kernel(
     if len(outputs) == 4:
         value = m * maths.root(total, count, constants, VARIANT)
         result = tl.where(count == 0, empty, maths.signed(value, constants[maths.OUTPUT_SIGN]))
+        if outputs[3][0].dtype.element_ty != tl.float64:
+            result = result.to(tl.float32)  # the interpreter turns float64 into bfloat16 as 0
         _store(outputs, 3, rows, place, result)

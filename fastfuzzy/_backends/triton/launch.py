@@ -28,14 +28,11 @@ _WARPS = 8
 class _Job(NamedTuple):
     """What stays the same from the first stage of a reduction to the second."""
 
-    like: Tensor  # gives the device, and the dtype of the arithmetic
+    like: Tensor  # gives the device
+    dtype: torch.dtype  # of the arithmetic
     area: int
     variant: int
     scalars: tuple[float, float, float, float]  # p, eps, input sign, output sign
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return arithmetic_dtype(self.like.dtype)
 
     def tiling(self, grid: Grid, reduces: bool) -> tiling.Tiling:
         return tiling.choose(grid, self.area // (4 if self.dtype == torch.float64 else 1), reduces)
@@ -46,11 +43,12 @@ def _pmean_job(mean: PMean, like: Any, area: int) -> _Job:
     p = min(float(mean.p), 1e30)
     variant = int(p) if p.is_integer() and p <= maths.MAX_FIXED_POWER else 0
     signs = -1.0 if mean.flip_input else 1.0, -1.0 if mean.flip_output else 1.0
-    return _Job(like, area, variant, (p, mean.eps, *signs))
+    return _Job(like, arithmetic_dtype(like.dtype), area, variant, (p, mean.eps, *signs))
 
 
 def _connective_job(connective: Connective, like: Any) -> _Job:
-    return _Job(like, _OPERATOR_AREA // 2, int(connective.kind), (1.0, connective.eps, 1.0, 1.0))
+    dtype, scalars = arithmetic_dtype(like.dtype), (1.0, connective.eps, 1.0, 1.0)
+    return _Job(like, dtype, _OPERATOR_AREA // 2, int(connective.kind), scalars)
 
 
 def _operands(grid: Grid, tensors: Operands) -> list[Operand]:
@@ -133,6 +131,8 @@ def _sum(
 
 
 def _pmean(job: _Job, body: Any, grid: Grid, mean: PMean, tensors: Operands) -> None:
+    if mean.p < 1:  # the root magnifies the rounding of the sum
+        job = job._replace(dtype=torch.float64)
     operands = _pmean_operands(grid, tensors)
     inputs, outputs = [operands[0], *operands[5:]], operands[1:5]
     tiles = job.tiling(grid, True)
