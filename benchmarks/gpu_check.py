@@ -103,12 +103,7 @@ def plan(rehearse: bool, options: list[str], results: Path) -> list[Part]:
         tests("triton", 90),
         sanitized("memcheck", 30, f"{native},triton"),
         sanitized("racecheck", 20, native, "--kernel-name", "kns=fastfuzzy"),
-        Part(
-            "benchmark",
-            165,
-            [*benchmark, "--quick"] if rehearse else benchmark,
-            missing_packages("pytest", "pytest_benchmark"),
-        ),
+        Part("benchmark", 165, [*benchmark, "--quick"] if rehearse else benchmark, no_pytest),
     ]
 
 

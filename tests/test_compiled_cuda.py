@@ -46,4 +46,4 @@ def test_no_spills_and_no_atomics(kernels, fault):
 
 
 def test_later_gpus_get_ptx(module):
-    assert sass.cuobjdump("-list-ptx", module).count("sm_90.ptx") == 3
+    assert sass.cuobjdump("--list-ptx", module).count("sm_90.ptx") == 3
