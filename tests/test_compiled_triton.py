@@ -61,4 +61,5 @@ def test_a_column_and_a_row_are_each_loaded_their_own_way(report):
 @pytest.mark.parametrize("schedule", ["pmean", "formula"])
 def test_new_sizes_and_exponents_stop_compiling(report, schedule):
     distinct = report["distinct"][schedule]
-    assert 0 < distinct[len(distinct) // 2] == distinct[-1] <= 2 * distinct[0]
+    half = len(distinct) // 2
+    assert 0 < distinct[half] == distinct[-1] < half

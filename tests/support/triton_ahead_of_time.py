@@ -102,7 +102,7 @@ CASES = {
 # A schedule for p and a batch size that changes at every step.
 SCHEDULES = {
     "pmean": lambda step: pmean(values(2000 + 37 * step), 9 + step / 4, None),
-    "formula": lambda step: transitivity(256 - 16 * (step % 8), 1.1 + step),
+    "formula": lambda step: transitivity(384 + 16 * step, 1.1 + step),
 }
 
 

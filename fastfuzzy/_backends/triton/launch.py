@@ -35,7 +35,9 @@ class _Job(NamedTuple):
     scalars: tuple[float, float, float, float]  # p, eps, input sign, output sign
 
     def tiling(self, grid: Grid, reduces: bool) -> tiling.Tiling:
-        return tiling.choose(grid, self.area // (4 if self.dtype == torch.float64 else 1), reduces)
+        # With several axes to a side, each element needs an offset of its own in registers.
+        cost = (4 if self.dtype == torch.float64 else 1) * (2 if len(grid.sizes) > 2 else 1)
+        return tiling.choose(grid, max(self.area // cost, 32 * _WARPS), reduces)
 
 
 def _pmean_job(mean: PMean, like: Any, area: int) -> _Job:
