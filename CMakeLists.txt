@@ -41,6 +41,10 @@ if(OpenMP_CXX_FOUND)
   link_libraries(OpenMP::OpenMP_CXX)
 endif()
 add_compile_options(-Wall -Wextra -fno-math-errno)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # Interleaves the unrolled power functions, which otherwise wait on their own latency.
+  add_compile_options(-fschedule-insns -fsched-pressure)
+endif()
 
 Python_add_library(_cpu MODULE WITH_SOABI csrc/cpu/module.cpp)
 

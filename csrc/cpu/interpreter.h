@@ -59,7 +59,7 @@ class Interpreter {
   Interpreter(const Program& program, const Operands& operands)
       : program_(program), operands_(operands), buffers_(program.buffers), runs_(program.size()) {}
 
-  const T* values(const Cursor& cursor) {
+  FF_NOINLINE const T* values(const Cursor& cursor) {
     for (int i = 0; i < program_.seed; ++i) execute(i, cursor);
     return runs_[program_.seed - 1];
   }
@@ -69,7 +69,7 @@ class Interpreter {
  protected:
   T* buffer(int step) { return buffers_[program_.buffer_of[step]].values; }
 
-  void execute(int number, const Cursor& cursor) {
+  FF_FLATTEN FF_NOINLINE void execute(int number, const Cursor& cursor) {
     const Step& step = program_.steps[number];
     T* out = buffer(number);
     if (step.code == Step::kLoad) {

@@ -85,7 +85,7 @@ class RowReducer {
   RowReducer(const PMeanCall<T>& call, SplitTotals<Moments<T>>& totals, Arguments&... arguments)
       : call_(call), totals_(totals), source_(arguments...) {}
 
-  void operator()(Cursor& cursor, Task task) {
+  FF_FLATTEN void operator()(Cursor& cursor, Task task) {
     const Span state = cursor.row_span(kState), result = cursor.row_span(kResult);
     Moments<T> total{};
     for (Index run = 0; run < task.runs; ++run, cursor.advance()) add_run(cursor, total);
@@ -202,7 +202,7 @@ class ColumnReducer {
 
  private:
   // Raises block_m to cover `runs` more runs, and sets terms and block_n from them alone.
-  void read_block(Cursor& cursor, int runs, int end) {
+  FF_FLATTEN void read_block(Cursor& cursor, int runs, int end) {
     Scratch& scratch = *scratch_;
     const PowerMean<T> mean = call_.mean;
     T *m = scratch.block_m, *n = scratch.block_n;
@@ -222,7 +222,7 @@ class ColumnReducer {
     }
   }
 
-  void sum_block(int runs, int end) {
+  FF_FLATTEN void sum_block(int runs, int end) {
     Scratch& scratch = *scratch_;
     const T* m = scratch.block_m;
     with_power(call_.mean.p, [&](auto power) {
@@ -340,22 +340,32 @@ class PMeanBackward {
   void operator()(Cursor& cursor, Task task) {
     if (call_.walk.across) {
       load_column_factors(cursor);
-      sweep(cursor, task.runs,
-            [factors = factors_](int i) { return factors[unsigned(i) / kLanes<T>]; });
+      sweep<true>(cursor, task.runs);
     } else {
-      sweep(cursor, task.runs, [factors = row_factors(cursor)](int) { return factors; });
+      load_row_factors(cursor);
+      sweep<false>(cursor, task.runs);
     }
   }
 
  private:
-  RowFactors row_factors(const Cursor& cursor) {
+  void load_row_factors(const Cursor& cursor) {
     const T* planes =
         static_cast<const T*>(call_.operands[kState].data) + cursor.span(kState).offset;
     T incoming;
     with_storage<T>(call_.operands[kResult],
                     [&](const auto* data) { incoming = T(data[cursor.span(kResult).offset]); });
     const T weight = incoming * call_.mean.weight(planes[call_.rows], planes[2 * call_.rows]);
-    return {Scale<T, V>::of(splat<V>(planes[0])), splat<V>(weight)};
+    set_factors(0, splat<V>(planes[0]), splat<V>(weight));
+  }
+
+  // Field by field: a struct is copied in halves of vectors, which stalls the loads that follow.
+  FF_INLINE void set_factors(int vector, V m, V weight) {
+    const auto scale = Scale<T, V>::of(m);
+    RowFactors& factors = factors_[vector];
+    factors.scale.divisor = scale.divisor;
+    factors.scale.boost = scale.boost;
+    factors.scale.inverse = scale.inverse;
+    factors.weight = weight;
   }
 
   void load_column_factors(const Cursor& cursor) {
@@ -365,13 +375,12 @@ class PMeanBackward {
     const T* n = read_run<T>(call_.plane(2), state, buffers_[2]);
     const T* incoming = read_run<T>(call_.operands[kResult], cursor.span(kResult), buffers_[3]);
     for (int i = 0; i < state.length; i += kLanes<T>) {
-      factors_[i / kLanes<T>] = {Scale<T, V>::of(load(m + i)),
-                                 load(incoming + i) * call_.mean.weight(load(s + i), load(n + i))};
+      set_factors(i / kLanes<T>, load(m + i), load(incoming + i) * call_.mean.weight(load(s + i), load(n + i)));
     }
   }
 
-  template <class FactorsAt>
-  void sweep(Cursor& cursor, Index runs, const FactorsAt factors_at) {
+  template <bool kAcross>
+  FF_FLATTEN void sweep(Cursor& cursor, Index runs) {
     const PowerMean<T> mean = call_.mean;
     for (Index run = 0; run < runs; ++run, cursor.advance()) {
       const int length = cursor.length();
@@ -380,12 +389,10 @@ class PMeanBackward {
       T* gradient = source_.gradient_target(cursor);
       with_mask<T>(mask, [&](auto keep) {
         with_power(mean.p_less_one, [&](auto power) {
-#pragma GCC unroll 2
-          for (int i = 0; i < length; i += kLanes<T>) {
-            const RowFactors row = factors_at(i);
-            store(gradient + i,
-                  keep(i, row.weight * power(mean.term(load(values + i)), row.scale)));
-          }
+          map_vectors(gradient, length, [&](int i) {
+            const RowFactors& row = factors_[kAcross ? unsigned(i) / kLanes<T> : 0];
+            return keep(i, row.weight * power(mean.term(load(values + i)), row.scale));
+          });
         });
       });
       source_.pull_back(cursor, gradient, mask);

@@ -36,7 +36,7 @@ FF_INLINE bool usable_in_place(const Operand& operand, Span span) {
 }
 
 template <class T>
-void copy_in(const Operand& operand, Span span, T* __restrict buffer) {
+FF_NOINLINE void copy_in(const Operand& operand, Span span, T* __restrict buffer) {
   with_storage<T>(operand, [&](const auto* data) {
     const auto* source = data + span.offset;
     if (span.step == 0) {
@@ -86,7 +86,7 @@ FF_INLINE T* run_target(const Operand& operand, Span span, T* buffer) {
 }
 
 template <class T>
-void write_run(const Operand& operand, Span span, const T* run) {
+FF_NOINLINE void write_run(const Operand& operand, Span span, const T* run) {
   if (!operand.data) return;
   with_storage<T>(operand, [&](auto* data) {
     using Stored = std::remove_pointer_t<decltype(data)>;

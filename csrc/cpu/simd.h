@@ -11,6 +11,10 @@
 
 #include "fuzzy_math.h"
 
+// For a function with hot loops in lambdas: left as calls, they reload their captures at each step.
+#define FF_FLATTEN __attribute__((flatten))
+#define FF_NOINLINE __attribute__((noinline))
+
 namespace fastfuzzy::FF_TARGET {
 
 #ifdef __AVX2__
@@ -88,6 +92,23 @@ FF_INLINE auto sum_lanes(V vector) {
 template <class V>
 FF_INLINE auto max_lanes(V vector) {
   return fold(vector, [](auto a, auto b) { return larger(a, b); });
+}
+
+// Stores value(0), value(kLanes), ... below `length`. Four are computed before any is stored, so
+// that the compiler may interleave their long chains of dependent instructions.
+template <class T, class Value>
+FF_INLINE void map_vectors(T* target, int length, Value value) {
+  constexpr int kStep = kLanes<T>;
+  int i = 0;
+  for (; i + 4 * kStep <= length; i += 4 * kStep) {
+    const Vec<T> a = value(i), b = value(i + kStep);
+    const Vec<T> c = value(i + 2 * kStep), d = value(i + 3 * kStep);
+    store(target + i, a);
+    store(target + i + kStep, b);
+    store(target + i + 2 * kStep, c);
+    store(target + i + 3 * kStep, d);
+  }
+  for (; i < length; i += kStep) store(target + i, value(i));
 }
 
 // The sum of term(0), term(kLanes), ... below `length`. Four chains hide the latency of the adds.
