@@ -50,6 +50,7 @@ class Case:
     p: float
     targets: dict[str, float]
     classes: int = 0  # the size of c and d
+    check: bool = True  # whether our atoms check their range
 
 
 CASES = [
@@ -61,6 +62,7 @@ CASES = [
     Case("transitivity, 1,024, p = 2.5", TRANSITIVE, 1024, 2.5, {}),
     Case("guarded C(x,c) ↔ C(y,c), 2,000 by 4, p = 4", CLUSTERS, 2000, 4, {LTNTORCH: 15}, 4),
     Case("A(x) → B(x), 2^22", POINTWISE, 2**22, 2, {SINGLE: 1}),
+    Case("A(x) → B(x), 2^22, check=False", POINTWISE, 2**22, 2, {SINGLE: 1}, check=False),
     Case("digit sums, 16,384 pairs", DIGITS, 16384, 2, {SINGLE: 1}, 10),
 ]
 
@@ -81,11 +83,12 @@ def connectives_of(ops: Any) -> dict[str, Any]:
     return {"and": both, "implies": implies, "iff": ops.Equiv(both, implies)}
 
 
-def as_formula(shape: Shape, p: float) -> Callable[..., Tensor]:
+def as_formula(shape: Shape, p: float, check: bool = True) -> Callable[..., Tensor]:
     connectives = {"and": ff.Formula.__and__, "implies": ff.Formula.implies, "iff": ff.Formula.iff}
 
     def value(*tensors: Tensor) -> Tensor:
-        body = shape.body(connectives, *[ff.atom(tensors[i], [*names]) for i, names in shape.atoms])
+        atoms = [ff.atom(tensors[i], [*names], check=check) for i, names in shape.atoms]
+        body = shape.body(connectives, *atoms)
         guard = ff.atom(tensors[-1], [*shape.guard]) if shape.guard else None
         if shape.exists:
             body, guard = ff.exists([*shape.exists], body, p, where=guard), None
@@ -169,7 +172,7 @@ ROWS = [
 def test_formula(case: Case, contender: str, setting: Setting, measure: Callable) -> None:
     shape, p = case.shape, case.p
     if contender == OURS:
-        function = as_formula(shape, p)
+        function = as_formula(shape, p, case.check)
     elif contender == SINGLE:
         function = on_the_grid(shape, p, ff.fuzzy_ops)
     elif contender == KEOPS:

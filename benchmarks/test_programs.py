@@ -16,6 +16,7 @@ CASES = {
     "friends, 300 people": ("friends", 300, 12, 10),
     "200 rules, batch of 4,096": ("rules", 4096, 16, 2.5),
     "MNIST-style addition": ("addition", 32, 2, 1),
+    "the same, network run once an image": ("addition_once", 32, 2, ""),
     "multi-label, batch of 65,536": ("multilabel", 65536, 64, 1),
 }
 

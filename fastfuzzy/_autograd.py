@@ -23,8 +23,11 @@ class Reduction(NamedTuple):
 
     def allocate(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """The (m, s, n) state and the result."""
-        state = like.new_empty((3, *self.result_shape), dtype=arithmetic_dtype(like.dtype))
-        return state, like.new_empty(self.result_shape, dtype=self.result_dtype)
+        shape, dtype = self.result_shape, self.result_dtype
+        if like.dtype is dtype and dtype.itemsize > 2:  # the usual case, and quicker to parse
+            return like.new_empty((3, *shape)), like.new_empty(shape)
+        state = like.new_empty((3, *shape), dtype=arithmetic_dtype(like.dtype))
+        return state, like.new_empty(shape, dtype=dtype)
 
     def shaped(self, result: Tensor) -> Tensor:
         return result.reshape(self.result_shape).to(self.result_dtype)
@@ -54,24 +57,47 @@ def gradients_by_reference(
     return [next(found) if needed else None for needed in wanted]
 
 
-def launch_pmean(
-    kernel: Callable[..., None], reduction: Reduction, *operands: Tensor | None
-) -> None:
-    x = operands[3]
-    assert x is not None
-    order = _layout.memory_order(x.shape, (x.stride(),))
-    kernel(_layout.pmean_grid(x.shape, order, reduction.dims, operands), reduction.mean, operands)
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`apply` without its Python wrapper, which only prepares for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def pmean_state(
+    kernels: Kernels, reduction: Reduction, x: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    state, result = reduction.allocate(x)
+    shape = x.shape
+    grid = _layout.pmean_grid(
+        shape, None, reduction.dims, result.stride(), _layout.layout_of(mask), (shape, x.stride())
+    )
+    kernels.pmean_forward(grid, reduction.mean, (mask, state, result, x))
+    return state, result
+
+
+def pmean_gradient(
+    kernels: Kernels,
+    reduction: Reduction,
+    x: Tensor,
+    mask: Tensor | None,
+    state: Tensor,
+    incoming: Tensor,
+) -> Tensor:
+    shape, gradient = x.shape, torch.empty_like(x)
+    layouts = _layout.layout_of(mask), (shape, x.stride()), (shape, gradient.stride())
+    grid = _layout.pmean_grid(shape, None, reduction.dims, incoming.stride(), *layouts)
+    # A saved-tensor hook may have changed the state's strides.
+    kernels.pmean_backward(grid, reduction.mean, (mask, state.contiguous(), incoming, x, gradient))
+    return gradient
 
 
 class FusedPMean(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, mask: Tensor | None, kernels: Kernels, reduction: Reduction
+        ctx: Any, x: Tensor, mask: Tensor | None, call: tuple[Kernels, Reduction]
     ) -> Tensor:
-        state, result = reduction.allocate(x)
-        launch_pmean(kernels.pmean_forward, reduction, mask, state, result, x)
+        state, result = pmean_state(*call, x, mask)
         ctx.save_for_backward(x, mask, state)
-        ctx.call = kernels, reduction
+        ctx.call = call
         return result
 
     @staticmethod
@@ -79,14 +105,11 @@ class FusedPMean(torch.autograd.Function):
         x, mask, state = ctx.saved_tensors
         kernels, reduction = ctx.call
         if kernel_can_differentiate(gradient):
-            grad_x: Tensor | None = torch.empty_like(x)
-            state = state.contiguous()  # a saved-tensor hook may have changed its strides
-            launch_pmean(kernels.pmean_backward, reduction, mask, state, gradient, x, grad_x)
-        else:
-            (grad_x,) = gradients_by_reference(
-                lambda x: reduction.by_reference(x, mask), [x], [True], gradient
-            )
-        return grad_x, None, None, None
+            return pmean_gradient(kernels, reduction, x, mask, state, gradient), None, None
+        found = gradients_by_reference(
+            lambda x: reduction.by_reference(x, mask), [x], [True], gradient
+        )
+        return found[0], None, None
 
 
 class FusedConnective(torch.autograd.Function):

@@ -27,8 +27,7 @@ def pmean(
 
     Only places where the bool `mask` is True count; it may broadcast. A row with none gives NaN.
     """
-    shift = _checks.shift(stable, eps)
-    return _dispatch.pmean(*_dispatch.checked_pmean(False, x, p, dim, keepdim, mask, shift))
+    return _dispatch.public_pmean(False, x, p, dim, keepdim, mask, stable, eps)
 
 
 def pmean_error(
@@ -42,8 +41,7 @@ def pmean_error(
     eps: float = 1e-4,
 ) -> Tensor:
     """The smooth minimum for "for all": 1 - mean((1 - hi(x))^p)^(1/p). Arguments as in `pmean`."""
-    shift = _checks.shift(stable, eps)
-    return _dispatch.pmean(*_dispatch.checked_pmean(True, x, p, dim, keepdim, mask, shift))
+    return _dispatch.public_pmean(True, x, p, dim, keepdim, mask, stable, eps)
 
 
 def _connective(kind: Kind, x: Truth, y: Truth, stable: bool, eps: float) -> Tensor:

@@ -1,30 +1,33 @@
 """Reduces shapes and strides to the few axes that a kernel has to walk."""
 
 import functools
-from collections.abc import Sequence
+import math
 
-import torch
 from torch import Tensor
 
 from fastfuzzy._backends.interface import Grid
 
 Strides = tuple[int, ...]
+Layout = tuple[tuple[int, ...], Strides] | None  # a tensor's shape and strides
 # Batch sizes vary, so the caches are bounded.
 _cached = functools.lru_cache(maxsize=4096)
 
 
+def layout_of(tensor: Tensor | None) -> Layout:
+    return None if tensor is None else (tensor.shape, tensor.stride())
+
+
 def strides_of(tensor: Tensor | None, rank: int) -> Strides:
     """The strides of a tensor that is broadcast to `rank` axes."""
-    return (0,) * rank if tensor is None else _broadcast(tensor.shape, tensor.stride(), rank)
+    return broadcast(layout_of(tensor), rank)
 
 
 @_cached
-def _broadcast(shape: tuple[int, ...], strides: Strides, rank: int) -> Strides:
-    own = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
+def broadcast(layout: Layout, rank: int) -> Strides:
+    own = [stride if size > 1 else 0 for size, stride in zip(*layout or ((), ()), strict=True)]
     return (0,) * (rank - len(own)) + tuple(own)
 
 
-@_cached
 def row_strides(strides: Strides, dims: tuple[int, ...], rank: int) -> Strides:
     """The strides of a reduction's result over the input's axes, with or without keepdim."""
     kept = iter(strides if len(strides) < rank else _without(strides, dims))
@@ -41,14 +44,16 @@ def _without(values: tuple[int, ...], dims: tuple[int, ...]) -> tuple[int, ...]:
     return tuple([value for dim, value in enumerate(values) if dim not in dims])
 
 
+def reuse(shape: tuple[int, ...], strides: Strides) -> int:
+    """How many places of the shape read each of an operand's elements."""
+    return math.prod([size for size, stride in zip(shape, strides, strict=True) if not stride])
+
+
 @_cached
 def memory_order(shape: tuple[int, ...], operands: tuple[Strides, ...]) -> tuple[int, ...]:
     """The axes, slowest first. Larger operands decide first; ties go to row-major order."""
 
-    def elements(strides: Strides) -> int:
-        return torch.Size([size for size, s in zip(shape, strides, strict=True) if s]).numel()
-
-    ranked = sorted(operands, key=elements, reverse=True)
+    ranked = sorted(operands, key=lambda strides: reuse(shape, strides))
 
     def slower(a: int, b: int) -> bool | None:
         deciders = (s[a] > s[b] for s in ranked if s[a] and s[b] and s[a] != s[b])
@@ -117,21 +122,19 @@ class _Axis:
         self.size, self.strides, self.along = size, strides, along
 
 
+@_cached
 def pmean_grid(
     shape: tuple[int, ...],
-    order: tuple[int, ...],
+    order: tuple[int, ...] | None,
     dims: tuple[int, ...],
-    operands: Sequence[Tensor | None],
+    result: Strides,
+    mask: Layout,
+    *tensors: Layout,
 ) -> Grid:
-    """For the operands of a p-mean kernel: mask, state, result, and then full-rank tensors."""
-    mask, state, result, *tensors = operands
-    assert state is not None
-    assert result is not None
+    """For a p-mean kernel's operands. With no `order`, that of the first tensor holds."""
     rank = len(shape)
-    strides = [
-        strides_of(mask, rank),
-        row_strides(state.stride()[1:], dims, rank),
-        row_strides(result.stride(), dims, rank),
-        *[strides_of(tensor, rank) for tensor in tensors],
-    ]
-    return make_grid(shape, order, dims, tuple(strides))
+    rows = reduced_shape(shape, dims, True)
+    mask_strides, *strides = [broadcast(layout, rank) for layout in (mask, *tensors)]
+    state = row_strides(dense_strides(rows, tuple(range(rank))), dims, rank)
+    operands = (mask_strides, state, row_strides(result, dims, rank), *strides)
+    return make_grid(shape, order or memory_order(shape, (strides[0],)), dims, operands)

@@ -148,8 +148,7 @@ class _FusedMoments(torch.autograd.Function):
         ctx: Any, x: Tensor, mask: Tensor | None, kernels: Kernels, reduction: Reduction
     ) -> Tensor:
         reduction = reduction._replace(mean=reduction.mean._replace(flip_output=False))
-        state, unused = reduction.allocate(x)
-        _autograd.launch_pmean(kernels.pmean_forward, reduction, mask, state, unused, x)
+        state, _ = _autograd.pmean_state(kernels, reduction, x, mask)
         ctx.save_for_backward(x, mask, state[0].clone())
         ctx.call = kernels, reduction
         return state.double()
@@ -174,6 +173,5 @@ class _FusedMoments(torch.autograd.Function):
         # With s = n = 1 the kernel gives (t / m)^(p - 1) dt/du, and ds/du is p / m times that.
         state = torch.stack([m, torch.ones_like(m), torch.ones_like(m)])
         incoming = (gradient[1] * reduction.mean.p / torch.where(m == 0, 1.0, m)).to(m.dtype)
-        grad_x = torch.empty_like(x)
-        _autograd.launch_pmean(kernels.pmean_backward, reduction, mask, state, incoming, x, grad_x)
+        grad_x = _autograd.pmean_gradient(kernels, reduction, x, mask, state, incoming)
         return grad_x, None, None, None

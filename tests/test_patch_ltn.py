@@ -307,3 +307,33 @@ def test_a_satisfied_formula_has_a_finite_gradient_at_large_p():
     ones = torch.ones(8, requires_grad=True)
     Forall(variable("x", 8), ltn.LTNObject(ones, ["x"]), p=12).value.backward()
     torch.testing.assert_close(ones.grad, torch.full((8,), 0.1249875))
+
+
+def test_satagg_evaluates_rules_of_one_form_together(backend):
+    x = variable("x")
+    tensors = [backend.tensor(torch.rand(30)) for _ in range(4)]
+
+    def satisfaction():
+        # Made afresh for each use, since LTNtorch reshapes its operands.
+        def atom(i):
+            return ltn.LTNObject(tensors[i % 4] * 1, ["x"])
+
+        rules = [Forall(x, Implies(atom(i), atom(i + 1))) for i in range(4)]
+        rules += [Exists(x, Not(atom(i)), p=3) for i in range(2)] + [Forall(x, atom(0), p=3)]
+        value = ops.SatAgg()(*rules[::2], atom(1).value[0], *rules[1::2])
+        return value, torch.autograd.grad(value, tensors), [rule.value for rule in rules]
+
+    found = satisfaction()
+    if backend.name in ("cpu", "triton"):
+        assert (backend.calls["formula_backward"], backend.calls["pmean_backward"]) == (1, 3)
+    ff.unpatch_ltn()
+    torch.testing.assert_close(found, satisfaction())
+
+
+def test_a_waiting_rule_keeps_the_values_of_its_call():
+    a = truth("x")
+    expected = ff.pmean_error(a.value)
+    first = Forall(variable("x"), a)
+    a.value.detach().zero_()
+    second = Forall(variable("x"), a)
+    torch.testing.assert_close(ops.SatAgg(ops.AggregMean())(first, second), expected / 2)

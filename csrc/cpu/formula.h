@@ -147,6 +147,7 @@ class AdjointInterpreter : public Interpreter<T> {
       add_run(run, span.length, sums_[atom] + span.offset, span.step);
     } else {
       write_run(this->operands_[operand], span, run);
+      prefetch_next_run<T>(this->operands_[operand], span);
     }
   }
 

@@ -73,7 +73,9 @@ class Interpreter {
     const Step& step = program_.steps[number];
     T* out = buffer(number);
     if (step.code == Step::kLoad) {
-      runs_[number] = read_run(operands_[kInput + step.a], cursor.span(kInput + step.a), out);
+      const Span span = cursor.span(kInput + step.a);
+      runs_[number] = read_run(operands_[kInput + step.a], span, out);
+      prefetch_next_run<T>(operands_[kInput + step.a], span);
       return;
     }
     const Shift<T> shift(step.eps);

@@ -375,7 +375,8 @@ class PMeanBackward {
     const T* n = read_run<T>(call_.plane(2), state, buffers_[2]);
     const T* incoming = read_run<T>(call_.operands[kResult], cursor.span(kResult), buffers_[3]);
     for (int i = 0; i < state.length; i += kLanes<T>) {
-      set_factors(i / kLanes<T>, load(m + i), load(incoming + i) * call_.mean.weight(load(s + i), load(n + i)));
+      set_factors(i / kLanes<T>, load(m + i),
+                  load(incoming + i) * call_.mean.weight(load(s + i), load(n + i)));
     }
   }
 

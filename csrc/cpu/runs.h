@@ -60,6 +60,17 @@ FF_INLINE const T* read_run(const Operand& operand, Span span, T* buffer) {
   return buffer;
 }
 
+// The hardware stops prefetching while a formula's steps work in the cache.
+template <class T>
+FF_INLINE void prefetch_next_run(const Operand& operand, Span span) {
+  if (span.step != 1) return;
+  const auto next =
+      reinterpret_cast<std::uintptr_t>(operand.data) + (span.offset + span.length) * sizeof(T);
+  for (std::size_t i = 0; i < span.length * sizeof(T); i += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(next + i), 0, 2);
+  }
+}
+
 // Null without a mask. The padding is masked out.
 template <class T>
 FF_INLINE const std::uint8_t* read_mask(const Operand& mask, Span span, std::uint8_t* buffer) {
@@ -103,7 +114,8 @@ FF_NOINLINE void write_run(const Operand& operand, Span span, const T* run) {
 inline void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kHugePage = 2 << 20;
-  if (!data || bytes < Index{2 * kHugePage}) return;
+  // Smaller blocks mostly come back from the allocator with their pages still in place.
+  if (!data || bytes < Index{8 * kHugePage}) return;
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   const std::uintptr_t first = (address + kHugePage - 1) / kHugePage * kHugePage;
   const std::uintptr_t end = (address + bytes) / kHugePage * kHugePage;

@@ -16,6 +16,10 @@ from fastfuzzy._backends.interface import FormulaKernels, Kernels
 NAMES = ("reference", "cpu", "cuda", "triton")
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
+_VARIABLE = "FASTFUZZY_BACKEND"
+# os.environ raises and catches a KeyError for an unset name, which is slow on every call.
+_ENVIRONMENT, _ENCODED_VARIABLE = vars(os.environ)["_data"], os.environ.encodekey(_VARIABLE)
+
 
 class _Request:
     def __init__(self, name: str) -> None:
@@ -118,8 +122,9 @@ def _checked(name: str) -> str:
 
 def resolve(device: torch.device) -> tuple[str, Kernels | None]:
     """The back end's name and its kernels. The reference has none."""
-    innermost = _requests[-1:]
-    return _resolve(innermost[0].name if innermost else os.environ.get("FASTFUZZY_BACKEND"), device)
+    for request in _requests[-1:]:
+        return _resolve(request.name, device)
+    return _resolve(os.environ[_VARIABLE] if _ENCODED_VARIABLE in _ENVIRONMENT else None, device)
 
 
 def formula_kernels(device: torch.device) -> tuple[str, FormulaKernels | None]:

@@ -70,7 +70,7 @@ class Formula:
 
     def __getstate__(self) -> tuple[Any, ...]:
         # With every node met after its children, pickle and deepcopy never recurse far.
-        nodes = tree.post_order(self._term.node, lambda node: True)
+        nodes = tree.post_order(self._term.node)
         has_history = self._cached is not None and self._cached[1].requires_grad
         return nodes, self._term, None if has_history else self._cached
 

@@ -1,6 +1,5 @@
 """Evaluates a formula's quantifiers from the inside out, each as its plan says."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from fastfuzzy._backends import reference, selection
 from fastfuzzy._backends.interface import FormulaKernels, arithmetic_dtype
 from fastfuzzy._formula import contraction, lowering, planner, streaming, unfused
 from fastfuzzy._formula.lowering import Problem
-from fastfuzzy._formula.tree import Atom, Exists, Node, Term, post_order
+from fastfuzzy._formula.tree import Exists, Node, Term, post_order
 
 
 class Stage(NamedTuple):
@@ -26,25 +25,25 @@ class Stage(NamedTuple):
     kernels: FormulaKernels | None
 
 
-def stages(root: Term, strategy: str | None = None) -> Iterator[Stage]:
-    nodes = post_order(root.node, lambda node: True)
-    quantifiers = [node for node in nodes if isinstance(node, Exists)]
-    atoms = [node for node in nodes if isinstance(node, Atom)]
-    checked = all(atom.checked for atom in atoms)
-    atoms += [node.guard for node in quantifiers if node.guard is not None]
-    plain = _modes.is_eager() and all(_modes.is_plain(atom.tensor) for atom in atoms)
-    for node in quantifiers:
-        # Only the root is negated here. An inner one hands over R itself, as 1 - R would round.
-        problem, leaves = lowering.lower(node, node is root.node and root.negated, checked)
-        if not plain:
-            yield Stage(node, problem, leaves, None, "reference", None)
-            continue
-        backend, kernels = selection.formula_kernels(node.device)
-        size = len(problem.body.nodes)
-        if kernels is None or size > kernels.max_formula_nodes or not problem.mean.suits_kernels:
-            backend, kernels = "reference", None
-        plan = planner.plan(problem, node.device, kernels is not None, strategy)
-        yield Stage(node, problem, leaves, plan, backend, kernels)
+def stages(root: Term, strategy: str | None = None) -> list[Stage]:
+    top = root.node
+    if isinstance(top, Exists) and not top.children[0].node.quantified:
+        return [_stage(top, root.negated, strategy)]
+    nodes = post_order(top) if top.quantified else []
+    # Only the root is negated here. An inner one hands over R itself, as 1 - R would round.
+    return [_stage(n, n is top and root.negated, strategy) for n in nodes if isinstance(n, Exists)]
+
+
+def _stage(node: Exists, negated: bool, strategy: str | None) -> Stage:
+    problem, leaves = lowering.lower(node, negated)
+    if not (_modes.is_eager() and node.plain):
+        return Stage(node, problem, leaves, None, "reference", None)
+    backend, kernels = selection.formula_kernels(node.device)
+    size = len(problem.body.nodes)
+    if kernels is None or size > kernels.max_formula_nodes or not problem.mean.suits_kernels:
+        backend, kernels = "reference", None
+    plan = planner.plan(problem, node.device, kernels is not None, strategy)
+    return Stage(node, problem, leaves, plan, backend, kernels)
 
 
 def value_of(root: Term, strategy: str | None = None) -> Tensor:
@@ -68,7 +67,7 @@ def value_of(root: Term, strategy: str | None = None) -> Tensor:
 def _run(stage: Stage, inner: dict[Node, Tensor], dtype: torch.dtype) -> Tensor:
     node, problem, leaves, plan, _, kernels = stage
     grid = list(node.grid)
-    reduction = Reduction(problem.mean, problem.dims, problem.result_shape, dtype)
+    reduction = Reduction(problem.mean, problem.dims, tuple(node.sizes.values()), dtype)
     guard = None if node.guard is None else lowering.leaf_tensors([node.guard], grid, {}, None)[0]
 
     def atoms_as(dtype: torch.dtype) -> list[Tensor]:
@@ -86,7 +85,7 @@ def _run(stage: Stage, inner: dict[Node, Tensor], dtype: torch.dtype) -> Tensor:
         if kernels is None:
             return reduction.shaped(streaming.by_blocks(problem, guard, atoms_as(arithmetic)))
         call = kernels, problem, reduction
-        return streaming.FusedQuantifier.apply(call, guard, *atoms_as(arithmetic))
+        return streaming.by_kernels(call, guard, *atoms_as(arithmetic))
 
     # Single connectives hand on truth alone, and only float64 leaves enough of a small falsity.
     working = dtype if len(problem.body.nodes) == 1 else reference.widest_dtype(node.device)

@@ -35,43 +35,47 @@ class Problem(NamedTuple):
 
 def circuit(term: Term) -> tuple[Body, list[Node], bool]:
     """The body, its leaves (atoms and inner quantifiers), and whether it is a negated bare leaf."""
+    if not isinstance(term.node, And):
+        return Body((0,), 0), [term.node], term.negated
     nodes: list[Gate | int] = []
     leaves: list[Node] = []
-    number_of: dict[Node, int] = {}
-    for node in post_order(term.node, lambda node: isinstance(node, And)):
-        number_of[node] = len(nodes)
+    literal_of: dict[Node, int] = {}
+    for node in post_order(term.node, And):
+        literal_of[node] = 2 * len(nodes)
         if isinstance(node, And):
-            left, right = [2 * number_of[c.node] + int(c.negated) for c in node.children]
-            nodes.append(Gate(left, right, node.eps))
+            (a, not_a), (b, not_b) = node.children
+            nodes.append(Gate(literal_of[a] + int(not_a), literal_of[b] + int(not_b), node.eps))
         else:
             nodes.append(len(leaves))
             leaves.append(node)
-    if len(nodes) == 1:
-        return Body((0,), 0), leaves, term.negated
-    return Body(tuple(nodes), 2 * len(nodes) - 2 + int(term.negated)), leaves, False
+    return Body(tuple(nodes), literal_of[term.node] + int(term.negated)), leaves, False
 
 
-def lower(quantifier: Exists, negated: bool, checked: bool) -> tuple[Problem, list[Node]]:
+def lower(quantifier: Exists, negated: bool) -> tuple[Problem, list[Node]]:
     body, leaves, flip_input = circuit(quantifier.children[0])
     grid, guard = quantifier.grid, quantifier.guard
+    shape = tuple(grid.values())
+
+    def shape_of(node: Node) -> Shape:
+        sizes = node.sizes
+        return shape if len(sizes) == len(grid) else tuple([sizes.get(name, 1) for name in grid])
+
     problem = Problem(
         body,
-        tuple([_shape_on(leaf, grid) for leaf in leaves]),
-        None if guard is None else _shape_on(guard, grid),
-        tuple(grid.values()),
+        tuple([shape_of(leaf) for leaf in leaves]),
+        None if guard is None else shape_of(guard),
+        shape,
         tuple([dim for dim, name in enumerate(grid) if name in quantifier.bound]),
         PMean(quantifier.p, quantifier.eps, flip_input, negated, float(negated)),
-        checked,
+        quantifier.checked,
     )
     return problem, leaves
 
 
-def _shape_on(node: Node, grid: dict[str, int]) -> Shape:
-    return tuple([node.sizes.get(name, 1) for name in grid])
-
-
 def align(tensor: Tensor, names: list[str], grid: list[str]) -> Tensor:
     """A view with the grid's axes, of a tensor whose own axes have these names."""
+    if names == grid:
+        return tensor
     order = [names.index(name) for name in grid if name in names]
     if order != sorted(order):
         tensor = tensor.permute(order)

@@ -27,8 +27,8 @@ class _Rates(NamedTuple):
     multiply_add: float  # in a float64 matrix product
 
 
-_CPU = _Rates(5e-11, 2.5e-9, 1.2e-10)  # measured on two AVX2 cores
-_GPU = _Rates(1e-12, 3e-11, 2e-12)  # not measured: the CPU's, scaled by typical throughput
+_CPU = _Rates(1.5e-10, 1.5e-9, 1.9e-10)  # measured on two AVX2 cores
+_GPU = _Rates(2e-12, 2e-11, 2e-12)  # not measured: the CPU's, scaled by typical throughput
 _TORCH_STEP = 3e-5
 _STREAMING_CALL = 1e-4
 _BLOCKS_SLOWDOWN = 60
@@ -44,13 +44,13 @@ class Plan(NamedTuple):
 def plan(problem: Problem, device: torch.device, fused: bool, forced: str | None = None) -> Plan:
     """`fused` says whether a kernel can stream this problem. Tests force each strategy."""
     cached = not isinstance(problem.mean.p, torch.Tensor)
-    return (_plan if cached else _plan.__wrapped__)(problem, device.type, fused, forced)
+    return (_plan if cached else _plan.__wrapped__)(problem, device, fused, forced)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(problem: Problem, device: str, fused: bool, forced: str | None) -> Plan:
+def _plan(problem: Problem, device: torch.device, fused: bool, forced: str | None) -> Plan:
     nodes, groundings = len(problem.body.nodes), problem.groundings
-    rates = _CPU if device == "cpu" else _GPU
+    rates = _CPU if device.type == "cpu" else _GPU
     # The reduction costs about as much as six nodes.
     work = groundings * (nodes + 6) * rates.streamed_node
     by_operators = _STREAMING_CALL * (nodes + 1) / 2 + work
@@ -64,7 +64,7 @@ def _plan(problem: Problem, device: str, fused: bool, forced: str | None) -> Pla
     by_streaming = _STREAMING_CALL + work * (1 if fused else _BLOCKS_SLOWDOWN)
     if forced == STREAMING:
         objection = "streaming was asked for"
-    elif device not in ("cpu", "cuda"):
+    elif device.type not in ("cpu", "cuda"):
         objection = "it needs float64, which this device may lack"
     elif forced is None and by_streaming < 10 * _TORCH_STEP:
         objection = "the grid is too small to repay it"

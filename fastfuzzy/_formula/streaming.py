@@ -10,7 +10,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fastfuzzy import _layout
-from fastfuzzy._autograd import Reduction, gradients_by_reference, kernel_can_differentiate
+from fastfuzzy._autograd import (
+    Reduction,
+    direct_apply,
+    gradients_by_reference,
+    kernel_can_differentiate,
+)
 from fastfuzzy._backends import reference
 from fastfuzzy._backends.interface import FormulaKernels
 from fastfuzzy._formula import unfused
@@ -24,12 +29,12 @@ _BLOCK_VALUES = 2**22
 
 @functools.lru_cache(maxsize=4096)
 def _arrange(
-    shape: Shape, operands: tuple[_layout.Strides, ...], on_cpu: bool
+    shape: Shape, on_cpu: bool, *layouts: _layout.Layout
 ) -> tuple[tuple[int, ...], tuple[bool, ...]]:
     """An order of the axes whose fastest one is long, and which operands to copy into it."""
+    operands = tuple([_layout.broadcast(layout, len(shape)) for layout in layouts])
     order = _layout.memory_order(shape, operands)
-    reuses = [math.prod([n for n, s in zip(shape, own, strict=True) if not s]) for own in operands]
-    small = [reuse >= _SMALL for reuse in reuses]
+    small = [_layout.reuse(shape, strides) >= _SMALL for strides in operands]
     # A large operand is read where it lies. The CPU can gather from it; a GPU needs its order.
     long_enough = min(max(shape), 256 if all(small) else 32 if on_cpu else 2)
     fastest = next(dim for dim in reversed(order) if shape[dim] >= long_enough)
@@ -42,10 +47,15 @@ def _in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _laid_out(shape: Shape, tensors: Sequence[Any]) -> tuple[tuple[int, ...], list[Tensor | None]]:
-    strides = tuple([_layout.strides_of(tensor, len(shape)) for tensor in tensors])
-    order, copies = _arrange(shape, strides, tensors[-1].is_cpu)
-    return order, [_in_order(t, order) if c else t for t, c in zip(tensors, copies, strict=True)]
+def _laid_out(
+    shape: Shape, tensors: Sequence[Any]
+) -> tuple[tuple[int, ...], Sequence[Any], list[_layout.Layout]]:
+    layouts = [*map(_layout.layout_of, tensors)]
+    order, copies = _arrange(shape, tensors[-1].is_cpu, *layouts)
+    if True in copies:
+        tensors = [_in_order(t, order) if c else t for t, c in zip(tensors, copies, strict=True)]
+        layouts = [*map(_layout.layout_of, tensors)]
+    return order, tensors, layouts
 
 
 class FusedQuantifier(torch.autograd.Function):
@@ -57,11 +67,10 @@ class FusedQuantifier(torch.autograd.Function):
         *atoms: Tensor,
     ) -> Tensor:
         kernels, problem, reduction = call
-        order, (mask, *inputs) = _laid_out(problem.shape, (guard, *atoms))
+        order, (mask, *inputs), layouts = _laid_out(problem.shape, (guard, *atoms))
         state, result = reduction.allocate(atoms[0])
-        operands = (mask, state, result, *inputs)
-        grid = _layout.pmean_grid(problem.shape, order, problem.dims, operands)
-        kernels.formula_forward(grid, problem.mean, problem.body, operands)
+        grid = _layout.pmean_grid(problem.shape, order, problem.dims, result.stride(), *layouts)
+        kernels.formula_forward(grid, problem.mean, problem.body, (mask, state, result, *inputs))
         ctx.save_for_backward(state, guard, *atoms)
         ctx.call = call
         return result
@@ -79,16 +88,17 @@ class FusedQuantifier(torch.autograd.Function):
 
             return None, None, *gradients_by_reference(on_the_grid, atoms, wanted, gradient)
 
-        order, (mask, *inputs) = _laid_out(problem.shape, (guard, *atoms))
-        results = [
-            torch.empty_like(atom) if needed and atom is not None else None
-            for atom, needed in zip(inputs, wanted, strict=True)
-        ]
-        state = state.contiguous()  # a saved-tensor hook may have changed its strides
-        operands = (mask, state, gradient, *inputs, *results)
-        grid = _layout.pmean_grid(problem.shape, order, problem.dims, operands)
+        order, (mask, *inputs), layouts = _laid_out(problem.shape, (guard, *atoms))
+        results = [torch.empty_like(t) if w else None for t, w in zip(inputs, wanted, strict=True)]
+        layouts += map(_layout.layout_of, results)
+        grid = _layout.pmean_grid(problem.shape, order, problem.dims, gradient.stride(), *layouts)
+        # A saved-tensor hook may have changed the state's strides.
+        operands = (mask, state.contiguous(), gradient, *inputs, *results)
         kernels.formula_backward(grid, problem.mean, problem.body, operands)
         return None, None, *results
+
+
+by_kernels = direct_apply(FusedQuantifier)
 
 
 def by_blocks(problem: Problem, guard: Tensor | None, atoms: Sequence[Tensor]) -> Tensor:

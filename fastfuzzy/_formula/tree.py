@@ -4,22 +4,25 @@ That covers the product logic exactly, the shift included, because hi(u) = 1 - l
 node has its own eps, and 0 means `stable=False`.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastfuzzy import _modes
 from fastfuzzy._backends.interface import MAX_AXES, Kind
 
 
 class Node:
-    __slots__ = ("children", "device", "dtype", "sizes")
+    __slots__ = ("checked", "children", "device", "dtype", "plain", "quantified", "sizes")
 
     children: tuple["Term", ...]
     sizes: dict[str, int]  # the free variables, in order of first appearance
     device: torch.device
     dtype: torch.dtype  # bool while only bool or integer atoms lie below
+    checked: bool  # every atom below is known to lie in [0, 1]
+    plain: bool  # kernels can read every tensor below
+    quantified: bool  # there is a quantifier here or below
 
 
 class Term(NamedTuple):
@@ -32,13 +35,14 @@ def negate(term: Term) -> Term:
 
 
 class Atom(Node):
-    __slots__ = ("checked", "tensor", "version")
+    __slots__ = ("tensor", "version")
 
     def __init__(
         self, tensor: Tensor, names: list[str], checked: bool, version: int | None
     ) -> None:
         self.tensor = tensor
-        self.checked = checked  # known to lie in [0, 1]
+        self.checked, self.quantified = checked, False
+        self.plain = not torch.compiler.is_compiling() and _modes.is_plain(tensor)
         self.version = version  # the tensor's, if it can still be changed in place
         self.children = ()
         self.sizes = _limited(dict(zip(names, tensor.shape, strict=True)))
@@ -75,6 +79,8 @@ class And(Node):
         self.children = (left, right)
         self.sizes = _joined(a, b)
         self.device = a.device
+        self.checked, self.plain = a.checked and b.checked, a.plain and b.plain
+        self.quantified = a.quantified or b.quantified
         self.dtype = a.dtype if a.dtype == b.dtype else _promoted(a.dtype, b.dtype)
 
 
@@ -96,6 +102,8 @@ class Exists(Node):
         self.sizes = {name: size for name, size in self.grid.items() if name not in bound}
         self.device = body.node.device
         self.dtype = body.node.dtype
+        self.checked, self.quantified = body.node.checked, True
+        self.plain = body.node.plain and (guard is None or guard.plain)
 
 
 def connect(kind: Kind, a: Term, b: Term, eps: float) -> Term:
@@ -116,8 +124,11 @@ def quantify(
     return Term(Exists(bound, negate(body) if universal else body, guard, p, eps), universal)
 
 
-def post_order(root: Node, descend: Callable[[Node], bool]) -> list[Node]:
-    """Each node once, after its children. A loop, since formulas can be thousands deep."""
+def post_order(root: Node, through: type[Node] = Node) -> list[Node]:
+    """Each node once, after its children, going down `through` nodes of one kind only.
+
+    It is a loop, since formulas can be thousands deep.
+    """
     ordered: list[Node] = []
     seen: set[Node] = set()
     pending = [(root, False)]
@@ -127,9 +138,12 @@ def post_order(root: Node, descend: Callable[[Node], bool]) -> list[Node]:
             ordered.append(node)
         elif node not in seen:
             seen.add(node)
+            if not isinstance(node, through):
+                ordered.append(node)
+                continue
             pending.append((node, True))
-            if descend(node):
-                pending.extend([(child.node, False) for child in node.children[::-1]])
+            for child, _ in node.children[::-1]:
+                pending.append((child, False))
     return ordered
 
 

@@ -1,6 +1,7 @@
 """LTNObjects whose value is a formula until somebody reads it."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import ltn
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks, _modes
-from fastfuzzy._formula import evaluate, tree
+from fastfuzzy._formula import batching, evaluate, tree
 
 _PRIVATE = ("_term", "_mode", "_value", "_checked")
 
@@ -18,7 +19,7 @@ def _grad_mode() -> tuple[bool, bool]:
 
 
 class Deferred(ltn.LTNObject):  # type: ignore[misc]
-    """Autocast needs no recording, since it leaves connectives alone."""
+    """Autocast needs no recording: nothing is deferred whose result it would change."""
 
     def __init__(self, term: tree.Term) -> None:
         self._term: tree.Term | None = term
@@ -58,10 +59,14 @@ def _pending(operand: Any) -> tree.Term | None:
 
 
 class _Stamp(weakref.ref[Tensor]):
-    """A tensor that was in range at this version. It keeps no graph alive, and copies as ()."""
+    """A tensor that was in range at this version. Its copy dies with it; it pickles as ()."""
 
-    __slots__ = ("version",)
+    __slots__ = ("copy", "version")
+    copy: tree.Term | None
     version: int
+
+    def release(self) -> None:
+        self.copy = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
@@ -71,8 +76,8 @@ def mark_checked(result: Any) -> Any:
     value = result.value
     # Fused optimisers and `.data` change a trainable tensor without changing its version.
     if _modes.is_eager() and not (value.is_inference() or (value.is_leaf and value.requires_grad)):
-        result._checked = stamp = _Stamp(value)
-        stamp.version = value._version
+        result._checked = stamp = _Stamp(value, _Stamp.release)
+        stamp.copy, stamp.version = None, value._version
     return result
 
 
@@ -94,12 +99,30 @@ def term_of(operand: Any, snapshot: bool) -> tree.Term | None:
     With `snapshot` the tensor is copied, so that it may change before the formula is read: an
     optimiser step does that to a trainable constant.
     """
-    if (term := _pending(operand)) is not None:
+    if (term := _pending(operand)) is not None and not term.node.quantified:
         return term
     value, names = operand.value, operand.free_vars
     if not value.dim() == len(names) == len(set(names)):
         return None
-    return tree.Term(tree.Atom(value.clone() if snapshot else value, names, True, None))
+    if not snapshot:
+        return tree.Term(tree.Atom(value, names, True, None))
+    # A tensor that autograd computed changes only in ways that its version shows, so the many
+    # rules that use one predicate can share a copy. `check_range` has just renewed the stamp.
+    stamp: Any = getattr(operand, "_checked", ())
+    base = value if value._base is None else value._base
+    if not (stamp and base.grad_fn is not None and torch.is_grad_enabled()):
+        return tree.Term(tree.Atom(value.clone(), names, True, None))
+    if stamp.copy is None or list(stamp.copy.node.sizes) != names:
+        stamp.copy = tree.Term(tree.Atom(value.clone(), names, True, None))
+    return stamp.copy
+
+
+def batched(formulas: Sequence[Any]) -> list[Any]:
+    """The same formulas, with each rule that is still waiting replaced by its value."""
+    terms = dict(enumerate(map(_pending, formulas))) if _modes.is_eager() else {}
+    rules = {i: term for i, term in terms.items() if term and isinstance(term.node, tree.Exists)}
+    values = dict(zip(rules, batching.values_of([*rules.values()]), strict=True))
+    return [values.get(i, formula) for i, formula in enumerate(formulas)]
 
 
 def stand_in(operand: Any) -> Any:

@@ -8,6 +8,7 @@ import ltn
 from torch import Tensor
 
 from fastfuzzy import _checks, _functional, fuzzy_ops
+from fastfuzzy._ltn import deferred
 
 
 def _connective_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -40,6 +41,10 @@ def _mean_call(self: Any, xs: Tensor, *arguments: Any, **options: Any) -> Tensor
     return fuzzy_ops.AggregMean()(xs, *arguments, **options)
 
 
+def _sat_call(self: Any, *closed_formulas: Any) -> Tensor:
+    return fuzzy_ops.SatAgg.__call__(self, *deferred.batched(closed_formulas))
+
+
 CALLS: dict[type, Callable[..., Tensor]] = {
     ltn.fuzzy_ops.AndProd: _connective_call(_functional.and_prod),
     ltn.fuzzy_ops.OrProbSum: _connective_call(_functional.or_prob_sum),
@@ -48,7 +53,7 @@ CALLS: dict[type, Callable[..., Tensor]] = {
     ltn.fuzzy_ops.AggregPMean: _pmean_call(_functional.pmean),
     ltn.fuzzy_ops.AggregPMeanError: _pmean_call(_functional.pmean_error),
     ltn.fuzzy_ops.AggregMean: _mean_call,
-    ltn.fuzzy_ops.SatAgg: fuzzy_ops.SatAgg.__call__,
+    ltn.fuzzy_ops.SatAgg: _sat_call,
 }
 
 _RECOGNISED = (

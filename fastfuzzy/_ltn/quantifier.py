@@ -9,7 +9,7 @@ import torch
 
 from fastfuzzy import _checks, _modes, fuzzy_ops
 from fastfuzzy._backends.interface import MAX_AXES
-from fastfuzzy._formula import evaluate, lowering, tree
+from fastfuzzy._formula import batching, evaluate, lowering, tree
 from fastfuzzy._ltn import deferred, operators
 
 _FUSED = {"f": "AggregPMeanError", "e": "AggregPMean"}
@@ -47,12 +47,16 @@ def call(
         and len(grid) <= MAX_AXES
         and _modes.is_eager()
     )
-    body = deferred.term_of(formula, snapshot=False) if fusable and bound else None
+    # A small closed rule waits for SatAgg, which evaluates rules of one form together.
+    waits = (
+        fusable and cond_fn is None and len(bound) == len(grid) and batching.suits(formula.shape())
+    )
+    body = deferred.term_of(formula, snapshot=waits) if fusable and bound else None
     if body is None:
         result = _on_the_grid(self, bound, formula, guard_variables, cond_fn, options)
     else:
         guard = None if cond_fn is None else _guard(guard_variables, cond_fn)
-        result = _fused(self, bound, body, guard, **options)
+        result = _fused(self, bound, body, guard, waits, **options)
     ltn.undiag(*variables)
     return result
 
@@ -96,6 +100,7 @@ def _fused(
     bound: list[str],
     body: tree.Term,
     guard: tree.Atom | None,
+    waits: bool,
     p: Any = None,
     stable: bool | None = None,
 ) -> Any:
@@ -106,6 +111,9 @@ def _fused(
         term = tree.quantify(quantifier.quantifier == "f", bound, body, guard, p, eps)
     except ValueError as error:  # torch's own error for clashing sizes or devices
         raise RuntimeError(str(error)) from None
+    # Only half types depend on the autocast of the moment.
+    if waits and type(p) is float and body.node.dtype.itemsize > 2:
+        return deferred.Deferred(term)
     value, names = evaluate.value_of(term), list(term.node.sizes)
     if guard is not None:
         # LTNtorch moves a guard's variables to the front, and returns float64.
