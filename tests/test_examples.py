@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import fastfuzzy as ff
+from benchmarks import results
 from tests.test_distributed import LOOPBACK
 
 ROOT = Path(__file__).parents[1]
@@ -93,3 +94,10 @@ def test_the_manuals_code_runs_and_prints_what_it_says(page, capsys):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_performance_page_shows_the_committed_results():
+    page = (ROOT / "docs/performance.md").read_text()
+    rows = results.read(ROOT / re.search(r"benchmarks\.report (\S+)", page)[1])
+    for suite in ("operators", "formulas", "programs"):
+        assert results.table(rows, suite) in page
