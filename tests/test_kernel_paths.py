@@ -10,15 +10,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._formula import evaluate
-
-DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
-CONNECTIVES = [
-    ff.and_prod,
-    ff.or_prob_sum,
-    ff.implies_reichenbach,
-    ff.implies_goguen,
-    ff.equiv_prod,
-]
+from tests.operator_oracle import CONNECTIVES, DTYPES
 
 
 def whole(*shape):

@@ -211,3 +211,15 @@ def test_other_eps(backend):
         check_mean(backend, op, x, eps=0.125)
     for op in CONNECTIVES:
         check_connective(backend, op, x, y, eps=0.125)
+
+
+def test_a_repeated_call_still_sees_modes_and_strides(backend):
+    x = backend.tensor(torch.rand(6, 6) + 0.5, torch.bfloat16)
+    for _ in range(2):
+        by_row = ff.pmean(x, 2, 1)
+    torch.testing.assert_close(ff.pmean(x.T, 2, 0), by_row)
+    torch.testing.assert_close(ff.pmean(x.T, 2, 1), ff.pmean(x, 2, 0))
+    with torch.autocast(backend.device.type):
+        assert ff.pmean(x, 2, 1).dtype == torch.float32
+    with torch.autograd.set_detect_anomaly(True), pytest.raises(ValueError, match=r"\[0, 1\]"):
+        ff.pmean(x, 2, 1)

@@ -27,7 +27,7 @@ class _Rates(NamedTuple):
     multiply_add: float  # in a float64 matrix product
 
 
-_CPU = _Rates(1.5e-10, 1.5e-9, 1.9e-10)  # measured on two AVX2 cores
+_CPU = _Rates(1.5e-10, 1.5e-9, 1.9e-10)  # fitted to two AVX2 cores
 _GPU = _Rates(2e-12, 2e-11, 2e-12)  # not measured: the CPU's, scaled by typical throughput
 _TORCH_STEP = 3e-5
 _STREAMING_CALL = 1e-4

@@ -2,6 +2,8 @@
 
 That covers the product logic exactly, the shift included, because hi(u) = 1 - lo(1 - u). Each
 node has its own eps, and 0 means `stable=False`.
+
+A pickled formula names these classes and their slots, so a change to either needs a migration.
 """
 
 from typing import Any, NamedTuple
