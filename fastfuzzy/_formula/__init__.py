@@ -1,1 +1,1 @@
-"""Whole formulas: api, batching -> evaluate -> planner -> (streaming, contraction, unfused) -> tree."""
+"""Whole formulas: api -> evaluate -> planner -> (streaming, contraction, unfused) -> tree."""
