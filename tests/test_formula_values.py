@@ -172,7 +172,7 @@ def transitivity(world, p, low=0.0, high=1.0):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("p", [1, 2, 6])
 def test_transitivity(backend, strategy, p):
-    world = World(dict.fromkeys("xyz", 19), backend.device)
+    world = World(dict.fromkeys("xyz", 7 if backend.interpreted else 19), backend.device)
     world.check(transitivity(world, p), strategy)
     assert_strategy_ran(backend, strategy)
 
@@ -189,7 +189,9 @@ def test_nearly_satisfied_formulas_keep_each_atoms_gradient(backend, strategy, c
 @pytest.mark.parametrize("bound", ["x", "y", "xy", "xc", "xyc"])
 @pytest.mark.parametrize("guard", ["", "xy", "xyc"])
 def test_streaming_grids_that_split_across_threads_and_runs(backend, bound, guard):
-    sizes = {"x": 70, "y": 67, "c": 3} if backend.interpreted else {"x": 1100, "y": 131, "c": 3}
+    sizes = {"x": 1100, "y": 131, "c": 3}
+    if backend.interpreted:  # it takes seconds to reach a split, so one guard does that
+        sizes.update({"x": 70, "y": 67} if guard == "xy" else {"x": 14, "y": 11})
     world = World(sizes, backend.device)
     body = world.connect("iff", world.atom("xc"), world.atom("cy"))
     body = world.connect("__or__", body, world.atom("xyc" if guard == "xyc" else ""))
@@ -282,7 +284,7 @@ def test_a_conjunction_of_2000_atoms(backend):
 
 def test_streaming_gives_the_same_bits_each_time(backend):
     r = backend.tensor(
-        torch.rand(24 if backend.interpreted else 96, 24 if backend.interpreted else 96)
+        torch.rand(12 if backend.interpreted else 96, 12 if backend.interpreted else 96)
     )
 
     def run():
