@@ -75,8 +75,7 @@ def _run(stage: Stage, inner: dict[Node, Tensor], dtype: torch.dtype) -> Tensor:
 
     arithmetic = arithmetic_dtype(dtype)
     if plan is None:
-        values = unfused.by_reference(problem, guard, atoms_as(arithmetic))
-        return reduction.by_reference(values.expand(problem.shape), guard)
+        return unfused.by_reference(problem, reduction, guard, *atoms_as(arithmetic))
     if plan.schedule is not None:
         return reduction.shaped(
             contraction.run(plan.schedule, problem, guard, atoms_as(torch.float64))

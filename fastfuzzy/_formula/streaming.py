@@ -81,11 +81,7 @@ class FusedQuantifier(torch.autograd.Function):
         kernels, problem, reduction = ctx.call
         wanted = ctx.needs_input_grad[2:]
         if not kernel_can_differentiate(gradient):
-
-            def on_the_grid(*atoms: Tensor) -> Tensor:
-                values = unfused.by_reference(problem, guard, atoms)
-                return reduction.by_reference(values.expand(problem.shape), guard)
-
+            on_the_grid = functools.partial(unfused.by_reference, problem, reduction, guard)
             return None, None, *gradients_by_reference(on_the_grid, atoms, wanted, gradient)
 
         order, (mask, *inputs), layouts = _laid_out(problem.shape, (guard, *atoms))
@@ -106,7 +102,7 @@ def by_blocks(problem: Problem, guard: Tensor | None, atoms: Sequence[Tensor]) -
     block = max(2**12, _BLOCK_VALUES // len(problem.body.nodes))
 
     def of_block(shape: Shape, guard: Tensor | None, *atoms: Tensor) -> tuple[Tensor, ...]:
-        values = unfused.by_reference(problem, guard, atoms).expand(shape)
+        values = unfused.body_by_reference(problem, guard, atoms).expand(shape)
         return tuple(reference.moments(values, guard, problem.dims, problem.mean))
 
     def moments(shape: Shape, tensors: Sequence[Any]) -> reference.Moments:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fastfuzzy import _dispatch
+from fastfuzzy._autograd import Reduction
 from fastfuzzy._backends import reference
 from fastfuzzy._backends.interface import Connective, Kind
 from fastfuzzy._backends.program import Body, Gate, Program
@@ -42,7 +43,15 @@ def literals_by_reference(
     return [values[program.step_of[literal]] for literal in literals]
 
 
-def by_reference(problem: Problem, guard: Tensor | None, atoms: Sequence[Tensor]) -> Tensor:
+def by_reference(
+    problem: Problem, reduction: Reduction, guard: Tensor | None, *atoms: Tensor
+) -> Tensor:
+    """The quantifier's result."""
+    values = body_by_reference(problem, guard, atoms)
+    return reduction.by_reference(values.expand(problem.shape), guard)
+
+
+def body_by_reference(problem: Problem, guard: Tensor | None, atoms: Sequence[Tensor]) -> Tensor:
     body = problem.body
     return literals_by_reference(body, shielded(problem, guard, atoms), [body.root])[0]
 
