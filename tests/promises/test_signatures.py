@@ -1,0 +1,70 @@
+"""Every released name can still be called as it was. signatures.json only ever grows."""
+
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+
+import fastfuzzy as ff
+
+RELEASED = json.loads(Path(__file__).with_name("signatures.json").read_text())
+SPECIAL_METHODS = ("__init__", "__call__", "__and__", "__or__", "__invert__")
+
+
+def parameters(function):
+    """As in a def statement, with a * before each one that must be passed by name."""
+    found = []
+    for parameter in inspect.signature(function).parameters.values():
+        text = str(parameter.replace(annotation=parameter.empty))
+        found.append(f"* {text}" if parameter.kind is parameter.KEYWORD_ONLY else text)
+    return found
+
+
+def public_names():
+    """The parameters of each callable, and None for anything else."""
+    found = {}
+    for prefix, module in (
+        ("", ff),
+        ("fuzzy_ops.", ff.fuzzy_ops),
+        ("distributed.", ff.distributed),
+    ):
+        for name in module.__all__:
+            member = getattr(module, name)
+            found[prefix + name] = parameters(member) if inspect.isfunction(member) else None
+            # The bases are LTNtorch's own where it is installed.
+            if inspect.isclass(member) and not name.endswith(("Operator", "LTNObject")):
+                found.update(public_members(prefix + name, member))
+    return found
+
+
+def public_members(owner, cls):
+    for name, member in inspect.getmembers(cls):
+        is_function = inspect.isfunction(member)
+        if not name.startswith("_") or (name in SPECIAL_METHODS and is_function):
+            yield f"{owner}.{name}", parameters(member) if is_function else None
+
+
+CURRENT = public_names()
+del CURRENT["Formula.__init__"]  # `atom`, `forall` and `exists` make formulas
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_released_calls_still_bind(name):
+    released, current = RELEASED[name], CURRENT[name]
+    if released is None:
+        assert current is None
+        return
+    assert current[: len(released)] == released
+    assert all("=" in added for added in current[len(released) :])
+
+
+def test_every_public_name_is_recorded():
+    assert CURRENT == RELEASED
+
+
+def test_fields_of_a_diagnosis():
+    report = ff.diagnose(ff.pmean, [0.2, 0.4])
+    flags = {"vanishing", "single_passing", "exploding"}
+    figures = {"no_gradient_share", "effective_individuals", "largest_gradient"}
+    assert {*flags, *figures, "advice"} <= set(vars(report))

@@ -1,0 +1,54 @@
+"""Pickles that an earlier release wrote still open, and give what they gave then."""
+
+import json
+import pickle
+
+import pytest
+import torch
+
+import fastfuzzy as ff
+from tests.promises.write_format_1 import FOLDER, result_of
+
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+
+
+def stored(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+def assert_same(found, expected, within=1e-6):
+    expected = torch.tensor(expected, dtype=torch.float64)
+    torch.testing.assert_close(found.detach().double(), expected, atol=within, rtol=0)
+
+
+@pytest.mark.parametrize("name", EXPECTED["operators"])
+def test_operator(name):
+    operator = stored("operators")[name]
+    text, values = EXPECTED["operators"][name]
+    assert repr(operator) == text
+    assert_same(result_of(operator), values)
+
+
+@pytest.mark.parametrize("stored_again", [False, True])
+@pytest.mark.parametrize("name", EXPECTED["formulas"])
+def test_formula(name, stored_again):
+    formula = stored("formulas")[name]
+    if stored_again:
+        formula = pickle.loads(pickle.dumps(formula))
+    variables, dtype, values = EXPECTED["formulas"][name]
+    assert (list(formula.variables), str(formula.value.dtype)) == (variables, dtype)
+    assert_same(formula.value, values)
+    assert formula.value.requires_grad == (
+        name in ("transitivity", "nested and guarded", "open", "diagonal", "learnt p")
+    )
+
+
+def test_a_stored_formula_joins_new_ones():
+    formula = stored("formulas")["negation"]
+    joined = ff.exists("x", formula & ff.atom(torch.full((4,), 0.5), "x"))
+    torch.testing.assert_close(joined.value, ff.pmean(ff.and_prod(formula.value, 0.5)))
+
+
+def test_a_formula_that_was_stored_after_its_tensor_changed_still_says_so():
+    with pytest.raises(RuntimeError, match="changed in place"):
+        _ = stored("changed").value
