@@ -87,7 +87,7 @@ def plan(rehearse: bool, options: list[str], results: Path) -> list[Part]:
         sanitizer = find_tool("compute-sanitizer")
         prefix = [str(sanitizer), "--tool", tool, "--error-exitcode", "1", *filters]
         prefix += ["--target-processes", "application-only", "--report-api-errors", "no"]
-        command = [*PYTEST, f"--backends={names}", "tests/test_kernel_paths.py", "-k"]
+        command = [*PYTEST, f"--backends={names}", "tests/backends/test_kernel_paths.py", "-k"]
         command.append("layouts and float32 and (split or misaligned or short)")
         if rehearse:
             return Part(f"{tool}'s tests, unchecked", seconds, command, no_pytest)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastfuzzy import fuzzy_ops as ops
-from tests.operator_oracle import assert_gradient, assert_value, random_mask, uniform, wide
+from tests.support.oracle import assert_gradient, assert_value, random_mask, uniform, wide
 
 ltn = pytest.importorskip("ltn")
 theirs = ltn.fuzzy_ops

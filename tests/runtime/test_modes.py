@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastfuzzy as ff
 from fastfuzzy import fuzzy_ops as ops
-from tests.operator_oracle import (
+from tests.support.oracle import (
     assert_gradient,
     assert_value,
     exact_connective,

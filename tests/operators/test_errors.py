@@ -9,7 +9,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy import fuzzy_ops as ops
-from tests.operator_oracle import CONNECTIVES, MEANS, label
+from tests.support.oracle import CONNECTIVES, MEANS, label
 
 X = torch.full((2, 3), 0.5)
 MASK = X > 0

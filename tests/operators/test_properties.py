@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.operator_oracle import CONNECTIVES, DTYPES, MEANS, check_connective, check_mean
+from tests.support.oracle import CONNECTIVES, DTYPES, MEANS, check_connective, check_mean
 
 hypothesis = pytest.importorskip("hypothesis")
 st = pytest.importorskip("hypothesis.strategies")

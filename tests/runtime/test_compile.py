@@ -8,8 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import fastfuzzy as ff
 from fastfuzzy import fuzzy_ops as ops
-from tests.operator_oracle import CONNECTIVES, assert_gradient, assert_value
 from tests.support.backends import Backend
+from tests.support.oracle import CONNECTIVES, assert_gradient, assert_value
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Compiled code always traces the reference, so one run serves for every back end.

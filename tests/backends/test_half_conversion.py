@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.operator_oracle import label
 from tests.support.backends import running_on
+from tests.support.oracle import label
 
 pytestmark = [
     pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=label),

@@ -9,7 +9,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy import fuzzy_ops as ops
-from tests.operator_oracle import assert_gradient, assert_value, random_mask, uniform, wide
+from tests.support.oracle import assert_gradient, assert_value, random_mask, uniform, wide
 
 PLAIN = [
     (ops.AndMin(), [0.25, 0.25, 0.5]),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.operator_oracle import (
+from tests.support.oracle import (
     CONNECTIVES,
     DTYPES,
     MEANS,

@@ -3,7 +3,7 @@
 import pytest
 
 from fastfuzzy import fuzzy_ops as ops
-from tests.operator_oracle import assert_digits, assert_value
+from tests.support.oracle import assert_digits, assert_value
 
 S = [1, 1, 1, 0.5, 0.3, 0.2, 0.2, 0.1]
 

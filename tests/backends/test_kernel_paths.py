@@ -10,7 +10,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._formula import evaluate
-from tests.operator_oracle import CONNECTIVES, DTYPES
+from tests.support.oracle import CONNECTIVES, DTYPES
 
 
 def whole(*shape):

@@ -22,7 +22,7 @@ def test_ranks(count, tmp_path, subtests):
     processes = [
         subprocess.Popen(
             [sys.executable, "-m", ranks.__name__, str(rank), str(count), str(tmp_path)],
-            cwd=Path(__file__).parents[1],
+            cwd=Path(__file__).parents[2],
             env={**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1"},
         )
         for rank in range(count)

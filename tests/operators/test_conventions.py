@@ -7,7 +7,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy import fuzzy_ops as ops
-from tests.operator_oracle import (
+from tests.support.oracle import (
     CONNECTIVES,
     DTYPES,
     MEANS,

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import fastfuzzy as ff
-from tests.operator_oracle import CONNECTIVES, MEANS, label, uniform
+from tests.support.oracle import CONNECTIVES, MEANS, label, uniform
 
 
 def interior(backend, *shape):

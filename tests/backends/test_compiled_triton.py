@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("compiled_triton")]
 def report():
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.support.triton_ahead_of_time"]
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     return json.loads(subprocess.check_output(command, env=environment, cwd=root))
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.operator_oracle import assert_gradient, assert_value, random_mask, uniform
 from tests.support.backends import running_on
+from tests.support.oracle import assert_gradient, assert_value, random_mask, uniform
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 

@@ -5,7 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fastfuzzy as ff
-from tests.operator_oracle import label, random_like, random_mask, uniform
+from tests.support.oracle import label, random_like, random_mask, uniform
 
 # Saved state and partial sums are a few values a row.
 SLACK = 0.25

@@ -12,9 +12,9 @@ import pytest
 
 import fastfuzzy as ff
 from benchmarks import results
-from tests.test_distributed import LOOPBACK
+from tests.tools.test_distributed import LOOPBACK
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

@@ -19,8 +19,8 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs GCC"),
 ]
 
-ROOT = Path(__file__).parents[1]
-PATHS = "tests/test_kernel_paths.py"
+ROOT = Path(__file__).parents[2]
+PATHS = "tests/backends/test_kernel_paths.py"
 SHIM = "tests/support/cuda_shim"
 MEMORY = "address,undefined"
 # pybind11 is slow to instrument, so only one of the builds checks the shared binding code.

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 gpu_check = SimpleNamespace(
-    **runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/gpu_check.py"))
+    **runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gpu_check.py"))
 )
 
 

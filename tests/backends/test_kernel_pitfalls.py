@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.operator_oracle import (
+from tests.support.oracle import (
     CONNECTIVES,
     MEANS,
     assert_digits,
