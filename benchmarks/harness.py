@@ -16,7 +16,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._backends import selection
-from fastfuzzy._ltntorch import find_ltn
+from fastfuzzy._ltn.finder import find_ltn
 
 Step = Callable[[], object]
 OURS, LTNTORCH, COMPILED, FLOOR, COPY = "fastfuzzy", "LTNtorch", "torch.compile", "floor", "copy"
@@ -36,7 +36,7 @@ def backend_of(contender: str, device: torch.device) -> contextlib.AbstractConte
     if contender not in GPU_BACKENDS:
         return contextlib.nullcontext()
     name = contender.split()[1]
-    if isinstance(reason := selection.load(name, device), str):
+    if reason := selection.load(name, device).problem:
         pytest.skip(reason)
     return ff.use_backend(name)
 

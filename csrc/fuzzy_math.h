@@ -39,6 +39,7 @@ template <class V>
 struct Elementary {
   static FF_INLINE V abs(V x) { return std::fabs(x); }
   static FF_INLINE V sqrt(V x) { return std::sqrt(x); }
+  static FF_INLINE V multiply_add(V a, V b, V c) { return a * b + c; }
   static FF_INLINE V pow(V base, V exponent) {
 #ifdef __CUDA_ARCH__
     return std::exp2(exponent * std::log2(base));
@@ -62,6 +63,13 @@ struct Shift {
   T eps, slope;
 
   explicit Shift(double epsilon) : eps(T(epsilon)), slope(T(1 - epsilon)) {}
+
+  // Its lo is this one's, times a factor.
+  Shift times(double factor) const {
+    Shift scaled = *this;
+    scaled.eps *= T(factor), scaled.slope *= T(factor);
+    return scaled;
+  }
 
   template <class V>
   FF_INLINE V lo(V u) const {
@@ -98,8 +106,10 @@ struct And {
 struct Or {
   template <class T, class V>
   static FF_INLINE V value(Shift<T> shift, V u, V v) {
+    // Written out, or the compiler would fuse another product in each loop, and backward could
+    // find a term that is larger than forward's maximum.
     const V a = shift.hi(u);
-    return a + (T(1) - a) * shift.hi(v);
+    return Elementary<V>::multiply_add(T(1) - a, shift.hi(v), a);
   }
   template <class T, class V>
   static FF_INLINE Partials<V> partials(Shift<T> shift, V u, V v) {
@@ -183,10 +193,20 @@ struct Scale {
   FF_INLINE V quick(V t) const { return t * boost * inverse; }
 };
 
+// The same for an m that serves one term only, and so does not repay its inverse.
+template <class T, class V>
+struct Divisor {
+  V divisor;
+
+  static FF_INLINE Divisor of(V m) { return {m == T(0) ? splat<V>(T(1)) : m}; }
+  FF_INLINE V exact(V t) const { return t / divisor; }
+  FF_INLINE V quick(V t) const { return t / divisor; }
+};
+
 template <int kExponent>
 struct FixedPower {
-  template <class T, class V>
-  FF_INLINE V operator()(V t, const Scale<T, V>& scale) const {
+  template <template <class, class> class Scaling, class T, class V>
+  FF_INLINE V operator()(V t, const Scaling<T, V>& scale) const {
     if constexpr (kExponent == 0) {
       return splat<V>(T(1));
     } else if constexpr (kExponent == 1) {
@@ -201,8 +221,8 @@ struct FixedPower {
 struct WholePower {
   int exponent;
 
-  template <class T, class V>
-  FF_INLINE V operator()(V t, const Scale<T, V>& scale) const {
+  template <template <class, class> class Scaling, class T, class V>
+  FF_INLINE V operator()(V t, const Scaling<T, V>& scale) const {
     V square = scale.exact(t);
     V product = exponent & 1 ? square : splat<V>(T(1));
     for (int rest = exponent >> 1; rest; rest >>= 1) {
@@ -217,8 +237,8 @@ template <class T, bool kSteep>
 struct RealPower {
   T exponent;
 
-  template <class V>
-  FF_INLINE V operator()(V t, const Scale<T, V>& scale) const {
+  template <class V, class Scaling>
+  FF_INLINE V operator()(V t, const Scaling& scale) const {
     if constexpr (kSteep) {
       return Elementary<V>::pow(scale.exact(t), exponent);
     } else {
@@ -234,8 +254,8 @@ struct Exponent {
 
   // Past 1e30 every ratio under 1 has vanished, and float32 is about to overflow.
   explicit Exponent(double exponent)
-      : value(T(std::fmin(exponent, 1e30))),
-        whole(exponent == std::floor(exponent) && exponent < 0x1p31 ? int(exponent) : -1) {}
+      : value(T(exponent < 1e30 ? exponent : 1e30)),
+        whole(exponent >= 0 && exponent < 0x1p31 && exponent == int(exponent) ? int(exponent) : -1) {}
 };
 
 // Calls `body` with the cheapest functor that computes (t / m)^exponent.
@@ -263,17 +283,39 @@ struct Moments {
   Index n;
 };
 
+// The p-th root of a row's mean power.
+template <class T>
+struct Root {
+  int whole_p;
+  T inverse_p;
+
+  explicit Root(double p) : whole_p(Exponent<T>(p).whole), inverse_p(T(1 / Exponent<double>(p).value)) {}
+
+  template <class V>
+  FF_INLINE V operator()(V mean) const {
+    if (whole_p == 1) return mean;
+    return whole_p == 2 ? Elementary<V>::sqrt(mean) : Elementary<V>::pow(mean, inverse_p);
+  }
+
+  // dR/dt = weight * (t / m)^(p - 1)
+  template <class V>
+  FF_INLINE V weight(V s, V n) const {
+    return whole_p == 1 ? T(1) / n : (*this)(s / n) / s;
+  }
+};
+
 template <class T>
 struct PowerMean {
   Shift<T> shift;
   Exponent<T> p, p_less_one;
-  T inverse_p, input_sign, input_base, output_sign, output_base, empty;
+  Root<T> root;
+  T input_sign, input_base, output_sign, output_base, empty;
 
   explicit PowerMean(const PMean& spec)
       : shift(spec.eps),
         p(spec.p),
         p_less_one(spec.p - 1),
-        inverse_p(T(1 / std::fmin(spec.p, 1e30))),
+        root(spec.p),
         input_sign(spec.flip_input ? -1 : 1),
         input_base(spec.flip_input),
         output_sign(spec.flip_output ? -1 : 1),
@@ -305,12 +347,6 @@ struct PowerMean {
   }
 
   template <class V>
-  FF_INLINE V root(V mean) const {
-    if (p.whole == 1) return mean;
-    return p.whole == 2 ? Elementary<V>::sqrt(mean) : Elementary<V>::pow(mean, inverse_p);
-  }
-
-  template <class V>
   FF_INLINE V result(V m, V s, V n) const {
     return n == T(0) ? splat<V>(empty) : output_sign * (m * root(s / n)) + output_base;
   }
@@ -318,8 +354,7 @@ struct PowerMean {
   // d result / d u = weight * (t / m)^(p - 1)
   template <class V>
   FF_INLINE V weight(V s, V n) const {
-    const T gain = output_sign * input_sign * shift.slope;
-    return p.whole == 1 ? gain / n : gain * root(s / n) / s;
+    return output_sign * input_sign * shift.slope * root.weight(s, n);
   }
 };
 

@@ -1,4 +1,4 @@
-// What Python hands to a kernel. fastfuzzy/_backends/interface.py describes the same contract.
+// What Python hands to a kernel. fastfuzzy/_backends/grid.py has the same Grid.
 #pragma once
 
 #include <cstdint>
@@ -51,9 +51,9 @@ struct PMean {
   double empty;      // the result of a row with no elements
 };
 
-// The state holds three planes of one value a row: m, s and n. In backward, kResult is the
-// incoming gradient, and one gradient operand for each input follows the inputs.
+// The state holds three planes of one value a row: m, s and n.
 enum PMeanOperand { kMask, kState, kResult, kInput };
+enum PMeanBackwardOperand { kResultGradient = kResult, kInputGradient = kInput + 1 };
 
 enum class ConnectiveKind { kAnd, kOr, kReichenbach, kGoguen, kEquiv };
 
@@ -62,7 +62,6 @@ struct Connective {
   double eps;
 };
 
-// In backward, kOut is the incoming gradient.
-enum ConnectiveOperand { kLeft, kRight, kOut, kLeftGradient, kRightGradient };
+enum ConnectiveOperand { kLeft, kRight, kOut, kIncoming = kOut, kLeftGradient, kRightGradient };
 
 }  // namespace fastfuzzy

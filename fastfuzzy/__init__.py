@@ -15,9 +15,11 @@ from fastfuzzy._functional import (
     pmean_error,
 )
 from fastfuzzy._ltn.patch import patch_ltn, unpatch_ltn
+from fastfuzzy._version import __version__
 
 __all__ = [
     "Formula",
+    "__version__",
     "and_prod",
     "atom",
     "backend_for",

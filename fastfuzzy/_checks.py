@@ -1,14 +1,18 @@
 """Turns what users pass into what the back ends expect, or into an error that names the cause."""
 
+import math
 import numbers
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastfuzzy import _modes
+from fastfuzzy._backends import selection
+from fastfuzzy._ir.program import widest_dtype
+from fastfuzzy._runtime import modes, torch_internals
 
 Dim = int | Sequence[int] | None
 # The built-in types come first, because the abstract one is slow to test.
@@ -58,41 +62,54 @@ def _operand(value: Any, name: str, other: Any) -> Tensor:
     return tensor if tensor is value or partner is None else tensor.to(partner.dtype)
 
 
-def broadcast_shape(x: Tensor, y: Tensor) -> tuple[int, ...]:
-    if x.shape == y.shape:
-        return x.shape
-    rank = max(x.dim(), y.dim())
-    shape = []
-    for dim in range(-rank, 0):
-        a = x.shape[dim] if -dim <= x.dim() else 1
-        b = y.shape[dim] if -dim <= y.dim() else 1
-        if a != b and a != 1 and b != 1:
-            raise RuntimeError(f"shapes {tuple(x.shape)} and {tuple(y.shape)} do not broadcast")
-        shape.append(b if a == 1 else a)
-    return tuple(shape)
+def shift(stable: bool, eps: Any) -> Any:
+    """The epsilon that the kernels apply: 0 switches the shift off.
 
-
-def shift(stable: bool, eps: Any) -> float:
-    """The epsilon that the kernels apply: 0 switches the shift off."""
+    One that changes under a compiler becomes a tensor, which only the reference can take.
+    """
     if not isinstance(eps, _NUMBERS):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     if not 0 <= eps < 1:
         raise ValueError(f"eps must lie in [0, 1), but it is {eps}")
-    return float(eps) if stable else 0.0
+    if not stable:
+        return 0.0
+    return _as_graph_input(eps) if _is_symbolic(eps) else float(eps)
 
 
-def exponent(p: Any) -> float | Tensor:
-    if isinstance(p, Tensor):
-        if p.numel() != 1 or p.is_complex():
-            raise ValueError(f"p must be one real number, not {p.dtype} of shape {tuple(p.shape)}")
-        if _modes.can_inspect(p) and abs(value := exponent(p.item())) == float("inf"):
-            return value
-        return p.reshape(())
+def exponent(p: Any) -> float:
     if not isinstance(p, _NUMBERS) or isinstance(p, bool):
         raise TypeError(f"p must be a number or a tensor, not {type(p).__name__}")
     if not (p > 0 or p < 0):
         raise ValueError(f"p must be a number other than 0, but it is {p}")
     return float(p)
+
+
+def exponent_for(p: Any, device: torch.device) -> float | Tensor:
+    """p for a call on a device: a number wherever one will do, or else a scalar tensor.
+
+    The tensor is a copy, since a schedule or an optimiser may move p before it is used.
+    """
+    if not isinstance(p, Tensor):
+        number = exponent(p)
+        changes = _is_symbolic(number) and abs(number) <= sys.float_info.max
+        return _as_graph_input(number) if changes else number
+    if p.numel() != 1 or p.is_complex():
+        raise ValueError(f"p must be one real number, not {p.dtype} of shape {tuple(p.shape)}")
+    if modes.is_eager() and modes.holds_values(p) and (p.is_cpu or torch.is_anomaly_enabled()):
+        number = exponent(p.item())
+        if math.isinf(number) or not p.requires_grad:
+            return number
+    home = p.device if p.is_cpu and device.type in ("cpu", "cuda") else device
+    return p.reshape(()).to(home, widest_dtype(home), copy=True)
+
+
+def _is_symbolic(number: float) -> bool:
+    return torch.compiler.is_compiling() and not torch_internals.is_static(number)
+
+
+def _as_graph_input(number: float) -> Tensor:
+    """As a number it would be a constant of the graph, and each new value would compile again."""
+    return torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
 def reduced_dims(dim: Dim, rank: int) -> tuple[int, ...]:
@@ -119,10 +136,8 @@ def bool_mask(mask: Any) -> None:
         raise ValueError(f"mask must be a dense bool tensor, not {found}")
 
 
-def aligned_mask(mask: Any, x: Tensor) -> Tensor | None:
+def aligned_mask(mask: Any, x: Tensor) -> Tensor:
     """The mask with x's rank, still unexpanded."""
-    if mask is None:
-        return None
     bool_mask(mask)
     if mask.device != x.device:
         raise ValueError(f"mask is on {mask.device} but the truth values are on {x.device}")
@@ -137,16 +152,22 @@ def aligned_mask(mask: Any, x: Tensor) -> Tensor | None:
     return mask[(None,) * missing]
 
 
-def in_unit_range(values: Tensor, name: str) -> bool:
-    """Raises unless the values lie in [0, 1]. Returns False where they cannot be read."""
-    if not _modes.can_inspect(values):
-        return False
-    if values.numel():
+def in_unit_range(values: Tensor, name: str) -> None:
+    """Raises unless the values lie in [0, 1], or cannot be read."""
+    if modes.is_eager():
+        in_unit_range_now(values, name)
+
+
+def in_unit_range_now(values: Tensor, name: str) -> None:
+    """For a caller that knows that it runs eagerly."""
+    is_readable = values.is_cpu and torch_internals.is_plain(values) and values.is_contiguous()
+    if is_readable and values.dtype in _FLOATS and selection.natively_in_unit_range(values):
+        return
+    if modes.holds_values(values) and values.numel():
         low, high = map(float, torch.aminmax(values.detach()))
         if not (low >= 0 and high <= 1):
             found = f"they run from {low:.9g} to {high:.9g}" if low == low else "there is a NaN"
             raise ValueError(f"{name} must lie in [0, 1], but {found}")
-    return True
 
 
 def range_if_debugging(values: Tensor, mask: Tensor | None = None) -> None:

@@ -4,13 +4,47 @@ With `stable=True`, lo(u) = (1 - eps) u + eps moves a truth value off 0 and hi(u
 moves it off 1, which keeps gradients finite and alive. With `stable=False` both are the identity.
 """
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from fastfuzzy import _checks, _dispatch
-from fastfuzzy._backends.interface import Connective, Kind
+from fastfuzzy import _checks
+from fastfuzzy._backends import reference, selection
 from fastfuzzy._checks import Dim
+from fastfuzzy._ir.program import MAX_AXES, Program
+from fastfuzzy._logic import aggregators, connectives
+from fastfuzzy._runtime import modes, routing, torch_internals
 
 Truth = Tensor | float
+
+_aggregator_program = modes.remembered(aggregators.aggregator_program)
+_connective_program = modes.remembered(connectives.connective_program)
+
+
+def checked_aggregation(
+    universal: bool, x: Any, p: Any, dim: Dim, keepdim: bool, mask: Any, eps: float
+) -> tuple[Program, tuple[Tensor, ...], float | Tensor]:
+    """A p-mean's program, its inputs and its p."""
+    x = _checks.truth_tensor(x, "x")
+    rank, dtype, device = x.dim(), x.dtype, x.device
+    tensors = (x,) if mask is None else (x, _checks.aligned_mask(mask, x))
+    p = _checks.exponent_for(p, device)
+    _checks.range_if_debugging(*tensors)
+    kind, dims = aggregators.reducer_for(p), _checks.reduced_dims(dim, rank)
+    result_dtype, masked = modes.aggregate_dtype(dtype, device), mask is not None
+    program = _aggregator_program(
+        kind, universal, eps, rank, dims, bool(keepdim), masked, dtype, result_dtype, device
+    )
+    return program, tensors, p
+
+
+def _aggregate(
+    universal: bool, x: Any, p: Any, dim: Dim, keepdim: bool, mask: Any, stable: bool, eps: Any
+) -> Tensor:
+    shift = _checks.shift(stable, eps)
+    run = reference.run if isinstance(shift, Tensor) else routing.apply
+    return run(*checked_aggregation(universal, x, p, dim, keepdim, mask, shift))[0]
 
 
 def pmean(
@@ -27,7 +61,7 @@ def pmean(
 
     Only places where the bool `mask` is True count; it may broadcast. A row with none gives NaN.
     """
-    return _dispatch.public_pmean(False, x, p, dim, keepdim, mask, stable, eps)
+    return _aggregate(False, x, p, dim, keepdim, mask, stable, eps)
 
 
 def pmean_error(
@@ -41,39 +75,49 @@ def pmean_error(
     eps: float = 1e-4,
 ) -> Tensor:
     """The smooth minimum for "for all": 1 - mean((1 - hi(x))^p)^(1/p). Arguments as in `pmean`."""
-    return _dispatch.public_pmean(True, x, p, dim, keepdim, mask, stable, eps)
+    return _aggregate(True, x, p, dim, keepdim, mask, stable, eps)
 
 
-def _connective(kind: Kind, x: Truth, y: Truth, stable: bool, eps: float) -> Tensor:
+def _connective(kind: str, x: Truth, y: Truth, stable: bool, eps: float) -> Tensor:
     left, right = _checks.checked_operands(x, y)
-    return _dispatch.connective(left, right, Connective(kind, _checks.shift(stable, eps)))
+    program = _connective_program(kind, _checks.shift(stable, eps), left.dtype, left.dim(), right.dim())
+    return routing.apply(program, (left, right))[0]
 
 
 def and_prod(x: Truth, y: Truth, *, stable: bool = True, eps: float = 1e-4) -> Tensor:
     """The product t-norm: lo(x) lo(y)."""
-    return _connective(Kind.AND, x, y, stable, eps)
+    return _connective(connectives.AND, x, y, stable, eps)
 
 
 def or_prob_sum(x: Truth, y: Truth, *, stable: bool = True, eps: float = 1e-4) -> Tensor:
     """The product t-conorm: hi(x) + hi(y) - hi(x) hi(y)."""
-    return _connective(Kind.OR, x, y, stable, eps)
+    return _connective(connectives.OR, x, y, stable, eps)
 
 
 def implies_reichenbach(x: Truth, y: Truth, *, stable: bool = True, eps: float = 1e-4) -> Tensor:
     """The Reichenbach implication: 1 - lo(x) + lo(x) hi(y)."""
-    return _connective(Kind.REICHENBACH, x, y, stable, eps)
+    return _connective(connectives.REICHENBACH, x, y, stable, eps)
 
 
 def implies_goguen(x: Truth, y: Truth, *, stable: bool = True, eps: float = 1e-4) -> Tensor:
     """The Goguen implication: 1 where lo(x) <= y, and y / lo(x) elsewhere."""
-    return _connective(Kind.GOGUEN, x, y, stable, eps)
+    return _connective(connectives.GOGUEN, x, y, stable, eps)
 
 
 def equiv_prod(x: Truth, y: Truth, *, stable: bool = True, eps: float = 1e-4) -> Tensor:
     """The product t-norm of the Reichenbach implications in both directions."""
-    return _connective(Kind.EQUIV, x, y, stable, eps)
+    return _connective(connectives.EQUIV, x, y, stable, eps)
 
 
 def backend_for(x: Tensor) -> str:
     """The name of the back end that would serve this tensor here and now."""
-    return _dispatch.choose(_checks.truth_tensor(x, "x"))[0]
+    x = _checks.truth_tensor(x, "x")
+    if not (modes.suits_the_operator([x]) or modes.suits_torch_func([x])):
+        return "reference"
+    name = _backend_name(selection.in_use(), x.device)
+    return name if x.numel() and x.dim() <= MAX_AXES else "reference"
+
+
+@torch_internals.constant_when_compiled
+def _backend_name(in_use: str, device: torch.device) -> str:
+    return selection.resolve(in_use or selection.requested(), device).name

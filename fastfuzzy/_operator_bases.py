@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fastfuzzy._ltntorch import find_ltn
+from fastfuzzy._ltn.finder import find_ltn
 
 _ltn = find_ltn()
 

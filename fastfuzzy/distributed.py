@@ -5,16 +5,17 @@ of all ranks' losses, so DistributedDataParallel's averaging gives what one proc
 Forward and backward are both collectives: every rank must make the same calls in the same order.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastfuzzy import _autograd, _checks, _dispatch, fuzzy_ops
-from fastfuzzy._autograd import Reduction
-from fastfuzzy._backends import reference
-from fastfuzzy._backends.interface import Kernels
+from fastfuzzy import _checks, _functional, fuzzy_ops
+from fastfuzzy._backends import moments
+from fastfuzzy._ir.program import Program, Reducer, widest_dtype
+from fastfuzzy._runtime import routing
 
 __all__ = ["AggregPMean", "AggregPMeanError", "pmean", "pmean_error"]
 
@@ -31,8 +32,10 @@ def pmean(
     eps: float = 1e-4,
 ) -> Tensor:
     """`fastfuzzy.pmean` over all ranks' shards, or over `x` alone with no process group."""
-    shift = _checks.shift(stable, eps)
-    return _across_ranks(*_dispatch.checked_pmean(False, x, p, dim, keepdim, mask, shift), group)
+    if not _has_ranks():
+        return _functional.pmean(x, p, dim, keepdim, mask=mask, stable=stable, eps=eps)
+    call = _functional.checked_aggregation(False, x, p, dim, keepdim, mask, _checks.shift(stable, eps))
+    return _across_ranks(*call, group)
 
 
 def pmean_error(
@@ -47,8 +50,10 @@ def pmean_error(
     eps: float = 1e-4,
 ) -> Tensor:
     """`fastfuzzy.pmean_error` over all ranks' shards, or over `x` alone with no process group."""
-    shift = _checks.shift(stable, eps)
-    return _across_ranks(*_dispatch.checked_pmean(True, x, p, dim, keepdim, mask, shift), group)
+    if not _has_ranks():
+        return _functional.pmean_error(x, p, dim, keepdim, mask=mask, stable=stable, eps=eps)
+    call = _functional.checked_aggregation(True, x, p, dim, keepdim, mask, _checks.shift(stable, eps))
+    return _across_ranks(*call, group)
 
 
 class _ShardedPowerMean(fuzzy_ops._PowerMean):
@@ -76,45 +81,44 @@ class AggregPMeanError(_ShardedPowerMean):
         return pmean_error(*arguments, group=self.group, **options)
 
 
-def _across_ranks(x: Tensor, mask: Tensor | None, reduction: Reduction, group: Any) -> Tensor:
-    if not (dist.is_available() and dist.is_initialized()):
-        return _dispatch.pmean(x, mask, reduction)
+def _has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _across_ranks(
+    program: Program, tensors: Sequence[Tensor], p: float | Tensor, group: Any
+) -> Tensor:
     if dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the process group")
-
-    kernels = _dispatch.choose(x, mask)[1]
-    if kernels is None or not reduction.mean.suits_kernels:
-        planes = reference.moments(x, mask, reduction.dims, reduction.mean)
-    else:
-        planes = _FusedMoments.apply(x, mask, kernels, reduction)
-    state = torch.stack([plane.reshape(reduction.result_shape).double() for plane in planes])
+    own, state = routing.apply(program, tensors, p, with_state=True)
+    state, reducer = state.to(widest_dtype(state.device)), program.reducer
     # A rank whose empty shard has no history must still join the others' backward.
-    if _agree(reduction, state, group) and not state.requires_grad:
+    if _agree(reducer, p, state, group) and not state.requires_grad:
         state.requires_grad_()
     m, s, n = _gather(state, group).unbind(1)
-    total = reference.merge(reference.Moments(m.detach(), s, n.detach()), reduction.mean.p)
-    return reduction.shaped(reference.finish(total, reduction.mean))
+    p = moments.bounded(p)
+    total = moments.merge(moments.Moments(m.detach(), s, n.detach()), reducer, p, state.dtype)
+    return moments.finish(total, reducer, p).to(own.dtype)
 
 
-def _agree(reduction: Reduction, state: Tensor, group: Any) -> bool:
+def _agree(reducer: Reducer, p: float | Tensor, state: Tensor, group: Any) -> bool:
     """Whether any rank needs a gradient.
 
     Raises on every rank if their calls differ. A collective would abort the process over unequal
     shapes, and merge unequal p without a word.
     """
-    mean, shape = reduction.mean, reduction.result_shape
-    p = mean.p.item() if isinstance(mean.p, Tensor) else mean.p
+    p, shape = p.item() if isinstance(p, Tensor) else p, state.shape[1:]
     fields = {
         "p": p,
-        "eps or stable": mean.eps,
-        "the operator": mean.flip_input,
+        "eps or stable": reducer.eps,
+        "the operator": reducer.complemented,
         "the shape of the result": hash(tuple(shape)) % 2**52,
     }
     calls = _gather(state.new_tensor([*fields.values(), state.requires_grad]), group).T.tolist()
     for name, by_rank in zip(fields, calls, strict=False):
         if len(set(by_rank)) > 1:
             raise ValueError(
-                f"the ranks disagree on {name}. This one has p={p}, eps={mean.eps} and a result of "
+                f"the ranks disagree on {name}. This one has p={p}, eps={reducer.eps} and a result of "
                 f"shape {tuple(shape)}; only the reduced axes may differ in size"
             )
     return any(calls[-1])
@@ -138,40 +142,3 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _SumOverRanks.apply(gradient, ctx.group), None
-
-
-class _FusedMoments(torch.autograd.Function):
-    """`reference.moments` by the p-mean kernels, in float64."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, mask: Tensor | None, kernels: Kernels, reduction: Reduction
-    ) -> Tensor:
-        reduction = reduction._replace(mean=reduction.mean._replace(flip_output=False))
-        state, _ = _autograd.pmean_state(kernels, reduction, x, mask)
-        ctx.save_for_backward(x, mask, state[0].clone())
-        ctx.call = kernels, reduction
-        return state.double()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, mask, m = ctx.saved_tensors
-        kernels, reduction = ctx.call
-        if not _autograd.kernel_can_differentiate(gradient):
-
-            def sums(x: Tensor) -> Tensor:
-                s = reference.moments(x, mask, reduction.dims, reduction.mean).s
-                return s.reshape(m.shape).double()
-
-            return (
-                *_autograd.gradients_by_reference(sums, [x], [True], gradient[1]),
-                None,
-                None,
-                None,
-            )
-
-        # With s = n = 1 the kernel gives (t / m)^(p - 1) dt/du, and ds/du is p / m times that.
-        state = torch.stack([m, torch.ones_like(m), torch.ones_like(m)])
-        incoming = (gradient[1] * reduction.mean.p / torch.where(m == 0, 1.0, m)).to(m.dtype)
-        grad_x = _autograd.pmean_gradient(kernels, reduction, x, mask, state, incoming)
-        return grad_x, None, None, None

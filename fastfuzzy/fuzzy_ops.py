@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfuzzy import _checks, _functional, _modes
-from fastfuzzy._backends.interface import arithmetic_dtype
+from fastfuzzy import _checks, _functional
 from fastfuzzy._checks import Dim
 from fastfuzzy._functional import Truth
+from fastfuzzy._ir.program import arithmetic_dtype
 from fastfuzzy._operator_bases import (
     AggregationOperator,
     BinaryConnectiveOperator,
@@ -20,6 +20,7 @@ from fastfuzzy._operator_bases import (
     LTNObject,
     UnaryConnectiveOperator,
 )
+from fastfuzzy._runtime import modes
 
 __all__ = [
     "AggregMax",
@@ -232,13 +233,14 @@ class _PlainAggregator(_Described, AggregationOperator):
         xs = _checks.truth_tensor(xs, "xs")
         if mask is not None:
             check_mask(mask, xs)
-        _checks.range_if_debugging(xs, _checks.aligned_mask(mask, xs))
+            mask = _checks.aligned_mask(mask, xs)
+        _checks.range_if_debugging(xs, mask)
         dims = _checks.reduced_dims(dim, xs.dim())
         if xs.numel() == 0:
             result = xs.sum(dims, keepdim) + float("nan")
         else:
             result = self._reduce(xs, dims, keepdim, mask)
-        return result.to(_modes.aggregate_dtype(xs.dtype, xs.device))
+        return result.to(modes.aggregate_dtype(xs.dtype, xs.device))
 
     def _reduce(self, xs: Tensor, dims: tuple[int, ...], keepdim: bool, mask: Any) -> Tensor:
         raise NotImplementedError

@@ -1,111 +1,236 @@
-// Runs a formula's program one run at a time. Each step is a vector loop over buffers that stay in
-// the cache, so its dispatch costs little and no compiler is needed.
+// Runs a listing one run at a time. Each instruction is a vector loop over buffers that stay in the
+// cache, so its dispatch costs little and no compiler is needed.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/listing.h"
 #include "cpu/runs.h"
 
 namespace fastfuzzy::FF_TARGET {
 
-constexpr int kFormulaRun = 512;
-
-// A program whose steps share as few buffers as their lifetimes allow.
-struct Program {
-  const std::vector<Step>& steps;
-  int seed;  // the steps before this one compute the value; those after it, the gradients
-  std::vector<int> buffer_of;
-  int buffers = 0;
-
-  explicit Program(const std::vector<Step>& all) : steps(all), seed(size()), buffer_of(all.size()) {
-    std::vector<int> last_use(steps.size(), -1), spare;
-    for (int i = 0; i < size(); ++i) {
-      if (steps[i].code == Step::kSeed) seed = i;
-      for_each_source(steps[i], [&](int source) { last_use[source] = i; });
-    }
-    for (int i = 0; i < size(); ++i) {
-      // A step may overwrite its own source, since it works lane by lane.
-      for_each_source(steps[i], [&](int source) {
-        if (last_use[source] == i) spare.push_back(buffer_of[source]), last_use[source] = -1;
-      });
-      if (steps[i].code == Step::kEmit) continue;
-      if (spare.empty()) spare.push_back(buffers++);
-      buffer_of[i] = spare.back();
-      spare.pop_back();
-    }
-  }
-
-  int size() const { return static_cast<int>(steps.size()); }
-
- private:
-  template <class Visit>
-  static void for_each_source(const Step& step, Visit visit) {
-    if (step.code == Step::kLoad) return;
-    visit(step.a);
-    if (step.code != Step::kNot && step.code != Step::kSeed && step.code != Step::kEmit)
-      visit(step.b);
-  }
+// What all threads of one call share.
+struct Call {
+  const Listing& listing;
+  const Operands& operands;
+  double p;
+  Team& team;
 };
 
 template <class T>
 class Interpreter {
   using V = Vec<T>;
 
-  struct alignas(64) Register {
-    T values[kFormulaRun + 64 / sizeof(T)];
-    Register() {}
-  };
-
  public:
-  Interpreter(const Program& program, const Operands& operands)
-      : program_(program), operands_(operands), buffers_(program.buffers), runs_(program.size()) {}
+  explicit Interpreter(const Call& call)
+      : call_(call), memory_(new V[call.listing.vectors]), values_(call.listing.steps) {}
 
-  FF_NOINLINE const T* values(const Cursor& cursor) {
-    for (int i = 0; i < program_.seed; ++i) execute(i, cursor);
-    return runs_[program_.seed - 1];
+  // The run of a p-mean's argument. Whether it is still to be negated, the listing says.
+  FF_INLINE const T* reduced_values(const Cursor& cursor) {
+    execute_stale(cursor);
+    const Source source = call_.listing.reduced;
+    if (!source.uniform) return values_[source.step];
+    return counted(source, cursor.length(), nullptr, scratch());
   }
 
-  T* gradient_target(const Cursor&) { return buffer(program_.seed); }
+  // Stores the run of each output, or adds it to `totals[operand]` where that is not null.
+  FF_INLINE void emit_run(const Cursor& cursor, double* const* totals) {
+    totals_ = totals;
+    mask_ = read_mask<T>(call_.operands[kMask], cursor.span(kMask), mask_buffer_);
+    execute_stale(cursor);
+  }
 
- protected:
-  T* buffer(int step) { return buffers_[program_.buffer_of[step]].values; }
+ private:
+  static constexpr unsigned kRunsBetweenChecks = 64;
 
-  FF_FLATTEN FF_NOINLINE void execute(int number, const Cursor& cursor) {
-    const Step& step = program_.steps[number];
-    T* out = buffer(number);
-    if (step.code == Step::kLoad) {
-      const Span span = cursor.span(kInput + step.a);
-      runs_[number] = read_run(operands_[kInput + step.a], span, out);
-      prefetch_next_run<T>(operands_[kInput + step.a], span);
-      return;
+  T* scratch() { return reinterpret_cast<T*>(memory_.get()); }
+
+  FF_FLATTEN FF_NOINLINE void execute_stale(const Cursor& cursor) {
+    if (++runs_ % kRunsBetweenChecks == 0) check_for_interruption();
+    const Listing& listing = call_.listing;
+    const Instruction* end = listing.code.data() + listing.code.size();
+    const int run_length = cursor.length();
+    for (const Instruction* line = listing.first_stale(cursor.moved()); line != end; ++line) {
+      T* out = reinterpret_cast<T*>(memory_.get() + line->memory);
+      if (line->op == Op::kEmit) {
+        emit(*line, cursor);
+      } else if (line->op == Op::kLoad) {
+        values_[line->step] = fetch(*line, cursor.span(line->operand), out);
+      } else {
+        if (line->operand >= 0 && !mask_) {
+          out = run_target(call_.operands[line->operand], cursor.span(line->operand), out);
+        }
+        compute(*line, line->uniform ? 1 : run_length, out);
+        values_[line->step] = out;
+      }
     }
-    const Shift<T> shift(step.eps);
-    const T *a = runs_[step.a], *b = step.code == Step::kNot ? a : runs_[step.b];
-    const auto apply = [=, length = cursor.length()](auto lanewise) {
-#pragma GCC unroll 4
-      for (int i = 0; i < length; i += kLanes<T>)
-        store(out + i, lanewise(load(a + i), load(b + i)));
+  }
+
+  FF_NOINLINE void check_for_interruption() { call_.team.check(); }
+
+  FF_INLINE const T* fetch(const Instruction& line, Span span, T* buffer) {
+    const Operand& operand = call_.operands[line.operand];
+    if (!line.uniform) {
+      if (call_.listing.prefetches[line.operand]) prefetch_next_run(operand, span);
+      return read_run(operand, span, buffer);
+    }
+    with_storage<T>(operand, [&](const auto* data) { store(buffer, splat<V>(T(data[span.offset]))); });
+    return buffer;
+  }
+
+  // The one place where an op meets its maths. The compiler warns of a missing case.
+  FF_INLINE void compute(const Instruction& line, int length, T* out) {
+    const auto [first, second] = line.parameters;
+    const auto unary = [&](auto op) {
+      map_vectors(out, length, [=, x = lanes(line.sources[0])](int i) { return op(x(i)); });
     };
-    runs_[number] = out;
-    switch (step.code) {
-      case Step::kNot:
-        return apply([](V u, V) { return T(1) - u; });
-      case Step::kAnd:
-        return apply([=](V u, V v) { return And::value(shift, u, v); });
-      case Step::kOr:
-        return apply([=](V u, V v) { return Or::value(shift, u, v); });
-      case Step::kPull:
-        return apply([=](V adjoint, V v) { return adjoint * And::partials(shift, v, v).left; });
-      case Step::kPullNegated:
-        return apply([=](V adjoint, V v) { return -adjoint * And::partials(shift, v, v).left; });
-      default:
-        return apply([](V u, V v) { return u + v; });
+    const auto binary = [&](auto op) { map_pairs(line, length, out, op); };
+    switch (line.op) {
+      case Op::kConstant:
+        return store(out, splat<V>(T(first)));
+      case Op::kP:
+        return store(out, splat<V>(Exponent<T>(call_.p).value));
+      case Op::kNot:
+        return unary([](V u) { return T(1) - u; });
+      case Op::kLo:
+        return unary([shift = Shift<T>(first)](V u) { return shift.lo(u); });
+      case Op::kAnd:
+        return binary([shift = Shift<T>(first)](V u, V v) { return And::value(shift, u, v); });
+      case Op::kOr:
+        return binary([shift = Shift<T>(first)](V u, V v) { return Or::value(shift, u, v); });
+      case Op::kPull:
+        return binary([shift = Shift<T>(first).times(second * (1 - first))](V w, V u) {
+          return w * shift.lo(u);
+        });
+      case Op::kWeight:
+        return weight(line, T(second * (1 - first)), length, out);
+      case Op::kPower:
+        return power(line, Shift<T>(first), Exponent<T>(call_.p - second), length, out);
+      case Op::kLogRatio:
+        return log_ratio(line, Shift<T>(first), length, out);
+      case Op::kAdd:
+        return binary([](V x, V y) { return x + y; });
+      case Op::kMultiply:
+        return binary([](V x, V y) { return x * y; });
+      case Op::kDivide:
+        return binary([](V x, V y) { return x / y; });
+      case Op::kExceeds:
+        return binary([](V x, V y) { return x <= y ? V{} : splat<V>(T(1)); });
+      case Op::kSelect:
+        return select(line, length, out);
+      case Op::kLoad:
+      case Op::kEmit:
+        break;
     }
   }
 
-  const Program& program_;
-  const Operands& operands_;
-  std::vector<Register> buffers_;
-  std::vector<const T*> runs_;  // each step's result: its buffer, or an atom in place
+  // Reads any source, for the ops whose own work hides what that generality costs.
+  FF_INLINE auto lanes(Source source) const {
+    const T sign = source.negated ? -1 : 1, base = source.negated;
+    return [=, data = values_[source.step], index_mask = source.uniform ? 0 : ~0](int i) {
+      return sign * load(data + (i & index_mask)) + base;
+    };
+  }
+
+  // Calls `body` with the cheapest reader of this one source.
+  template <class Body>
+  FF_INLINE void with_lanes(Source source, Body&& body) const {
+    const T* data = values_[source.step];
+    if (source.uniform) return body([value = load(data)](int) { return value; });
+    if (source.negated) return body([data](int i) { return T(1) - load(data + i); });
+    body([data](int i) { return load(data + i); });
+  }
+
+  template <class Binary>
+  FF_INLINE void map_pairs(const Instruction& line, int length, T* out, Binary op) const {
+    with_lanes(line.sources[0], [&](auto x) {
+      with_lanes(line.sources[1], [&](auto y) {
+        map_vectors(out, length, [=](int i) { return op(x(i), y(i)); });
+      });
+    });
+  }
+
+  // Calls `body` with a reader of m as a divisor. One m for the whole run is inverted just once.
+  template <class Body>
+  FF_INLINE void with_scales(Source m, Body&& body) const {
+    const T* data = values_[m.step];
+    if (m.uniform) return body([scale = Scale<T, V>::of(load(data))](int) { return scale; });
+    body([data](int i) { return Divisor<T, V>::of(load(data + i)); });
+  }
+
+  FF_FLATTEN FF_NOINLINE void power(const Instruction& line, Shift<T> shift, Exponent<T> exponent,
+                                    int length, T* out) const {
+    const auto& [w, u, m, p] = line.sources;
+    const T sign = u.negated ? -1 : 1, base = u.negated;
+    const auto term = [=, data = values_[u.step]](int i) {
+      return shift.lo(sign * load(data + i) + base);
+    };
+    with_power(exponent, [&, w = w, u = u, m = m](auto raise) {
+      if (w.uniform && m.uniform && !u.uniform) {
+        const auto scale = Scale<T, V>::of(load(values_[m.step]));
+        return map_vectors(out, length, [=, weight = load(values_[w.step])](int i) {
+          return weight * raise(term(i), scale);
+        });
+      }
+      map_vectors(out, length, [=, weight = lanes(w), truth = lanes(u), largest = lanes(m)](int i) {
+        return weight(i) * raise(shift.lo(truth(i)), Divisor<T, V>::of(largest(i)));
+      });
+    });
+  }
+
+  FF_FLATTEN FF_NOINLINE void weight(const Instruction& line, T gain, int length, T* out) const {
+    const auto w = lanes(line.sources[0]), s = lanes(line.sources[1]), n = lanes(line.sources[2]);
+    for (int i = 0; i < length; i += kLanes<T>) {
+      store(out + i, gain * w(i) * root_.weight(s(i), n(i)));
+    }
+  }
+
+  FF_FLATTEN FF_NOINLINE void log_ratio(const Instruction& line, Shift<T> shift, int length,
+                                        T* out) const {
+    with_scales(line.sources[1], [&](auto scale) {
+      map_vectors(out, length, [=, u = lanes(line.sources[0])](int i) {
+        const V t = shift.lo(u(i));
+        return t == T(0) ? V{} : Elementary<V>::log(scale(i).quick(t));
+      });
+    });
+  }
+
+  FF_FLATTEN FF_NOINLINE void select(const Instruction& line, int length, T* out) const {
+    const auto condition = lanes(line.sources[0]);
+    const auto x = lanes(line.sources[1]), y = lanes(line.sources[2]);
+    map_vectors(out, length, [=](int i) { return condition(i) != T(0) ? x(i) : y(i); });
+  }
+
+  // A whole run, with zeros where the mask is false: 0 times an unchecked NaN would not be 0.
+  FF_INLINE const T* counted(Source source, int length, const std::uint8_t* mask, T* buffer) const {
+    const T* data = values_[source.step];
+    if (!source.uniform && !mask) return data;
+    with_mask<T>(mask, [&](auto keep) {
+      const int index_mask = source.uniform ? 0 : ~0;
+      map_vectors(buffer, length, [=](int i) { return keep(i, load(data + (i & index_mask))); });
+    });
+    return buffer;
+  }
+
+  FF_INLINE void emit(const Instruction& line, const Cursor& cursor) {
+    const Operand& output = call_.operands[line.operand];
+    const Span span = cursor.span(line.operand);
+    if (double* totals = totals_[line.operand]) {
+      const T* run = counted(line.sources[0], span.length, mask_, scratch());
+      return add_run(run, span.length, totals + span.offset, span.step);
+    }
+    T* target = run_target(output, span, scratch());
+    const T* run = counted(line.sources[0], span.length, mask_, target);
+    if (run != static_cast<const T*>(output.data) + span.offset) write_run(output, span, run);
+    if (call_.listing.prefetches[line.operand]) prefetch_next_run(output, span);
+  }
+
+  const Call& call_;
+  const Root<T> root_{call_.p};
+  std::unique_ptr<V[]> memory_;
+  std::vector<const T*> values_;  // each step's run: in `memory_`, or in a tensor
+  double* const* totals_ = nullptr;
+  const std::uint8_t* mask_ = nullptr;
+  Buffer<std::uint8_t> mask_buffer_;
+  unsigned runs_ = 0;
 };
 
 }  // namespace fastfuzzy::FF_TARGET

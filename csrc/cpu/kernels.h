@@ -1,36 +1,68 @@
-// The CPU kernels, as one table for each instruction set.
+// What the CPU module's binding knows of the kernels, which exist once for each instruction set.
 #pragma once
 
+#include <memory>
+#include <optional>
+
+#include "cpu/team.h"
 #include "launch.h"
 
 namespace fastfuzzy {
 
-// One line of a formula's straight-line program: see fastfuzzy/_backends/program.py.
+// fastfuzzy/_ir/ops.py says what each op computes, and names its arguments and parameters.
+enum class Op {
+  kLoad,
+  kConstant,
+  kP,
+  kNot,
+  kLo,
+  kAnd,
+  kOr,
+  kPull,
+  kWeight,
+  kPower,
+  kLogRatio,
+  kAdd,
+  kMultiply,
+  kDivide,
+  kExceeds,
+  kSelect,
+  kEmit,  // no op of a program: it delivers an output
+};
+
 struct Step {
-  enum Code { kLoad, kNot, kAnd, kOr, kSeed, kPull, kPullNegated, kAdd, kEmit } code;
-  int a, b;
-  double eps;
+  Op op;
+  std::vector<int> arguments;  // earlier steps
+  std::vector<double> parameters;
 };
 
-struct Quantifier {
-  PMean mean;
+// Its operands are the mask, a p-mean's state, the outputs, and then one for each load.
+struct Program {
   std::vector<Step> steps;
+  std::vector<int> outputs;   // the step that each one reduces
+  std::optional<PMean> mean;  // without one, the outputs are sums
+  bool in_double;
+
+  int first_output() const { return mean ? kResult : kMask + 1; }
+  int first_load() const { return first_output() + static_cast<int>(outputs.size()); }
 };
 
-struct CpuKernels {
-  template <class Spec>
-  using Kernel = void (*)(const Grid&, const Spec&, const Operands&, int threads);
+// A program on one grid. Several threads may run it at once.
+struct Kernel {
+  virtual ~Kernel() = default;
+  virtual void run(const Operands& operands, double p, Team& team) const = 0;
+};
 
-  Kernel<PMean> pmean_forward, pmean_backward;
-  Kernel<Connective> connective_forward, connective_backward, connective_backward_sum;
-  Kernel<Quantifier> formula_forward, formula_backward;
+struct InstructionSet {
+  std::unique_ptr<Kernel> (*prepare)(const Program&, const Grid&);
+  bool (*in_unit_range)(const Operand& contiguous, Index count, Team&);
 };
 
 namespace portable {
-extern const CpuKernels kernels;
+extern const InstructionSet kernels;
 }
 namespace avx2 {
-extern const CpuKernels kernels;
+extern const InstructionSet kernels;
 }
 
 }  // namespace fastfuzzy

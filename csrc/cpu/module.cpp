@@ -1,41 +1,129 @@
 // fastfuzzy._cpu: one submodule of kernels for each instruction set that this processor has.
+#include <map>
+#include <string>
+
 #include "binding.h"
 #include "cpu/kernels.h"
 
 namespace fastfuzzy {
-
-template <>
-struct FromPython<Quantifier> {
-  using Tuple = std::pair<FromPython<PMean>::Tuple, std::vector<std::tuple<int, int, int, double>>>;
-  static Quantifier convert(const Tuple& fields) {
-    Quantifier quantifier{FromPython<PMean>::convert(fields.first), {}};
-    for (const auto& [code, a, b, eps] : fields.second) {
-      quantifier.steps.push_back({static_cast<Step::Code>(code), a, b, eps});
-    }
-    return quantifier;
-  }
-};
-
 namespace {
 
-template <class Spec>
-void bind(py::module_& module, const char* name, CpuKernels::Kernel<Spec> kernel) {
-  module.def(name, [kernel](const Grid& grid, const typename FromPython<Spec>::Tuple& spec,
-                            const PyOperands& pairs, int threads) {
-    const Operands operands = to_operands(grid, pairs);
-    py::gil_scoped_release unlocked;
-    kernel(grid, FromPython<Spec>::convert(spec), operands, threads);
-  });
+struct OpSignature {
+  Op op;
+  std::size_t arguments, parameters;
+};
+
+const std::map<std::string, OpSignature> kOps = {
+    {"load", {Op::kLoad, 0, 2}},
+    {"constant", {Op::kConstant, 0, 1}},
+    {"p", {Op::kP, 0, 0}},
+    {"not", {Op::kNot, 1, 0}},
+    {"lo", {Op::kLo, 1, 1}},
+    {"and", {Op::kAnd, 2, 1}},
+    {"or", {Op::kOr, 2, 1}},
+    {"pull", {Op::kPull, 2, 2}},
+    {"weight", {Op::kWeight, 4, 2}},
+    {"power", {Op::kPower, 4, 2}},
+    {"log_ratio", {Op::kLogRatio, 2, 1}},
+    {"add", {Op::kAdd, 2, 0}},
+    {"multiply", {Op::kMultiply, 2, 0}},
+    {"divide", {Op::kDivide, 2, 0}},
+    {"exceeds", {Op::kExceeds, 2, 0}},
+    {"select", {Op::kSelect, 3, 0}},
+};
+
+using PyStep = std::tuple<std::string, std::vector<int>, std::vector<double>>;
+using PyMean = std::tuple<double, bool, double>;  // eps, complemented, an empty row's result
+
+Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
+                   std::optional<PyMean> mean, bool in_double) {
+  Program program{{}, std::move(outputs), std::nullopt, in_double};
+  for (const auto& [name, arguments, parameters] : steps) {
+    const auto found = kOps.find(name);
+    if (found == kOps.end() || found->second.arguments != arguments.size() ||
+        found->second.parameters != parameters.size()) {
+      py::set_error(PyExc_NotImplementedError, ("the cpu back end has no op '" + name + "'").c_str());
+      throw py::error_already_set();
+    }
+    program.steps.push_back({found->second.op, arguments, parameters});
+  }
+  if (mean) {
+    const auto [eps, complemented, empty] = *mean;
+    program.mean = PMean{1, eps, false, complemented, empty};
+  }
+  return program;
 }
 
-void bind_kernels(py::module_ module, const CpuKernels& kernels) {
-  bind(module, "pmean_forward", kernels.pmean_forward);
-  bind(module, "pmean_backward", kernels.pmean_backward);
-  bind(module, "connective_forward", kernels.connective_forward);
-  bind(module, "connective_backward", kernels.connective_backward);
-  bind(module, "connective_backward_sum", kernels.connective_backward_sum);
-  bind(module, "formula_forward", kernels.formula_forward);
-  bind(module, "formula_backward", kernels.formula_backward);
+// Python's handlers run here, and what one raises waits for `with_team` to pass it on.
+bool signal_handler_raised() {
+  const py::gil_scoped_acquire locked;
+  return PyErr_CheckSignals() != 0;
+}
+
+template <class Work>
+auto with_team(int threads, Index elements, Work work) {
+  // Other Python threads gain nothing from a few microseconds.
+  constexpr Index kShortCall = 4096;
+  try {
+    std::optional<py::gil_scoped_release> unlocked;
+    if (elements > kShortCall) unlocked.emplace();
+    Team team(threads, signal_handler_raised);
+    return work(team);
+  } catch (const Interrupted&) {
+    throw py::error_already_set();
+  }
+}
+
+char* checked_address(std::uintptr_t address) {
+  if (!address) throw std::runtime_error("a tensor has no memory: its storage has been freed");
+  return reinterpret_cast<char*>(address);
+}
+
+// An operand's place among a launch's tensors, its offset there in elements, and its dtype.
+using Binding = std::optional<std::tuple<std::size_t, Index, int>>;
+
+class Launcher {
+ public:
+  Launcher(const InstructionSet& kernels, const Program& program, const Grid& grid,
+           std::vector<Binding> bindings)
+      : bindings_(std::move(bindings)), elements_(grid.elements()) {
+    if (bindings_.size() != grid.strides.size()) throw py::value_error("operands do not match");
+    for (std::size_t operand = kMask + 1; operand < bindings_.size(); ++operand) {
+      const auto dtype = static_cast<DType>(std::get<2>(bindings_[operand].value()));
+      if (dtype == DType::kBool || (dtype == DType::kFloat64) != program.in_double) {
+        throw py::value_error("an operand's dtype does not suit the program's arithmetic");
+      }
+    }
+    kernel_ = kernels.prepare(program, grid);
+  }
+
+  void run(const std::vector<std::uintptr_t>& addresses, double p, int threads) const {
+    Operands operands(bindings_.size(), {nullptr, DType::kBool});
+    for (std::size_t i = 0; i < bindings_.size(); ++i) {
+      if (!bindings_[i]) continue;
+      const auto [tensor, offset, code] = *bindings_[i];
+      const auto dtype = static_cast<DType>(code);
+      operands[i] = {checked_address(addresses.at(tensor)) + offset * size_of(dtype), dtype};
+    }
+    with_team(threads, elements_, [&](Team& team) { kernel_->run(operands, p, team); });
+  }
+
+ private:
+  std::vector<Binding> bindings_;
+  Index elements_;
+  std::unique_ptr<Kernel> kernel_;
+};
+
+void bind_kernels(py::module_ module, const InstructionSet& kernels) {
+  module.def("prepare", [&](const Program& program, const Grid& grid, std::vector<Binding> all) {
+    return Launcher(kernels, program, grid, std::move(all));
+  });
+  module.def("in_unit_range", [&](std::uintptr_t address, int dtype, Index count, int threads) {
+    if (!count) return true;
+    const Operand values{checked_address(address), static_cast<DType>(dtype)};
+    return with_team(threads, count,
+                     [&](Team& team) { return kernels.in_unit_range(values, count, team); });
+  });
 }
 
 }  // namespace
@@ -44,6 +132,8 @@ void bind_kernels(py::module_ module, const CpuKernels& kernels) {
 PYBIND11_MODULE(_cpu, module) {
   using namespace fastfuzzy;
   bind_grid(module);
+  py::class_<Program>(module, "Program", py::module_local()).def(py::init(&to_program));
+  py::class_<Launcher>(module, "Launcher", py::module_local()).def("run", &Launcher::run);
   bind_kernels(module.def_submodule("portable"), portable::kernels);
 #ifdef FF_HAS_AVX2
   // Every processor with these two has F16C as well.

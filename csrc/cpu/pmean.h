@@ -1,45 +1,17 @@
-// The p-mean of whatever a Source yields for each run: a tensor here, a formula in formula.h.
-//
-//   const T* values(cursor)                    the run's truth values
-//   T* gradient_target(cursor)                 where their gradient should go
-//   void pull_back(cursor, gradient, mask)     takes it from there
+// The p-mean of a program's output: along the rows, or across them.
 #pragma once
 
 #include <memory>
 
-#include "cpu/runs.h"
+#include "cpu/interpreter.h"
 
 namespace fastfuzzy::FF_TARGET {
 
 template <class T>
-class TensorSource {
- public:
-  explicit TensorSource(const Operands& operands) : operands_(operands) {}
-
-  FF_INLINE const T* values(const Cursor& cursor) {
-    return read_run<T>(operands_[kInput], cursor.span(kInput), buffer_);
-  }
-  FF_INLINE T* gradient_target(const Cursor& cursor) {
-    return run_target<T>(operands_[kInput + 1], cursor.span(kInput + 1), buffer_);
-  }
-  FF_INLINE void pull_back(const Cursor& cursor, const T* gradient, const std::uint8_t*) {
-    write_run(operands_[kInput + 1], cursor.span(kInput + 1), gradient);
-  }
-
- private:
-  const Operands& operands_;
-  Buffer<T> buffer_;
-};
-
-template <class T>
-struct PMeanCall {
+struct PMeanCall : Call {
   PowerMean<T> mean;
-  const Operands& operands;
+  const Walk& walk;
   Index rows;
-  Walk walk;
-
-  PMeanCall(const Grid& grid, const PMean& spec, const Operands& all, int max_run = kMaxRun)
-      : mean(spec), operands(all), rows(grid.rows()), walk(grid, max_run) {}
 
   // For p under 1 the root magnifies the rounding of s, so both are taken in double.
   bool needs_double() const { return mean.p.value < 1; }
@@ -60,30 +32,19 @@ struct PMeanCall {
   }
 };
 
-// Calls `body` with a function that zeroes the masked-out lanes of the vector at an index.
-template <class T, class Body>
-FF_INLINE void with_mask(const std::uint8_t* mask, Body&& body) {
-  if (mask) {
-    body([mask](int i, Vec<T> values) { return load_flags<T>(mask + i) ? values : Vec<T>{}; });
-  } else {
-    body([](int, Vec<T> values) { return values; });
-  }
-}
-
 template <class T>
 FF_INLINE void add_lanes(double* sums, Vec<T> values) {
   for (int lane = 0; lane < kLanes<T>; ++lane) sums[lane] += values[lane];
 }
 
-// Forward along rows. Each run is read once for its maximum, then summed from the cache.
-template <class T, class Source>
+// Along rows. Each run is read once for its maximum, then summed from the cache.
+template <class T>
 class RowReducer {
   using V = Vec<T>;
 
  public:
-  template <class... Arguments>
-  RowReducer(const PMeanCall<T>& call, SplitTotals<Moments<T>>& totals, Arguments&... arguments)
-      : call_(call), totals_(totals), source_(arguments...) {}
+  RowReducer(const PMeanCall<T>& call, SplitTotals<Moments<T>>& totals)
+      : call_(call), totals_(totals), interpreter_(call) {}
 
   FF_FLATTEN void operator()(Cursor& cursor, Task task) {
     const Span state = cursor.row_span(kState), result = cursor.row_span(kResult);
@@ -100,7 +61,7 @@ class RowReducer {
   FF_INLINE void add_run(const Cursor& cursor, Moments<T>& total) {
     const PowerMean<T> mean = call_.mean;
     const int length = cursor.length(), end = padded<T>(length);
-    const T* values = source_.values(cursor);
+    const T* values = interpreter_.reduced_values(cursor);
     const std::uint8_t* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), mask_);
     T* terms = terms_;
 
@@ -145,13 +106,13 @@ class RowReducer {
 
   const PMeanCall<T>& call_;
   SplitTotals<Moments<T>>& totals_;
-  Source source_;
+  Interpreter<T> interpreter_;
   Buffer<T> terms_;
   Buffer<std::uint8_t> mask_;
 };
 
-// Forward across rows, a block of runs at a time so that one rescaling serves the whole block.
-template <class T, class Source>
+// Across rows, a block of runs at a time so that one rescaling serves the whole block.
+template <class T>
 class ColumnReducer {
   using V = Vec<T>;
   static constexpr int kBlock = 16;
@@ -164,9 +125,8 @@ class ColumnReducer {
   };
 
  public:
-  template <class... Arguments>
-  ColumnReducer(const PMeanCall<T>& call, SplitTotals<Moments<T>>& totals, Arguments&... arguments)
-      : call_(call), totals_(totals), source_(arguments...) {}
+  ColumnReducer(const PMeanCall<T>& call, SplitTotals<Moments<T>>& totals)
+      : call_(call), totals_(totals), interpreter_(call) {}
 
   void operator()(Cursor& cursor, Task task) {
     Scratch& scratch = *scratch_;
@@ -208,7 +168,7 @@ class ColumnReducer {
     T *m = scratch.block_m, *n = scratch.block_n;
     std::fill_n(n, end, call_.operands[kMask].data ? T(0) : T(runs));
     for (int run = 0; run < runs; ++run, cursor.advance()) {
-      const T* values = source_.values(cursor);
+      const T* values = interpreter_.reduced_values(cursor);
       const auto* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), scratch.mask);
       T* terms = scratch.terms[run];
       with_mask<T>(mask, [&](auto keep) {
@@ -298,126 +258,46 @@ class ColumnReducer {
 
   const PMeanCall<T>& call_;
   SplitTotals<Moments<T>>& totals_;
-  Source source_;
+  Interpreter<T> interpreter_;
   std::unique_ptr<Scratch> scratch_ = std::make_unique<Scratch>();
 };
 
-// `arguments` construct each thread's Source.
-template <class Source, class T, class... Arguments>
-void reduce_pmean(const PMeanCall<T>& call, int threads, Arguments&... arguments) {
-  prepare_output(call.operands[kState], 3 * call.rows);
-  prepare_output(call.operands[kResult], call.rows);
-  SplitTotals<Moments<T>> totals(call.walk);
-  if (call.walk.across) {
-    for_each_task(call.walk, threads,
-                  [&] { return ColumnReducer<T, Source>(call, totals, arguments...); });
-  } else {
-    for_each_task(call.walk, threads,
-                  [&] { return RowReducer<T, Source>(call, totals, arguments...); });
-  }
-  totals.merge(
-      threads, [&](Moments<T> a, Moments<T> b) { return call.mean.template merge<double>(a, b); },
-      [&](const Cursor& cursor, const Moments<T>* merged) {
-        const Span state = cursor.row_span(kState), result = cursor.row_span(kResult);
-        for (int i = 0; i < state.length; ++i) call.finish_row(state, result, merged[i], i);
-      });
-}
-
-template <class T, class Source>
-class PMeanBackward {
-  using V = Vec<T>;
-
-  struct RowFactors {
-    Scale<T, V> scale;
-    V weight;
-  };
-
+template <class T>
+class PMeanKernel : public Kernel {
  public:
-  template <class... Arguments>
-  explicit PMeanBackward(const PMeanCall<T>& call, Arguments&... arguments)
-      : call_(call), source_(arguments...) {}
+  PMeanKernel(const Program& program, const Grid& grid)
+      : walk_(grid, run_length_for(program)),
+        listing_(program, walk_, kLanes<T>),
+        spec_(*program.mean),
+        rows_(grid.rows()) {
+    spec_.flip_input = listing_.reduced.negated;
+  }
 
-  void operator()(Cursor& cursor, Task task) {
-    if (call_.walk.across) {
-      load_column_factors(cursor);
-      sweep<true>(cursor, task.runs);
+  void run(const Operands& operands, double p, Team& team) const override {
+    PMean spec = spec_;
+    spec.p = p;
+    const PMeanCall<T> call{{listing_, operands, p, team}, PowerMean<T>(spec), walk_, rows_};
+    prepare_output(operands[kState], 3 * rows_);
+    prepare_output(operands[kResult], rows_);
+    SplitTotals<Moments<T>> totals(walk_);
+    if (walk_.across) {
+      for_each_task(walk_, team, [&] { return ColumnReducer<T>(call, totals); });
     } else {
-      load_row_factors(cursor);
-      sweep<false>(cursor, task.runs);
+      for_each_task(walk_, team, [&] { return RowReducer<T>(call, totals); });
     }
+    totals.merge(
+        team, [&](Moments<T> a, Moments<T> b) { return call.mean.template merge<double>(a, b); },
+        [&](const Cursor& cursor, const Moments<T>* merged) {
+          const Span state = cursor.row_span(kState), result = cursor.row_span(kResult);
+          for (int i = 0; i < state.length; ++i) call.finish_row(state, result, merged[i], i);
+        });
   }
 
  private:
-  void load_row_factors(const Cursor& cursor) {
-    const T* planes =
-        static_cast<const T*>(call_.operands[kState].data) + cursor.span(kState).offset;
-    T incoming;
-    with_storage<T>(call_.operands[kResult],
-                    [&](const auto* data) { incoming = T(data[cursor.span(kResult).offset]); });
-    const T weight = incoming * call_.mean.weight(planes[call_.rows], planes[2 * call_.rows]);
-    set_factors(0, splat<V>(planes[0]), splat<V>(weight));
-  }
-
-  // Field by field: a struct is copied in halves of vectors, which stalls the loads that follow.
-  FF_INLINE void set_factors(int vector, V m, V weight) {
-    const auto scale = Scale<T, V>::of(m);
-    RowFactors& factors = factors_[vector];
-    factors.scale.divisor = scale.divisor;
-    factors.scale.boost = scale.boost;
-    factors.scale.inverse = scale.inverse;
-    factors.weight = weight;
-  }
-
-  void load_column_factors(const Cursor& cursor) {
-    const Span state = cursor.span(kState);
-    const T* m = read_run<T>(call_.plane(0), state, buffers_[0]);
-    const T* s = read_run<T>(call_.plane(1), state, buffers_[1]);
-    const T* n = read_run<T>(call_.plane(2), state, buffers_[2]);
-    const T* incoming = read_run<T>(call_.operands[kResult], cursor.span(kResult), buffers_[3]);
-    for (int i = 0; i < state.length; i += kLanes<T>) {
-      set_factors(i / kLanes<T>, load(m + i),
-                  load(incoming + i) * call_.mean.weight(load(s + i), load(n + i)));
-    }
-  }
-
-  template <bool kAcross>
-  FF_FLATTEN void sweep(Cursor& cursor, Index runs) {
-    const PowerMean<T> mean = call_.mean;
-    for (Index run = 0; run < runs; ++run, cursor.advance()) {
-      const int length = cursor.length();
-      const T* values = source_.values(cursor);
-      const std::uint8_t* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), mask_);
-      T* gradient = source_.gradient_target(cursor);
-      with_mask<T>(mask, [&](auto keep) {
-        with_power(mean.p_less_one, [&](auto power) {
-          map_vectors(gradient, length, [&](int i) {
-            const RowFactors& row = factors_[kAcross ? unsigned(i) / kLanes<T> : 0];
-            return keep(i, row.weight * power(mean.term(load(values + i)), row.scale));
-          });
-        });
-      });
-      source_.pull_back(cursor, gradient, mask);
-    }
-  }
-
-  const PMeanCall<T>& call_;
-  Source source_;
-  Buffer<T> buffers_[4];
-  Buffer<std::uint8_t> mask_;
-  RowFactors factors_[kMaxRun / kLanes<T>];
+  Walk walk_;
+  Listing listing_;
+  PMean spec_;
+  Index rows_;
 };
-
-template <class T>
-void pmean_forward(const Grid& grid, const PMean& spec, const Operands& operands, int threads) {
-  reduce_pmean<TensorSource<T>>(PMeanCall<T>(grid, spec, operands), threads, operands);
-}
-
-template <class T>
-void pmean_backward(const Grid& grid, const PMean& spec, const Operands& operands, int threads) {
-  const PMeanCall<T> call(grid, spec, operands);
-  prepare_output(operands[kInput + 1], grid.elements());
-  for_each_task(call.walk, threads,
-                [&] { return PMeanBackward<T, TensorSource<T>>(call, operands); });
-}
 
 }  // namespace fastfuzzy::FF_TARGET

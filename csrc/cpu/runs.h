@@ -60,13 +60,11 @@ FF_INLINE const T* read_run(const Operand& operand, Span span, T* buffer) {
   return buffer;
 }
 
-// The hardware stops prefetching while a formula's steps work in the cache.
-template <class T>
+// The hardware stops prefetching while a program's steps work in the cache.
 FF_INLINE void prefetch_next_run(const Operand& operand, Span span) {
-  if (span.step != 1) return;
-  const auto next =
-      reinterpret_cast<std::uintptr_t>(operand.data) + (span.offset + span.length) * sizeof(T);
-  for (std::size_t i = 0; i < span.length * sizeof(T); i += 64) {
+  const int size = size_of(operand.dtype);
+  const auto next = reinterpret_cast<std::uintptr_t>(operand.data) + (span.offset + span.length) * size;
+  for (int i = 0; i < span.length * size; i += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(next + i), 0, 2);
   }
 }
@@ -89,6 +87,16 @@ FF_INLINE const std::uint8_t* read_mask(const Operand& mask, Span span, std::uin
   return buffer;
 }
 
+// Calls `body` with a function that zeroes the masked-out lanes of the vector at an index.
+template <class T, class Body>
+FF_INLINE void with_mask(const std::uint8_t* mask, Body&& body) {
+  if (mask) {
+    body([mask](int i, Vec<T> values) { return load_flags<T>(mask + i) ? values : Vec<T>{}; });
+  } else {
+    body([](int, Vec<T> values) { return values; });
+  }
+}
+
 // Where to compute a run that write_run will then deliver.
 template <class T>
 FF_INLINE T* run_target(const Operand& operand, Span span, T* buffer) {
@@ -107,6 +115,21 @@ FF_NOINLINE void write_run(const Operand& operand, Span span, const T* run) {
 #pragma GCC unroll 8
     for (int i = 0; i < span.length; ++i) target[i * span.step] = Stored(run[i]);
   });
+}
+
+// Adds a run to one total, or lane by lane to as many.
+template <class T>
+FF_INLINE void add_run(const T* run, int length, double* totals, Index step) {
+  if (step == 0) {
+    const int whole = length / kLanes<T> * kLanes<T>;
+    T sum = sum_vectors<T>(whole, [run](int i) { return load(run + i); });
+    for (int i = whole; i < length; ++i) sum += run[i];
+    *totals += sum;
+  } else if (step == 1) {
+    for (int i = 0; i < length; ++i) totals[i] += run[i];
+  } else {
+    for (int i = 0; i < length; ++i) totals[i * step] += run[i];
+  }
 }
 
 // Page faults on a fresh output cost as much as the kernel that fills it. Huge pages make them

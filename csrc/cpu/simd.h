@@ -151,6 +151,17 @@ struct VectorElementary {
     return x;
   }
 
+  static FF_INLINE V multiply_add(V a, V b, V c) {
+#ifdef __FMA__
+    if constexpr (sizeof(T) == 4) return _mm256_fmadd_ps(a, b, c);
+    if constexpr (sizeof(T) == 8) return _mm256_fmadd_pd(a, b, c);
+#endif
+    return a * b + c;
+  }
+
+  // For positive numbers up to 2^63. Others give NaN.
+  static FF_INLINE V log(V x) { return x > T(0) ? T(kLn2) * log2(x) : splat<V>(Limits::quiet_NaN()); }
+
   // For bases up to 1, which is all that a ratio to the maximum needs. Negative ones give NaN.
   static FF_INLINE V pow(V base, T exponent) {
     const V at_zero = splat<V>(exponent > 0 ? T(0) : Limits::infinity());

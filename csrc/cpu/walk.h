@@ -12,6 +12,7 @@
 #include <omp.h>
 #endif
 
+#include "cpu/team.h"
 #include "fuzzy_math.h"
 
 namespace fastfuzzy::FF_TARGET {
@@ -29,6 +30,7 @@ struct Walk {
   std::vector<Index> sizes;    // with the run axis counted in runs
   std::vector<Index> strides;  // [axis][operand]
   std::vector<Index> steps;    // [operand], along the run axis
+  std::vector<Index> origins;  // [operand]
   bool across;
   Index elements;
   Index groups = 1;  // a group is one row, or one run's worth of rows
@@ -41,6 +43,7 @@ struct Walk {
         run(run_axis == grid.fastest_first[0] ? max_run : std::min(max_run, kStridedRun)),
         run_axis_size(grid.sizes[run_axis]),
         sizes(grid.sizes),
+        origins(operands),
         across(run_axis < grid.kept),
         elements(grid.elements()) {
     sizes[run_axis] = ceil_div(run_axis_size, run);
@@ -59,6 +62,28 @@ struct Walk {
     const Index worthwhile = across ? depth / 256 : elements / groups / kElementsPerThread;
     runs_per_split = ceil_div(depth, std::max<Index>(1, std::min(wanted, worthwhile)));
     splits = ceil_div(depth, runs_per_split);
+  }
+
+  Index stride(int axis, int operand) const { return strides[axis * operands + operand]; }
+
+  // Whether the operand has an element of its own for each point.
+  bool is_stored(int operand) const {
+    for (int axis = 0; axis < static_cast<int>(sizes.size()); ++axis) {
+      const Index size = axis == run_axis ? run_axis_size : sizes[axis];
+      if (size > 1 && !stride(axis, operand)) return false;
+    }
+    return true;
+  }
+
+  // One of `count` parts along an axis, to be walked whole.
+  Walk slice(int axis, Index number, Index count) const {
+    const Index first = sizes[axis] * number / count, end = sizes[axis] * (number + 1) / count;
+    Walk part = *this;
+    part.sizes[axis] = end - first;
+    part.groups = 1, part.depth = groups * depth / sizes[axis] * (end - first);
+    if (axis == run_axis) part.run_axis_size = std::min(run_axis_size, end * run) - first * run;
+    for (int i = 0; i < operands; ++i) part.origins[i] += first * stride(axis, i);
+    return part;
   }
 
   // The most rows in a group.
@@ -86,7 +111,8 @@ class Cursor {
       : walk_(walk), digits_(walk.sizes.size()), offsets_(walk.operands) {}
 
   void seek(Index run_number) {
-    std::fill(offsets_.begin(), offsets_.end(), 0);
+    offsets_ = walk_.origins;
+    moved_ = -1;
     for (int axis = static_cast<int>(digits_.size()) - 1; axis >= 0; --axis) {
       digits_[axis] = 0;
       move(axis, run_number % walk_.sizes[axis]);
@@ -96,10 +122,13 @@ class Cursor {
 
   FF_INLINE void advance() {
     for (int axis = static_cast<int>(digits_.size()) - 1; axis >= 0; --axis) {
-      if (digits_[axis] + 1 < walk_.sizes[axis]) return move(axis, 1);
+      if (digits_[axis] + 1 < walk_.sizes[axis]) return move(moved_ = axis, 1);
       if (digits_[axis]) move(axis, -digits_[axis]);
     }
   }
+
+  // The outermost axis along which it last advanced, or -1 after a seek.
+  FF_INLINE int moved() const { return moved_; }
 
   FF_INLINE int length() const {
     const Index rest = walk_.run_axis_size - digits_[walk_.run_axis] * walk_.run;
@@ -122,28 +151,35 @@ class Cursor {
 
   const Walk& walk_;
   std::vector<Index> digits_, offsets_;
+  int moved_ = -1;
 };
 
-inline int useful_threads(int threads, Index elements) {
-  return static_cast<int>(std::clamp<Index>(elements / kElementsPerThread, 1, threads));
-}
-
-// Calls body(begin, end) on each thread, with its share of [0, count).
+// Calls body(begin, end) on as many threads as `elements` repay, each with its share of [0, count).
 template <class Body>
-void parallel_ranges(Index count, int threads, Body&& body) {
+void parallel_ranges(Index count, [[maybe_unused]] Index elements, [[maybe_unused]] Team& team,
+                     Body&& body) {
 #ifdef _OPENMP
+  const int threads = static_cast<int>(std::min<Index>(elements / kElementsPerThread, team.threads));
   if (threads > 1 && count > 1) {
     std::exception_ptr failure;  // one that left the region would end the process
+    std::atomic<int> working = 0;
 #pragma omp parallel num_threads(threads)
     {
-      const Index team = omp_get_num_threads(), member = omp_get_thread_num();
-      const Index begin = count * member / team, end = count * (member + 1) / team;
-      try {
-        if (begin < end) body(begin, end);
-      } catch (...) {
+      const Index members = omp_get_num_threads(), member = omp_get_thread_num();
+      // Rounded up, so that the calling thread always has a share in which to watch for Ctrl-C.
+      const Index begin = ceil_div(count * member, members), end = ceil_div(count * (member + 1), members);
+      const auto guarded = [&](auto work) {
+        try {
+          work();
+        } catch (...) {
 #pragma omp critical
-        failure = std::current_exception();
-      }
+          failure = std::current_exception();
+        }
+      };
+      ++working;
+      if (begin < end) guarded([&] { body(begin, end); });
+      --working;
+      guarded([&] { team.wait_until_zero(working); });
     }
     if (failure) std::rethrow_exception(failure);
     return;
@@ -159,9 +195,8 @@ struct Task {
 
 // Each thread makes a worker and calls worker(cursor, task), which must advance `task.runs` times.
 template <class MakeWorker>
-void for_each_task(const Walk& walk, int threads, MakeWorker&& make_worker) {
-  threads = useful_threads(threads, walk.elements);
-  parallel_ranges(walk.groups * walk.splits, threads, [&](Index begin, Index end) {
+void for_each_task(const Walk& walk, Team& team, MakeWorker&& make_worker) {
+  parallel_ranges(walk.groups * walk.splits, walk.elements, team, [&](Index begin, Index end) {
     auto worker = make_worker();
     Cursor cursor(walk);
     Index group = begin % walk.groups, split = begin / walk.groups;
@@ -187,10 +222,10 @@ class SplitTotals {
 
   // Merges each row's splits in order, then calls finish(cursor, totals) for each group.
   template <class Merge, class Finish>
-  void merge(int threads, Merge merge, Finish finish) {
+  void merge(Team& team, Merge merge, Finish finish) {
     if (totals_.empty()) return;
-    threads = useful_threads(threads, static_cast<Index>(totals_.size()) * 16);
-    parallel_ranges(walk_.groups, threads, [&](Index begin, Index end) {
+    const Index work = static_cast<Index>(totals_.size()) * 16;
+    parallel_ranges(walk_.groups, work, team, [&](Index begin, Index end) {
       Cursor cursor(walk_);
       for (Index group = begin; group < end; ++group) {
         Total* merged = of(group, 0);

@@ -52,7 +52,7 @@ struct ConnectiveOp {
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
         const auto partials = op.partials(shift, T(inputs.of[kLeft][i]), T(inputs.of[kRight][i]));
-        const T incoming = T(inputs.of[kOut][i]);
+        const T incoming = T(inputs.of[kIncoming][i]);
         use(i, Partials<T>{incoming * partials.left, incoming * partials.right});
       }
     });

@@ -5,6 +5,38 @@
 namespace fastfuzzy {
 namespace {
 
+using PyOperands = std::vector<std::pair<std::uintptr_t, int>>;
+
+Operands to_operands(const Grid& grid, const PyOperands& pairs) {
+  if (pairs.size() != grid.strides.size()) throw py::value_error("operands do not match the grid");
+  Operands operands;
+  operands.reserve(pairs.size());
+  for (const auto& [address, dtype] : pairs) {
+    operands.push_back({reinterpret_cast<void*>(address), static_cast<DType>(dtype)});
+  }
+  return operands;
+}
+
+template <class Spec>
+struct FromPython;
+
+template <>
+struct FromPython<PMean> {
+  using Tuple = std::tuple<double, double, bool, bool, double>;
+  static PMean convert(const Tuple& fields) {
+    const auto& [p, eps, flip_input, flip_output, empty] = fields;
+    return {p, eps, flip_input, flip_output, empty};
+  }
+};
+
+template <>
+struct FromPython<Connective> {
+  using Tuple = std::tuple<int, double>;
+  static Connective convert(const Tuple& fields) {
+    return {static_cast<ConnectiveKind>(std::get<0>(fields)), std::get<1>(fields)};
+  }
+};
+
 template <class Spec>
 void bind(py::module_& module, const char* name,
           void (*kernel)(const Grid&, const Spec&, const Operands&, const cuda::Queue&)) {

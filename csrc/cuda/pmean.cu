@@ -124,7 +124,6 @@ struct Backward : PMeanOp<Stored> {
   using Base = PMeanOp<Stored>;
   using Base::kPack, Base::kUnroll, Base::mean, Base::plane;
   using T = typename Base::T;
-  static constexpr int kGradient = kInput + 1;
 
   struct Row {
     Scale<T> scale;
@@ -134,11 +133,11 @@ struct Backward : PMeanOp<Stored> {
   Stored* gradient;
 
   Backward(const Grid& grid, const PMean& spec, const Operands& operands)
-      : Base(grid, spec, operands), gradient(static_cast<Stored*>(operands[kGradient].data)) {}
+      : Base(grid, spec, operands), gradient(static_cast<Stored*>(operands[kInputGradient].data)) {}
 
   FF_INLINE Row prepare(const Position& row) const {
     const T* planes = this->state + row.offset[kState];
-    const T incoming = this->result.get(row.offset[kResult]);
+    const T incoming = this->result.get(row.offset[kResultGradient]);
     return {Scale<T>::of(planes[0]), incoming * mean.weight(planes[plane], planes[2 * plane])};
   }
 
@@ -159,7 +158,7 @@ struct Backward : PMeanOp<Stored> {
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       const Position& at = positions[u];
-      packs[u].store(gradient + at.offset[kGradient], tiling.steps[kGradient], at.count);
+      packs[u].store(gradient + at.offset[kInputGradient], tiling.steps[kInputGradient], at.count);
     }
   }
 };

@@ -1,105 +1,78 @@
-"""What a kernel back end provides. csrc/launch.h mirrors these types."""
+"""What a back end is given, and what it provides."""
 
-import enum
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends.program import Body
+from fastfuzzy._backends.grid import Grid, Strides, make_grid
+from fastfuzzy._ir.program import Program, Shape, Step
 
-# The CUDA kernels take their geometry as a fixed-size argument.
-MAX_AXES = 16
 # Below this, raising a float32 mean to 1/p magnifies its rounding too much.
 MIN_KERNEL_P = 0.1
 
-Operands = Sequence[Tensor | None]
+# Given the inputs, the outputs and the state in one list, and p. It fills the outputs and state.
+# p is a tensor only where it lies on a GPU.
+Launch = Callable[[Sequence[Tensor], float | Tensor], None]
 
 
-class Grid(NamedTuple):
-    """An index space: `kept` axes that number the rows, then the axes that run along a row.
+class Operand(NamedTuple):
+    """How one tensor of a launch lies on the grid. Distances are in elements."""
 
-    There is at least one of each kind, and within a kind the slowest axis comes first.
-    """
-
-    sizes: tuple[int, ...]
-    kept: int
-    strides: tuple[tuple[int, ...], ...]  # [operand][axis], in elements
-    fastest_first: tuple[int, ...]  # the axes in memory order
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.sizes[: self.kept])
-
-    @property
-    def row_length(self) -> int:
-        return math.prod(self.sizes[self.kept :])
+    tensor: int  # its place in the launch's list
+    dtype: torch.dtype
+    strides: Strides  # for each axis of the grid
+    plane_stride: int = 0
+    plane: int | None = None  # the plane of a state that is meant
 
 
-class PMean(NamedTuple):
-    """R = mean(lo(u)^p)^(1/p). With both flips this is pMeanError."""
+class Job(NamedTuple):
+    """A program on tensors of known layouts. The outputs are dense, and the grid is not empty."""
 
-    p: float | Tensor
-    eps: float
-    flip_input: bool  # aggregate 1 - u
-    flip_output: bool  # return 1 - R
-    empty: float  # the result of a row with no elements
+    program: Program
+    device: torch.device
+    sizes: Shape
+    order: tuple[int, ...]  # the axes, slowest first
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    state: Operand | None
 
     @property
-    def suits_kernels(self) -> bool:
-        return not isinstance(self.p, Tensor) and MIN_KERNEL_P <= self.p < math.inf
+    def mask(self) -> Operand | None:
+        return None if self.program.mask is None else self.inputs[self.program.mask]
 
+    def loads(self, steps: Sequence[Step]) -> list[Operand]:
+        """What each of the loads among these steps reads."""
+        found = []
+        for number, plane in [map(int, step.parameters) for step in steps if step.op == "load"]:
+            is_state = self.program.inputs[number].is_state
+            found.append(self.inputs[number]._replace(plane=plane if is_state else None))
+        return found
 
-class Kind(enum.IntEnum):
-    AND = 0
-    OR = 1
-    REICHENBACH = 2
-    GOGUEN = 3
-    EQUIV = 4
+    @property
+    def along_rows(self) -> tuple[int, ...] | None:
+        """The axes over which a state is, or was, reduced. None if there is no state."""
+        program = self.program
+        rows = [spec.axes for spec in program.inputs if spec.is_state]
+        if program.reducer.has_state:
+            rows.append(program.outputs[0].axes)
+        return program.lacking(rows[0]) if rows else None
 
+    def summed_over(self, output: Operand) -> tuple[int, ...]:
+        return tuple([a for a, size in enumerate(self.sizes) if size > 1 and not output.strides[a]])
 
-class Connective(NamedTuple):
-    kind: Kind
-    eps: float
-
-
-def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    def grid(self, operands: Sequence[Operand | None], along_rows: tuple[int, ...] | None) -> Grid:
+        absent = (0,) * len(self.sizes)
+        strides = [absent if operand is None else operand.strides for operand in operands]
+        return make_grid(self.sizes, self.order, along_rows, strides)
 
 
 class Kernels(Protocol):
-    """Each method fills the outputs among its operands, which the caller has allocated densely.
+    description: str
 
-    The grid is never empty. `state` holds three planes of one value a row: m, s and n.
-    """
+    def accepts(self, program: Program, p_on_device: bool) -> bool:
+        """A p on the host is at least MIN_KERNEL_P. One on the device may be anything."""
 
-    def pmean_forward(self, grid: Grid, mean: PMean, operands: Operands) -> None:
-        """Operands: mask or None, state, result, x."""
-
-    def pmean_backward(self, grid: Grid, mean: PMean, operands: Operands) -> None:
-        """Operands: mask or None, state, the result's gradient, x, x's gradient."""
-
-    def connective_forward(self, grid: Grid, connective: Connective, operands: Operands) -> None:
-        """Operands: x, y, result."""
-
-    def connective_backward(self, grid: Grid, connective: Connective, operands: Operands) -> None:
-        """Operands: x, y, the result's gradient, x's gradient or None, y's gradient or None."""
-
-    def connective_backward_sum(
-        self, grid: Grid, connective: Connective, operands: Operands
-    ) -> None:
-        """As connective_backward, for one gradient, which is summed along each row."""
-
-
-class FormulaKernels(Protocol):
-    """The p-mean of a formula's body. Atoms are float32 or float64, all alike."""
-
-    max_formula_nodes: float
-
-    def formula_forward(self, grid: Grid, mean: PMean, body: Body, operands: Operands) -> None:
-        """Operands: guard or None, state, result, the atoms."""
-
-    def formula_backward(self, grid: Grid, mean: PMean, body: Body, operands: Operands) -> None:
-        """Operands: as forward with the result's gradient, then each atom's gradient or None."""
+    def prepare(self, job: Job) -> Launch:
+        """Does all that does not depend on the tensors' addresses or on p."""

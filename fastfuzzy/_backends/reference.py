@@ -1,202 +1,151 @@
-"""The operators in plain PyTorch, differentiated by autograd: the fallback, and the kernels' check.
+"""Any program in plain PyTorch, on the whole grid at once.
 
-A `where` stands before each operation that is singular on the branch not taken, because autograd
-would multiply that infinite derivative by zero and get NaN.
+Tracers and tensor subclasses see every operation, and autograd can differentiate them, which
+checks the kernels and the hand-written partials.
 """
 
-import math
-import sys
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends.interface import Connective, Kind, PMean, arithmetic_dtype
-from fastfuzzy._backends.program import Code, Step
+from fastfuzzy._backends import moments
+from fastfuzzy._backends.moments import Exponent, Moments
+from fastfuzzy._ir.ops import OPS, lo
+from fastfuzzy._ir.program import Axes, Input, Output, Program, Shape, Step, widest_dtype
 
 
-def widest_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+def aligned(tensor: Tensor, axes: Axes, rank: int) -> Tensor:
+    """A view with the grid's axes, and size 1 along those that the tensor lacks."""
+    if len(axes) == rank and all(axis in (None, dim) for dim, axis in enumerate(axes)):
+        return tensor
+    own = [axis for axis in axes if axis is not None]
+    if len(own) < len(axes):
+        tensor = tensor[tuple([0 if axis is None else slice(None) for axis in axes])]
+    if own != sorted(own):
+        tensor = tensor.permute([own.index(axis) for axis in sorted(own)])
+    if len(own) == rank:
+        return tensor
+    return tensor[tuple([slice(None) if axis in own else None for axis in range(rank)])]
 
 
-def lo(u: Tensor, eps: float) -> Tensor:
-    return (1 - eps) * u + eps
+def unaligned(tensor: Tensor, axes: Axes) -> Tensor:
+    """The inverse of `aligned`."""
+    own = [axis for axis in axes if axis is not None]
+    if own != sorted(own):
+        others = [axis for axis in range(tensor.dim()) if axis not in own]
+        return unaligned(tensor.permute(own + others), _in_order(axes))
+    if axes == tuple(range(tensor.dim())):
+        return tensor
+    return tensor.reshape([1 if axis is None else tensor.shape[axis] for axis in axes])
 
 
-def hi(u: Tensor, eps: float) -> Tensor:
-    return (1 - eps) * u
+def _in_order(axes: Axes) -> Axes:
+    own = [axis for axis in axes if axis is not None]
+    return tuple([None if axis is None else own.index(axis) for axis in axes])
 
 
-def _and(u: Tensor, v: Tensor, eps: float) -> Tensor:
-    return lo(u, eps) * lo(v, eps)
+def on_the_grid(program: Program, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """For each input its aligned planes. A tensor that is no state has one."""
+
+    def planes(tensor: Tensor, spec: Input) -> list[Tensor]:
+        own = tensor.unbind() if spec.is_state else [tensor]
+        return [aligned(plane, spec.axes, program.rank) for plane in own]
+
+    return [planes(tensor, spec) for tensor, spec in zip(tensors, program.inputs, strict=True)]
 
 
-def _disjunction(u: Tensor, not_u: Tensor, v: Tensor, eps: float) -> Tensor:
-    # Autograd would get each derivative as 1 - hi(other), which cancels near 1.
-    exact = (hi(u, eps) + (1 - hi(u, eps)) * hi(v, eps)).detach()
-    through_falsity = 1 - _and(not_u, 1 - v, eps)
-    return exact + (through_falsity - through_falsity.detach())
+def step_values(steps: Sequence[Step], load: Callable[..., Tensor], p: Exponent) -> list[Any]:
+    """`load` is given an input's number and a plane."""
+    values: list[Any] = []
 
+    def complement(value: int) -> Tensor:
+        return values[steps[value].arguments[0]] if steps[value].op == "not" else 1 - values[value]
 
-def _or(u: Tensor, v: Tensor, eps: float) -> Tensor:
-    return _disjunction(u, 1 - u, v, eps)
-
-
-def _reichenbach(u: Tensor, v: Tensor, eps: float) -> Tensor:
-    return _disjunction(1 - u, u, v, eps)
-
-
-def _goguen(u: Tensor, v: Tensor, eps: float) -> Tensor:
-    holds = lo(u, eps) <= v
-    return torch.where(holds, 1.0, v / torch.where(holds, 1.0, lo(u, eps)))
-
-
-def _equiv(u: Tensor, v: Tensor, eps: float) -> Tensor:
-    return _and(_reichenbach(u, v, eps), _reichenbach(v, u, eps), eps)
-
-
-_FORMULAS = {
-    Kind.AND: _and,
-    Kind.OR: _or,
-    Kind.REICHENBACH: _reichenbach,
-    Kind.GOGUEN: _goguen,
-    Kind.EQUIV: _equiv,
-}
-
-
-def connective(x: Tensor, y: Tensor, spec: Connective) -> Tensor:
-    dtype = arithmetic_dtype(x.dtype)
-    return _FORMULAS[spec.kind](x.to(dtype), y.to(dtype), spec.eps).to(x.dtype)
-
-
-def run_steps(steps: Sequence[Step], atoms: Sequence[Tensor]) -> list[Tensor]:
-    """The value of each forward step of a formula's program."""
-    values: list[Tensor] = []
-    for code, a, b, eps in steps:
-        if code == Code.LOAD:
-            values.append(atoms[a])
-        elif code == Code.NOT:
-            values.append(1 - values[a])
-        else:
-            values.append((_and if code == Code.AND else _or)(values[a], values[b], eps))
+    for op, arguments, parameters in steps:
+        function = OPS[op].value
+        if function is None:
+            values.append(load(*parameters) if op == "load" else p if op == "p" else parameters[0])
+            continue
+        operands = [values[argument] for argument in arguments]
+        if OPS[op].reads_complements:
+            operands += [complement(argument) for argument in arguments]
+        values.append(function(*operands, *parameters))
     return values
 
 
-class Moments(NamedTuple):
-    """Rows of terms t: m = max |t| (min for p < 0), s = sum of (t / m)^p, and n terms.
+def results_at_each_point(
+    program: Program, inputs: Sequence[Sequence[Tensor]], p: Exponent
+) -> tuple[list[Tensor], Tensor | None]:
+    """Each output's value before it is reduced, and the mask."""
+    mask = None if program.mask is None else inputs[program.mask][0]
 
-    R does not depend on the choice of m, so m is a constant to autograd at every order. For
-    infinite p, only the terms equal to m count, and s = sum of (t - m) carries their gradient.
-    """
+    def load(number: int, plane: int) -> Tensor:
+        values = inputs[number][plane].to(program.dtype)
+        # A NaN that the mask hides would reach the other inputs' gradients, as NaN times zero.
+        is_safe = mask is None or program.inputs[number].in_range
+        return values if mask is None or is_safe else torch.where(mask, values, 0.5)
 
-    m: Tensor
-    s: Tensor
-    n: Tensor
-
-
-def pmean(x: Tensor, mask: Tensor | None, dims: tuple[int, ...], mean: PMean) -> Tensor:
-    """Keeps the reduced axes, with size 1."""
-    return finish(moments(x, mask, dims, mean), mean)
-
-
-def moments(x: Tensor, mask: Tensor | None, dims: tuple[int, ...], mean: PMean) -> Moments:
-    p = mean.p
-    # The 1/p-th root magnifies rounding when p is under 1, and rounding makes false ties.
-    ordinary = not isinstance(p, Tensor) and 1 <= p < 1e30
-    # Autograd multiplies by m before it divides by m, which underflows if terms can be tiny.
-    plain_mean = not isinstance(p, Tensor) and p == 1
-    ordinary = ordinary and (mean.flip_input or mean.eps > 1e-12 or plain_mean)
-    u = x.to(arithmetic_dtype(x.dtype) if ordinary else widest_dtype(x.device))
-    u = _keep(mask, u, 0.5)
-    t = lo(1 - u if mean.flip_input else u, mean.eps)
-    if _is_infinite(p):
-        m, ties = _extreme_and_ties(t.detach(), mask, dims, p)
-        return Moments(m, _keep(ties, t - m, 0.0).sum(dims, True), ties.sum(dims, True))
-    m = _extreme(t.detach().abs(), mask, dims, p)
-    if plain_mean:
-        m = torch.ones_like(m)
-    powers = _keep(mask, _keep(mask, t / _divisor(m), 1.0) ** _exponent(p, t), 0.0)
-    return Moments(m, powers.sum(dims, True), count(mask, x.shape, dims, x.device).expand_as(m))
+    values = step_values(program.steps, load, p.to(program.dtype) if isinstance(p, Tensor) else p)
+    return [values[output.value] for output in program.outputs], mask
 
 
-def merge(parts: Moments, p: float | Tensor) -> Moments:
-    """Merges the moments of disjoint parts of each row, which are stacked on the first axis."""
-    occupied = parts.n > 0
-    if _is_infinite(p):
-        m, ties = _extreme_and_ties(parts.m, occupied, (0,), p)
-        return Moments(m[0], _keep(ties, parts.s, 0.0).sum(0), (parts.n * ties).sum(0))
-    m = _extreme(parts.m, occupied, (0,), p)[0]
-    scaled = occupied & (parts.m != 0)
-    # An all-zero part was divided by 1. Only for p = 1 does its factor reach a gradient.
-    ratio = _keep(scaled, parts.m / _divisor(m), 1.0)
-    factor = torch.where(scaled, ratio ** _exponent(p, ratio), 1 / _divisor(m))
-    return Moments(m, (parts.s * factor).sum(0), parts.n.sum(0))
+def moments_of(
+    program: Program, value: Tensor, mask: Tensor | None, sizes: Shape, p: Exponent
+) -> Moments:
+    (output,), eps = program.outputs, program.reducer.eps
+    t = lo(value, eps)
+    # The root magnifies rounding when p is under 1. And autograd multiplies by m before it divides
+    # by m, which underflows if terms can be tiny; 1 - u never is.
+    is_ordinary = not isinstance(p, Tensor) and p >= 1
+    has_floor = not isinstance(eps, Tensor) and eps > 1e-12
+    if not (is_ordinary and (has_floor or p == 1 or program.steps[output.value].op == "not")):
+        t = t.to(torch.promote_types(t.dtype, widest_dtype(t.device)))
+    dims = program.lacking(output.axes)
+    if not dims:  # torch would read no dims as all of them
+        mask = None if mask is None else mask[None]
+        planes = moments.of_terms(t.expand(sizes)[None], mask, (0,), program.reducer, p, program.dtype)
+        return Moments(*[plane[0] for plane in planes])
+    return moments.of_terms(t.expand(sizes), mask, dims, program.reducer, p, program.dtype)
 
 
-def finish(total: Moments, mean: PMean) -> Tensor:
-    occupied = total.n > 0
-    average = _keep(occupied, total.s, 1.0) / total.n.clamp_min(1)
-    if _is_infinite(mean.p):
-        root = total.m + average
-    else:
-        root = _divisor(total.m) * average ** (1 / _exponent(mean.p, average))
-    return _keep(occupied, 1 - root if mean.flip_output else root, mean.empty)
+def summed(value: Tensor, mask: Tensor | None, sizes: Shape, target: Sequence[int]) -> Tensor:
+    """Sums the points that count down to an aligned shape."""
+    counted = (value if mask is None else torch.where(mask, value, 0.0)).expand(sizes)
+    dims = [dim for dim, size in enumerate(target) if size == 1 and sizes[dim] != 1]
+    return counted.sum(dims, keepdim=True) if dims else counted
 
 
-def count(
-    mask: Tensor | None, shape: Sequence[int], dims: tuple[int, ...], device: torch.device
-) -> Tensor:
-    """How many elements of each row count, without expanding a mask that broadcasts."""
-    repeats = 1
-    for dim in dims:
-        if mask is None or mask.shape[dim] == 1:
-            repeats *= shape[dim]
-    if mask is None:
-        return torch.full((), repeats, dtype=torch.int64, device=device)
-    return mask.sum(dims, True) * repeats
+def result_and_state(program: Program, total: Moments, p: Exponent, with_state: bool) -> list[Tensor]:
+    (output,) = program.outputs
+    result = unaligned(moments.finish(total, program.reducer, p), output.axes).to(output.dtype)
+    if not with_state:
+        return [result]
+    return [result, torch.stack([unaligned(plane, output.axes) for plane in total]).to(program.dtype)]
 
 
-def _keep(mask: Tensor | None, values: Tensor, otherwise: float) -> Tensor:
-    return values if mask is None else torch.where(mask, values, otherwise)
+def run(
+    program: Program, tensors: Sequence[Tensor], p: Exponent, with_state: bool = False
+) -> list[Tensor]:
+    inputs, p = on_the_grid(program, tensors), moments.bounded(p)
+    values, mask = results_at_each_point(program, inputs, p)
+    shapes = [tensor.shape for tensor in tensors]
+    if program.reducer.has_state:
+        total = moments_of(program, values[0], mask, program.sizes(shapes), p)
+        return result_and_state(program, total, p, with_state)
 
+    def delivered(value: Tensor, output: Output) -> Tensor:
+        is_plain_store = output.gradient_of is None and not program.lacking(output.axes)
+        # Comparing symbolic sizes would tie a graph to the outcome, so a store does without them.
+        if mask is not None or not is_plain_store:
+            sizes = program.sizes(shapes)
+            target = [1] * program.rank
+            for axis, size in zip(output.axes, program.shape_of(output, sizes, shapes), strict=True):
+                if axis is not None:
+                    target[axis] = size
+            value = unaligned(summed(value, mask, sizes, target), output.axes)
+        is_an_input = program.steps[output.value].op == "load"
+        return value.to(output.dtype, copy=is_an_input)
 
-def _divisor(m: Tensor) -> Tensor:
-    return torch.where(m == 0, 1.0, m)
-
-
-def _exponent(p: float | Tensor, base: Tensor) -> float | Tensor:
-    if isinstance(p, Tensor):
-        return p.to(base.dtype)
-    if torch.compiler.is_compiling():
-        from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
-
-        # `pow` would tie the graph to one number. A product keeps a changing p as an input.
-        if not has_static_value(p):
-            return base.new_ones(()) * p
-    return p
-
-
-def _is_infinite(p: float | Tensor) -> bool:
-    # The compiler takes symbols to be finite, and would not guard a comparison with infinity.
-    return not isinstance(p, Tensor) and abs(p) > sys.float_info.max
-
-
-def _sign(p: float | Tensor) -> float | Tensor:
-    return p.detach().sign() if isinstance(p, Tensor) else 1.0 if p > 0 else -1.0
-
-
-def _extreme(t: Tensor, mask: Tensor | None, dims: tuple[int, ...], p: float | Tensor) -> Tensor:
-    """Each row's maximum, or its minimum for negative p, and 0 for an empty row."""
-    if t.numel() == 0:
-        return t.sum(dims, True)
-    top = _keep(mask, _sign(p) * t, -math.inf).amax(dims, True)
-    return torch.where(top == -math.inf, 0.0, _sign(p) * top)
-
-
-def _extreme_and_ties(
-    t: Tensor, mask: Tensor | None, dims: tuple[int, ...], p: float | Tensor
-) -> tuple[Tensor, Tensor]:
-    m = _extreme(t, mask, dims, p)
-    ties = (t == m) | t.isnan()
-    return m, ties if mask is None else ties & mask
+    return [delivered(*pair) for pair in zip(values, program.outputs, strict=True)]

@@ -1,24 +1,42 @@
-"""Which back end serves a device, and why another one cannot."""
+"""Which back end serves a program on a device, and why another one cannot."""
 
 import contextlib
+import enum
 import functools
 import importlib
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from fastfuzzy._backends import native
-from fastfuzzy._backends.interface import FormulaKernels, Kernels
+from fastfuzzy._backends.cpu import CpuKernels
+from fastfuzzy._backends.cuda import CudaKernels
+from fastfuzzy._backends.interface import Kernels
+from fastfuzzy._ir.program import MAX_AXES, Program
 
 NAMES = ("reference", "cpu", "cuda", "triton")
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+_CPU = torch.device("cpu")
 
-_VARIABLE = "FASTFUZZY_BACKEND"
-# os.environ raises and catches a KeyError for an unset name, which is slow on every call.
-_ENVIRONMENT, _ENCODED_VARIABLE = vars(os.environ)["_data"], os.environ.encodekey(_VARIABLE)
+
+class Backend(NamedTuple):
+    name: str
+    kernels: Kernels | None = None
+    problem: str | None = None  # why it cannot run
+
+
+REFERENCE = Backend("reference")
+
+
+class ExponentKind(enum.IntEnum):
+    """As much of p as the choice of a back end depends on."""
+
+    SERVED = enum.auto()  # on the host, and in the kernels' range
+    UNSERVED = enum.auto()
+    ON_DEVICE = enum.auto()  # reading it would wait for the device
 
 
 class _Request:
@@ -30,22 +48,22 @@ class _Request:
 _requests: list[_Request] = []
 
 
-def _load_cpu(device: torch.device) -> Any:
+def _load_cpu(device: torch.device) -> Kernels:
     if device.type != "cpu":
         raise RuntimeError("it takes CPU tensors. Move the tensor, or choose another back end")
-    return native.CpuKernels(native.import_module("_cpu", "GCC or Clang"))
+    return CpuKernels(native.import_module("_cpu", "GCC or Clang"))
 
 
-def _load_cuda(device: torch.device) -> Any:
+def _load_cuda(device: torch.device) -> Kernels:
     module = native.import_module("_cuda", "the CUDA toolkit, with nvcc on PATH")
     if device.type != "cuda" or torch.version.hip:
         raise RuntimeError(_needs_gpu("an NVIDIA GPU"))
     if problem := module.problem(device.index):
         raise RuntimeError(problem)
-    return native.CudaKernels(module)
+    return CudaKernels(module)
 
 
-def _load_triton(device: torch.device) -> Any:
+def _load_triton(device: torch.device) -> Kernels:
     try:
         triton = importlib.import_module("triton")
     except ImportError as error:
@@ -79,37 +97,16 @@ _LOADERS = {"cpu": _load_cpu, "cuda": _load_cuda, "triton": _load_triton}
 
 
 @functools.cache
-def load(name: str, device: torch.device) -> Any:
-    """The named back end's kernels for a device, or a string that says why there are none."""
+def load(name: str, device: torch.device) -> Backend:
     try:
-        return _LOADERS[name](device)
+        return Backend(name, _LOADERS[name](device))
     except RuntimeError as error:
-        return str(error)
+        return Backend(name, problem=str(error))
 
 
 def devices() -> list[torch.device]:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(gpus))]
-
-
-def default_name(device: torch.device) -> str:
-    working = (n for n in _PREFERRED.get(device.type, ()) if not isinstance(load(n, device), str))
-    return next(working, "reference")
-
-
-@functools.cache
-def _resolve(requested: str | None, device: torch.device) -> tuple[str, Any]:
-    name = _checked(requested) if requested else default_name(device)
-    if name == "reference":
-        if not requested and device.type in _PREFERRED:
-            reasons = " ".join(f"{n}: {load(n, device)}." for n in _PREFERRED[device.type])
-            message = f"fastfuzzy uses its slower reference back end on {device}. {reasons}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return name, None
-    kernels = load(name, device)
-    if isinstance(kernels, str):
-        raise RuntimeError(f"The {name} back end cannot serve a tensor on {device}: {kernels}.")
-    return name, kernels
 
 
 def _checked(name: str) -> str:
@@ -120,19 +117,53 @@ def _checked(name: str) -> str:
     return name
 
 
-def resolve(device: torch.device) -> tuple[str, Kernels | None]:
-    """The back end's name and its kernels. The reference has none."""
-    for request in _requests[-1:]:
-        return _resolve(request.name, device)
-    return _resolve(os.environ[_VARIABLE] if _ENCODED_VARIABLE in _ENVIRONMENT else None, device)
+def in_use() -> str:
+    """The name that the innermost `use_backend` gave, or "" outside any."""
+    return _requests[-1].name if _requests else ""
 
 
-def formula_kernels(device: torch.device) -> tuple[str, FormulaKernels | None]:
-    """As `resolve`, for formulas. CUDA C++ cannot take a new body at run time, but Triton can."""
-    name = resolve(device)[0]
-    name = "triton" if name == "cuda" else name
-    kernels = "" if name == "reference" else load(name, device)
-    return ("reference", None) if isinstance(kernels, str) else (name, kernels)
+def requested() -> str:
+    """The name of the back end that the user asks for, or "" for the default."""
+    return in_use() or os.environ.get("FASTFUZZY_BACKEND", "")
+
+
+@functools.cache
+def resolve(request: str, device: torch.device) -> Backend:
+    if request:
+        backend = REFERENCE if _checked(request) == "reference" else load(request, device)
+        if backend.problem:
+            raise RuntimeError(
+                f"The {request} back end cannot serve a tensor on {device}: {backend.problem}."
+            )
+        return backend
+    reasons = []
+    for name in _PREFERRED.get(device.type, ()):
+        if (backend := load(name, device)).kernels:
+            return backend
+        reasons.append(f"{name}: {backend.problem}.")
+    if device.type != "meta":
+        reason = " ".join(reasons) or "It has kernels for CPUs and CUDA GPUs only."
+        message = f"fastfuzzy uses its slower reference back end on {device}. {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return REFERENCE
+
+
+def serving(request: str, device: torch.device, program: Program, p: ExponentKind) -> Backend:
+    """The requested back end if it takes this program. Triton stands in for CUDA C++."""
+    backend = resolve(request, device)
+    if p is ExponentKind.UNSERVED or program.rank > MAX_AXES:
+        return REFERENCE
+    if backend.kernels and backend.kernels.accepts(program, p is ExponentKind.ON_DEVICE):
+        return backend
+    if backend.name == "cuda" and load("triton", device).kernels:
+        return serving("triton", device, program, p)
+    return REFERENCE
+
+
+def natively_in_unit_range(values: torch.Tensor) -> bool:
+    """For contiguous floats on the CPU. False too if there are no kernels to tell."""
+    kernels = load("cpu", _CPU).kernels
+    return isinstance(kernels, CpuKernels) and kernels.in_unit_range(values)
 
 
 @contextlib.contextmanager
@@ -141,11 +172,11 @@ def use_backend(name: str) -> Iterator[None]:
 
     `name` is "reference", "cpu", "cuda" or "triton". One that cannot run raises a RuntimeError.
     """
-    # The compiler traces the reference whatever is chosen, and cannot follow an import.
+    # The compiler cannot follow an import. Its graph raises when it runs.
     if _checked(name) != "reference" and not torch.compiler.is_compiling():
-        outcomes = [load(name, device) for device in devices()]
-        if all(isinstance(outcome, str) for outcome in outcomes):
-            reason = outcomes[0 if name == "cpu" else -1]
+        problems = [load(name, device).problem for device in devices()]
+        if all(problems):
+            reason = problems[0 if name == "cpu" else -1]
             raise RuntimeError(f"The {name} back end cannot run: {reason}.")
     request = _Request(name)
     _requests.append(request)

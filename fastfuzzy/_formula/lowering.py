@@ -1,96 +1,215 @@
-"""Flattens the connectives under one quantifier into a circuit over tensors on shared axes."""
+"""Turns a formula into programs: one for each quantifier, and one for any connectives above them.
 
-import math
-from typing import NamedTuple
+A formula is first flattened into its *form*, which holds no tensors, sizes or p. A rule that is
+built anew at each training step has the same form each time, and so is lowered once.
+"""
+
+from collections import Counter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends.interface import PMean
-from fastfuzzy._backends.program import Body, Gate
-from fastfuzzy._formula.tree import And, Atom, Exists, Node, Term, post_order
+from fastfuzzy._formula import tree
+from fastfuzzy._formula.tree import ATOM, EXISTS, FORALL, Atom, Node, Quantified
+from fastfuzzy._ir.builder import Builder, pruned
+from fastfuzzy._ir.program import Input, Output, Program, Reducer, Value, arithmetic_dtype
+from fastfuzzy._logic import aggregators, connectives
+from fastfuzzy._runtime import modes
 
-Shape = tuple[int, ...]
-
-
-class Problem(NamedTuple):
-    """One quantifier without its tensors: all that a plan depends on."""
-
-    body: Body
-    atom_shapes: tuple[Shape, ...]  # over the grid's axes, with 1 for a variable that is lacking
-    guard_shape: Shape | None
-    shape: Shape
-    dims: tuple[int, ...]
-    mean: PMean
-    checked: bool  # every atom is known to lie in [0, 1]
-
-    @property
-    def groundings(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def result_shape(self) -> Shape:
-        return tuple([size for dim, size in enumerate(self.shape) if dim not in self.dims])
+# For each distinct subformula: its label, the number of its tensor or p, and its children's places.
+Form = tuple[tuple[Any, ...], ...]
+Names = tuple[str, ...]
 
 
-def circuit(term: Term) -> tuple[Body, list[Node], bool]:
-    """The body, its leaves (atoms and inner quantifiers), and whether it is a negated bare leaf."""
-    if not isinstance(term.node, And):
-        return Body((0,), 0), [term.node], term.negated
-    nodes: list[Gate | int] = []
-    leaves: list[Node] = []
-    literal_of: dict[Node, int] = {}
-    for node in post_order(term.node, And):
-        literal_of[node] = 2 * len(nodes)
-        if isinstance(node, And):
-            (a, not_a), (b, not_b) = node.children
-            nodes.append(Gate(literal_of[a] + int(not_a), literal_of[b] + int(not_b), node.eps))
+class Flattened(NamedTuple):
+    form: Form
+    tensors: list[Tensor]
+    exponents: list[float | Tensor]
+
+
+def flatten(root: Node) -> Flattened:
+    """Equal tensors get one number and equal subformulas one place, however often they were made."""
+    tensors: dict[Tensor, int] = {}
+    exponents: dict[float | Tensor, int] = {}
+    entries: dict[tuple[Any, ...], int] = {}
+    places: dict[Node, int] = {}
+    for node in tree.post_order(root):
+        if type(node) is Atom:
+            if change := node.change():
+                raise RuntimeError(
+                    f"the tensor of the atom over ({', '.join(node.sizes)}) {change} before the "
+                    "formula was evaluated. Read `.value` first, or use a clone"
+                )
+            entry = node.label, tensors.setdefault(node.tensor, len(tensors))
         else:
-            nodes.append(len(leaves))
-            leaves.append(node)
-    return Body(tuple(nodes), literal_of[term.node] + int(term.negated)), leaves, False
+            p = exponents.setdefault(node.p, len(exponents)) if type(node) is Quantified else None
+            entry = node.label, p, *[places[child] for child in node.children]
+        places[node] = entries.setdefault(entry, len(entries))
+    return Flattened(tuple(entries), list(tensors), list(exponents))
 
 
-def lower(quantifier: Exists, negated: bool) -> tuple[Problem, list[Node]]:
-    body, leaves, flip_input = circuit(quantifier.children[0])
-    grid, guard = quantifier.grid, quantifier.guard
-    shape = tuple(grid.values())
-
-    def shape_of(node: Node) -> Shape:
-        sizes = node.sizes
-        return shape if len(sizes) == len(grid) else tuple([sizes.get(name, 1) for name in grid])
-
-    problem = Problem(
-        body,
-        tuple([shape_of(leaf) for leaf in leaves]),
-        None if guard is None else shape_of(guard),
-        shape,
-        tuple([dim for dim, name in enumerate(grid) if name in quantifier.bound]),
-        PMean(quantifier.p, quantifier.eps, flip_input, negated, float(negated)),
-        quantifier.checked,
-    )
-    return problem, leaves
+class Conversion(NamedTuple):
+    source: int
+    dtype: torch.dtype
 
 
-def align(tensor: Tensor, names: list[str], grid: list[str]) -> Tensor:
-    """A view with the grid's axes, of a tensor whose own axes have these names."""
-    if names == grid:
-        return tensor
-    order = [names.index(name) for name in grid if name in names]
-    if order != sorted(order):
-        tensor = tensor.permute(order)
-    if len(names) == len(grid):
-        return tensor
-    return tensor[tuple([slice(None) if name in names else None for name in grid])]
+class Diagonal(NamedTuple):
+    """Two dimensions, counted from the end, become one more at the end."""
+
+    source: int
+    dims: tuple[int, int]
 
 
-def leaf_tensors(
-    leaves: list[Node], grid: list[str], inner: dict[Node, Tensor], dtype: torch.dtype | None
-) -> list[Tensor]:
-    tensors = []
-    for leaf in leaves:
-        tensor = leaf.current() if isinstance(leaf, Atom) else inner[leaf]
-        if dtype is not None and tensor.dtype != dtype:
-            tensor = tensor.to(dtype)
-        tensors.append(align(tensor, list(leaf.sizes), grid))
-    return tensors
+class Stage(NamedTuple):
+    program: Program
+    sources: tuple[int, ...]
+    variables: Names  # the grid's
+    exponent: int | None  # None above the last quantifier
+
+
+# Each makes one more tensor. A source counts the formula's tensors first, and then those made.
+Instruction = Conversion | Diagonal | Stage
+
+
+class _Operand(NamedTuple):
+    """A tensor that programs can read."""
+
+    source: int
+    names: Names
+    dtype: torch.dtype
+    in_range: bool
+
+
+class _Lowering:
+    def __init__(self, form: Form, dtype: torch.dtype, device: torch.device) -> None:
+        self.form, self.dtype, self.device = form, dtype, device
+        atoms = [(tensor, label[1]) for label, tensor, *_ in form if label[0] == ATOM]
+        self.uses = Counter([tensor for tensor, _ in atoms])
+        self.instructions: list[Instruction] = []
+        self.sources: dict[Instruction, int] = {}
+        self.results: dict[int, _Operand] = {}  # R of each quantifier
+        self.free: list[Names] = []
+        for (kind, *details), _, *children in form:
+            names = details[0] if kind == ATOM else self._variables_of(children)
+            bound = details[0] if kind in (FORALL, EXISTS) else ()
+            self.free.append(tuple(dict.fromkeys([name for name in names if name not in bound])))
+
+    def _variables_of(self, places: list[int]) -> Names:
+        return tuple(dict.fromkeys([name for place in places for name in self.free[place]]))
+
+    def run(self) -> tuple[Instruction, ...]:
+        top, negated = len(self.form) - 1, False
+        while self.form[top][0][0] == connectives.NOT:
+            top, negated = self.form[top][2], not negated
+        for place, ((kind, *_), *_) in enumerate(self.form):
+            if kind in (FORALL, EXISTS):
+                self._quantifier(place, place == top, negated)
+        if top not in self.results:
+            root = len(self.form) - 1
+            self._stage(root, None, self.free[root], (), Reducer(), self.dtype, None, False)
+        return tuple(self.instructions)
+
+    def _quantifier(self, place: int, is_result: bool, negated: bool) -> None:
+        (kind, bound, eps, reducer), exponent, *children = self.form[place]
+        body, guard = children if len(children) == 2 else (children[0], None)
+        # An inner quantifier hands over R itself, unrounded: 1 - R would lose a small falsity.
+        complemented = is_result and negated != (kind == FORALL)
+        dtype = self.dtype if is_result else arithmetic_dtype(self.dtype)
+        self.results[place] = self._stage(
+            body,
+            guard,
+            self._variables_of(children),
+            bound,
+            Reducer(reducer, eps, complemented),
+            dtype,
+            exponent,
+            kind == FORALL,
+        )
+
+    def _stage(
+        self,
+        body: int,
+        guard: int | None,
+        variables: Names,
+        bound: Names,
+        reducer: Reducer,
+        dtype: torch.dtype,
+        exponent: int | None,
+        of_falsity: bool,
+    ) -> _Operand:
+        b = Builder()
+        numbers: dict[_Operand, int] = {}
+
+        def number_of(operand: _Operand) -> int:
+            if operand not in numbers:
+                axes = tuple([variables.index(name) for name in operand.names])
+                numbers[operand] = b.add_input(Input(axes, operand.dtype, operand.in_range))
+            return numbers[operand]
+
+        values: dict[int, Value] = {}
+        for place in self._connected_below(body):
+            (kind, *details), _, *children = self.form[place]
+            if kind == ATOM:
+                values[place] = b.load(number_of(self._truths(place)))
+            elif kind in (FORALL, EXISTS):
+                root = b.load(number_of(self.results[place]))
+                values[place] = b.complement(root) if kind == FORALL else root
+            else:
+                operands = [values[child] for child in children]
+                values[place] = connectives.CONNECTIVES[kind](b, *operands, *details)
+        mask = None if guard is None else number_of(self._atom(guard, torch.bool))
+        result = b.complement(values[body]) if of_falsity else values[body]
+        steps, (result,) = pruned(b.steps, [result])
+
+        free = tuple([name for name in variables if name not in bound])
+        output = Output(result, tuple([variables.index(name) for name in free]), dtype)
+        working = aggregators.working_dtype(reducer.kind, self.dtype, self.device)
+        program = Program(len(variables), working, tuple(b.inputs), steps, (output,), reducer, mask)
+        sources = tuple([operand.source for operand in numbers])
+        source = self._add(Stage(program, sources, variables, exponent))
+        return _Operand(source, free, dtype, all([spec.in_range for spec in b.inputs]))
+
+    def _connected_below(self, top: int) -> list[int]:
+        """Children first, down to the atoms and the inner quantifiers."""
+        reached = {top}
+        for place in range(top, -1, -1):
+            (kind, *_), _, *children = self.form[place]
+            if place in reached and kind in connectives.CONNECTIVES:
+                reached.update(children)
+        return sorted(reached)
+
+    def _truths(self, place: int) -> _Operand:
+        (_, _, dtype, _), tensor = self.form[place]
+        arithmetic = arithmetic_dtype(self.dtype)
+        # Kernels read half types as they are, but several gradients would each be rounded.
+        is_half = dtype in (torch.float16, torch.bfloat16)
+        keeps = is_half and arithmetic == torch.float32 and self.uses[tensor] == 1
+        return self._atom(place, dtype if keeps else arithmetic)
+
+    def _atom(self, place: int, dtype: torch.dtype) -> _Operand:
+        (_, own_names, own_dtype, in_range), source = self.form[place]
+        if dtype != own_dtype:
+            source = self._add(Conversion(source, dtype))
+        names = list(own_names)
+        for name in self.free[place]:
+            while names.count(name) > 1:
+                first = names.index(name)
+                second = names.index(name, first + 1)
+                source = self._add(Diagonal(source, (first - len(names), second - len(names))))
+                names = [*names[:first], *names[first + 1 : second], *names[second + 1 :], name]
+        return _Operand(source, tuple(names), dtype, in_range)
+
+    def _add(self, instruction: Instruction) -> int:
+        source = len(self.uses) + len(self.instructions)
+        if not isinstance(instruction, Stage):
+            source = self.sources.setdefault(instruction, source)
+        if source == len(self.uses) + len(self.instructions):
+            self.instructions.append(instruction)
+        return source
+
+
+@modes.remembered
+def lower(form: Form, dtype: torch.dtype, device: torch.device) -> tuple[Instruction, ...]:
+    """The last instruction makes the formula's value, of this dtype."""
+    return _Lowering(form, dtype, device).run()

@@ -1,173 +1,177 @@
-"""The nodes of a formula: atoms, t-norms and pMeans, each of which may be negated.
+"""The nodes of a formula, as the user wrote it. Each has its own eps, and 0 means `stable=False`."""
 
-That covers the product logic exactly, the shift included, because hi(u) = 1 - lo(1 - u). Each
-node has its own eps, and 0 means `stable=False`.
-
-A pickled formula names these classes and their slots, so a change to either needs a migration.
-"""
-
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastfuzzy import _modes
-from fastfuzzy._backends.interface import MAX_AXES, Kind
+from fastfuzzy._ir.program import MAX_AXES
+from fastfuzzy._logic import aggregators, connectives
+from fastfuzzy._runtime import torch_internals
+
+ATOM, FORALL, EXISTS = "atom", "forall", "exists"
 
 
 class Node:
-    __slots__ = ("checked", "children", "device", "dtype", "plain", "quantified", "sizes")
+    __slots__ = ("children", "device", "dtype", "label", "quantified", "sizes")
 
-    children: tuple["Term", ...]
+    # What the node is, apart from its children, tensor and p. It starts with the node's kind.
+    label: tuple[Any, ...]
+    children: tuple["Node", ...]
     sizes: dict[str, int]  # the free variables, in order of first appearance
     device: torch.device
     dtype: torch.dtype  # bool while only bool or integer atoms lie below
-    checked: bool  # every atom below is known to lie in [0, 1]
-    plain: bool  # kernels can read every tensor below
     quantified: bool  # there is a quantifier here or below
 
 
-class Term(NamedTuple):
-    node: Node
-    negated: bool = False
-
-
-def negate(term: Term) -> Term:
-    return Term(term.node, not term.negated)
-
-
 class Atom(Node):
-    __slots__ = ("tensor", "version")
+    """Its label: the names of its axes, its dtype, and whether it is known to lie in [0, 1]."""
+
+    __slots__ = ("shape", "tensor", "version")
 
     def __init__(
-        self, tensor: Tensor, names: list[str], checked: bool, version: int | None
+        self, tensor: Tensor, names: tuple[str, ...], in_range: bool, version: int | None = None
     ) -> None:
-        self.tensor = tensor
-        self.checked, self.quantified = checked, False
-        self.plain = not torch.compiler.is_compiling() and _modes.is_plain(tensor)
+        self.tensor, self.shape, self.device = tensor, tensor.shape, tensor.device
         self.version = version  # the tensor's, if it can still be changed in place
-        self.children = ()
-        self.sizes = _limited(dict(zip(names, tensor.shape, strict=True)))
-        self.device = tensor.device
-        self.dtype = tensor.dtype if tensor.is_floating_point() else torch.bool
+        dtype = tensor.dtype
+        self.label, self.children, self.quantified = (ATOM, names, dtype, in_range), (), False
+        self.dtype = dtype if dtype.is_floating_point else torch.bool
+        self.sizes = dict(zip(names, self.shape, strict=True))
+        if len(self.sizes) < len(names) or len(names) > MAX_AXES:
+            self.sizes = _joined({}, zip(names, self.shape, strict=True))
 
-    def current(self) -> Tensor:
-        if self.version is not None and self.tensor._version != self.version:
-            raise RuntimeError(
-                f"the tensor of the atom over ({', '.join(self.sizes)}) was changed in place "
-                "before the formula was evaluated. Read `.value` first, or use a clone"
-            )
-        return self.tensor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        changed = self.version is not None and self.tensor._version != self.version
-        return _copied_atom, (self.tensor, list(self.sizes), self.checked, changed)
-
-
-def _copied_atom(tensor: Tensor, names: list[str], checked: bool, changed: bool) -> Atom:
-    """A copied tensor counts its versions afresh."""
-    if tensor.is_inference():
-        with torch.inference_mode(False):
-            tensor = tensor.clone()
-    return Atom(tensor, names, checked, -1 if changed else tensor._version)
+    def change(self) -> str | None:
+        """What has happened to the tensor since the atom was made, if anything."""
+        tensor = self.tensor
+        if self.version is not None and torch_internals.version_of(tensor) != self.version:
+            return "was changed in place"
+        _, _, dtype, _ = self.label
+        if tensor.shape != self.shape or tensor.dtype != dtype or tensor.device != self.device:
+            now = f"{tuple(tensor.shape)}, {tensor.dtype} on {tensor.device}"
+            return f"was changed through `.data`, to {now},"
+        return None
 
 
-class And(Node):
-    __slots__ = ("eps",)
+class Connected(Node):
+    """Its label: eps."""
 
-    def __init__(self, left: Term, right: Term, eps: float) -> None:
-        a, b = left.node, right.node
-        self.eps = eps
-        self.children = (left, right)
-        self.sizes = _joined(a, b)
-        self.device = a.device
-        self.checked, self.plain = a.checked and b.checked, a.plain and b.plain
-        self.quantified = a.quantified or b.quantified
-        self.dtype = a.dtype if a.dtype == b.dtype else _promoted(a.dtype, b.dtype)
+    __slots__ = ()
+
+    def __init__(self, kind: str, eps: float, first: Node, second: Node | None = None) -> None:
+        self.label, self.device = (kind, eps), first.device
+        if second is None:
+            self.children = (first,)
+            self.sizes, self.dtype, self.quantified = first.sizes, first.dtype, first.quantified
+        else:
+            self.children, self.sizes = (first, second), _grid_of(first, second)
+            self.dtype = first.dtype if first.dtype == second.dtype else _promoted(first, second)
+            self.quantified = first.quantified or second.quantified
 
 
-class Exists(Node):
-    __slots__ = ("bound", "eps", "grid", "guard", "p")
+def negation(operand: Node) -> Node:
+    return Connected(connectives.NOT, 0.0, operand)
+
+
+def without_negations(node: Node) -> tuple[Node, bool]:
+    """What stands under any negations, and whether their number is odd."""
+    negated = False
+    while node.label[0] == connectives.NOT:
+        (node,), negated = node.children, not negated
+    return node, negated
+
+
+class Quantified(Node):
+    """Its label: the bound variables, eps and the reducer. A guard is its second child."""
+
+    __slots__ = ("grid", "p", "p_source")
 
     def __init__(
-        self, bound: list[str], body: Term, guard: Atom | None, p: float | Tensor, eps: float
+        self,
+        kind: str,
+        bound: tuple[str, ...],
+        eps: float,
+        p: float | Tensor,
+        body: Node,
+        guard: Node | None = None,
+        p_source: Tensor | None = None,
     ) -> None:
-        self.bound, self.guard, self.p, self.eps = bound, guard, p, eps
-        self.grid = body.node.sizes if guard is None else _joined(body.node, guard)
+        self.p, self.p_source = p, p_source  # a tensor p is a copy of the user's, which may move
+        self.label = kind, bound, eps, aggregators.reducer_for(p)
+        self.children = (body,) if guard is None else (body, guard)
+        self.grid = body.sizes if guard is None else _grid_of(body, guard)
+        self.sizes = dict(self.grid)
         for name in bound:
-            if name not in self.grid:
+            if self.sizes.pop(name, None) is None:
                 raise ValueError(
                     f"cannot quantify over {name!r}: it is unbound, as the free variables here are "
                     f"({', '.join(self.grid)})"
                 )
-        self.children = (body,)
-        self.sizes = {name: size for name, size in self.grid.items() if name not in bound}
-        self.device = body.node.device
-        self.dtype = body.node.dtype
-        self.checked, self.quantified = body.node.checked, True
-        self.plain = body.node.plain and (guard is None or guard.plain)
+        self.device, self.dtype, self.quantified = body.device, body.dtype, True
 
 
-def connect(kind: Kind, a: Term, b: Term, eps: float) -> Term:
-    if kind == Kind.AND:
-        return Term(And(a, b, eps))
-    if kind == Kind.OR:
-        return Term(And(negate(a), negate(b), eps), True)
-    if kind == Kind.REICHENBACH:
-        return Term(And(a, negate(b), eps), True)
-    assert kind == Kind.EQUIV
-    forth, back = connect(Kind.REICHENBACH, a, b, eps), connect(Kind.REICHENBACH, b, a, eps)
-    return Term(And(forth, back, eps))
-
-
-def quantify(
-    universal: bool, bound: list[str], body: Term, guard: Atom | None, p: float | Tensor, eps: float
-) -> Term:
-    return Term(Exists(bound, negate(body) if universal else body, guard, p, eps), universal)
-
-
-def post_order(root: Node, through: type[Node] = Node) -> list[Node]:
-    """Each node once, after its children, going down `through` nodes of one kind only.
-
-    It is a loop, since formulas can be thousands deep.
-    """
-    ordered: list[Node] = []
-    seen: set[Node] = set()
-    pending = [(root, False)]
+def post_order(root: Node) -> list[Node]:
+    """Each node once, after its children. It is a loop, since formulas can be thousands deep."""
+    ordered: dict[Node, None] = {}
+    pending = [root]
     while pending:
-        node, finished = pending.pop()
-        if finished:
-            ordered.append(node)
-        elif node not in seen:
-            seen.add(node)
-            if not isinstance(node, through):
-                ordered.append(node)
-                continue
-            pending.append((node, True))
-            for child, _ in node.children[::-1]:
-                pending.append((child, False))
-    return ordered
+        node, height = pending[-1], len(pending)
+        for child in node.children[::-1]:
+            if child not in ordered:
+                pending.append(child)
+        if len(pending) == height:
+            ordered[pending.pop()] = None
+    return list(ordered)
 
 
-def _promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
-    if a == torch.bool or b == torch.bool:
-        return b if a == torch.bool else a
-    return torch.float64 if a == torch.float64 or b == torch.float64 else torch.float32
+def _promoted(a: Node, b: Node) -> torch.dtype:
+    if a.dtype == torch.bool or b.dtype == torch.bool:
+        return b.dtype if a.dtype == torch.bool else a.dtype
+    return torch.float64 if torch.float64 in (a.dtype, b.dtype) else torch.float32
 
 
-def _joined(a: Node, b: Node) -> dict[str, int]:
+def _grid_of(a: Node, b: Node) -> dict[str, int]:
     if a.device != b.device:
         raise ValueError(
             f"a formula cannot mix devices, but has atoms on {a.device} and {b.device}"
         )
-    sizes = dict(a.sizes)
-    for name, size in b.sizes.items():
+    return _joined(dict(a.sizes), b.sizes.items())
+
+
+def _joined(sizes: dict[str, int], more: Iterable[tuple[str, int]]) -> dict[str, int]:
+    for name, size in more:
         if sizes.setdefault(name, size) != size:
             raise ValueError(f"variable {name!r} has two sizes: {sizes[name]} and {size}")
-    return _limited(sizes)
-
-
-def _limited(sizes: dict[str, int]) -> dict[str, int]:
     if len(sizes) > MAX_AXES:
         raise ValueError(f"at most {MAX_AXES} variables can be free at once, but {len(sizes)} are")
     return sizes
+
+
+# Pickles of format 1 name what follows. storage.py turns it into the nodes above.
+
+
+class Term(NamedTuple):
+    node: Any
+    negated: bool = False
+
+
+class _Stored:
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        _, self.fields = state
+
+
+class And(_Stored):
+    pass
+
+
+class Exists(_Stored):
+    pass
+
+
+def _copied_atom(tensor: Tensor, names: Iterable[str], in_range: bool, changed: bool) -> Atom:
+    """A copied tensor counts its versions afresh."""
+    if tensor.is_inference():
+        with torch.inference_mode(False):
+            tensor = tensor.clone()
+    return Atom(tensor, tuple(names), in_range, -1 if changed else torch_internals.version_of(tensor))

@@ -7,12 +7,12 @@ from typing import Any
 import ltn
 from torch import Tensor
 
-from fastfuzzy import _modes
-from fastfuzzy._backends.interface import Kind
 from fastfuzzy._formula import tree
 from fastfuzzy._ltn import deferred, operators
+from fastfuzzy._logic import connectives
+from fastfuzzy._runtime import modes
 
-_KINDS = {"AndProd": Kind.AND, "OrProbSum": Kind.OR, "ImpliesReichenbach": Kind.REICHENBACH}
+_KINDS = {"AndProd": connectives.AND, "OrProbSum": connectives.OR, "ImpliesReichenbach": connectives.REICHENBACH}
 
 
 def call(self: Any, *operands: Any, **options: Any) -> Any:
@@ -28,12 +28,12 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
     for operand in operands:
         deferred.check_range(operand)
 
-    build = _builder(operator, options.get("stable")) if _modes.is_eager() else None
+    build = _builder(operator, options.get("stable")) if modes.is_eager() else None
     if build is not None:
         try:
-            terms = [deferred.term_of(operand, snapshot=True) for operand in operands]
-            if None not in terms:
-                return deferred.Deferred(build(*terms))
+            nodes = [deferred.node_of(operand, snapshot=True) for operand in operands]
+            if None not in nodes:
+                return deferred.Deferred(build(*nodes))
         except ValueError:
             pass  # clashing sizes or devices: below they fail, or work, as in LTNtorch
 
@@ -42,13 +42,13 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
     return ltn.LTNObject(result.reshape(sizes), names)
 
 
-def _builder(operator: Any, stable: bool | None) -> Callable[..., tree.Term] | None:
+def _builder(operator: Any, stable: bool | None) -> Callable[..., tree.Node] | None:
     name = operators.stock_name(operator)
     if name == "NotStandard":
-        return tree.negate
+        return tree.negation
     if name in _KINDS:
         kind, eps = _KINDS[name], operators.shift_of(operator, stable)
-        return lambda a, b: tree.connect(kind, a, b, eps)
+        return lambda a, b: tree.Connected(kind, eps, a, b)
     if name == "Equiv":
         both, implies = _builder(operator.and_op, stable), _builder(operator.implies_op, stable)
         if both is not None and implies is not None:

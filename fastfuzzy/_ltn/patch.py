@@ -5,7 +5,7 @@ import importlib.metadata
 import warnings
 from typing import Any
 
-from fastfuzzy._ltntorch import import_ltn
+from fastfuzzy._ltn.finder import import_ltn
 
 _TESTED_VERSION = "1.0.2"
 _originals: dict[type, Any] = {}

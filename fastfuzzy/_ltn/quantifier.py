@@ -7,12 +7,15 @@ from typing import Any
 import ltn
 import torch
 
-from fastfuzzy import _checks, _modes, fuzzy_ops
-from fastfuzzy._backends.interface import MAX_AXES
-from fastfuzzy._formula import batching, evaluate, lowering, tree
+from fastfuzzy import _checks, fuzzy_ops
+from fastfuzzy._formula import evaluate, tree
+from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._ltn import deferred, operators
+from fastfuzzy._runtime import modes
 
 _FUSED = {"f": "AggregPMeanError", "e": "AggregPMean"}
+# Past this, copying a rule's atoms into a batch costs more than a call of its own does.
+_MAX_BATCHED_GROUNDINGS = 2**14
 _STOCK_COMPUTE_MASK = ltn.Quantifier.compute_mask
 
 
@@ -45,13 +48,12 @@ def call(
         and self.compute_mask is _STOCK_COMPUTE_MASK
         and options.keys() <= {"p", "stable"}
         and len(grid) <= MAX_AXES
-        and _modes.is_eager()
+        and modes.is_eager()
     )
     # A small closed rule waits for SatAgg, which evaluates rules of one form together.
-    waits = (
-        fusable and cond_fn is None and len(bound) == len(grid) and batching.suits(formula.shape())
-    )
-    body = deferred.term_of(formula, snapshot=waits) if fusable and bound else None
+    is_closed = fusable and cond_fn is None and len(bound) == len(grid) < MAX_AXES
+    waits = is_closed and formula.shape().numel() <= _MAX_BATCHED_GROUNDINGS
+    body = deferred.node_of(formula, snapshot=waits) if fusable and bound else None
     if body is None:
         result = _on_the_grid(self, bound, formula, guard_variables, cond_fn, options)
     else:
@@ -84,7 +86,7 @@ def _guard(variables: list[Any], condition: Callable[..., Any]) -> tree.Atom:
         arguments.append(ltn.LTNObject(_tiled(individuals, before, after), list(names)))
     mask = torch.reshape(condition(*arguments), shape)
     _checks.bool_mask(mask)
-    return tree.Atom(mask, names, True, None)
+    return tree.Atom(mask, tuple(names), True)
 
 
 def _tiled(individuals: torch.Tensor, before: int, after: int) -> torch.Tensor:
@@ -98,27 +100,29 @@ def _tiled(individuals: torch.Tensor, before: int, after: int) -> torch.Tensor:
 def _fused(
     quantifier: Any,
     bound: list[str],
-    body: tree.Term,
+    body: tree.Node,
     guard: tree.Atom | None,
     waits: bool,
     p: Any = None,
     stable: bool | None = None,
 ) -> Any:
     aggregator = quantifier.agg_op
-    p = _checks.exponent(aggregator.p if p is None else p)
+    p = _checks.exponent_for(aggregator.p if p is None else p, body.device)
     eps = operators.shift_of(aggregator, stable)
     try:
-        term = tree.quantify(quantifier.quantifier == "f", bound, body, guard, p, eps)
+        kind = tree.FORALL if quantifier.quantifier == "f" else tree.EXISTS
+        rule = tree.Quantified(kind, tuple(bound), eps, p, body, guard)
     except ValueError as error:  # torch's own error for clashing sizes or devices
         raise RuntimeError(str(error)) from None
     # Only half types depend on the autocast of the moment.
-    if waits and type(p) is float and body.node.dtype.itemsize > 2:
-        return deferred.Deferred(term)
-    value, names = evaluate.value_of(term), list(term.node.sizes)
+    if waits and type(p) is float and body.dtype.itemsize > 2:
+        return deferred.Deferred(rule)
+    value, names = evaluate.value_of(rule), list(rule.sizes)
     if guard is not None:
         # LTNtorch moves a guard's variables to the front, and returns float64.
-        order = [name for name in {**guard.sizes, **term.node.sizes} if name not in bound]
-        value, names = lowering.align(value, names, order).double().contiguous(), order
+        order = [name for name in {**guard.sizes, **rule.sizes} if name not in bound]
+        value, names = value.permute([names.index(name) for name in order]), order
+        value = value.double().contiguous()
     return deferred.mark_checked(ltn.LTNObject(value, names))
 
 

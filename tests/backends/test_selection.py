@@ -15,6 +15,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._backends import selection
+from tests.support.backends import forget_choices
 
 X = torch.tensor([0.25, 0.75])
 GPU = torch.device("cuda", 0)
@@ -23,8 +24,10 @@ GPU = torch.device("cuda", 0)
 @pytest.fixture(autouse=True)
 def _nothing_chosen_or_loaded(monkeypatch):
     monkeypatch.delenv("FASTFUZZY_BACKEND", raising=False)
-    for name in ("load", "_resolve"):
-        monkeypatch.setattr(selection, name, functools.cache(getattr(selection, name).__wrapped__))
+    monkeypatch.setattr(selection, "load", functools.cache(selection.load.__wrapped__))
+    forget_choices()
+    yield
+    forget_choices()
 
 
 @pytest.fixture
@@ -79,7 +82,7 @@ def test_backward_stays_on_the_back_end_of_its_forward(backend):
     result = ff.pmean(x)
     with ff.use_backend("reference"):
         result.backward()
-    assert backend.calls["pmean_backward"] == (backend.name != "reference")
+    assert backend.calls["gradient"] == (backend.name != "reference")
 
 
 def test_environment_variable(monkeypatch):
@@ -130,7 +133,7 @@ def test_module_that_does_not_load(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(importlib, "import_module", refuse)
-        reason = selection.load("cpu", X.device)
+        reason = selection.load("cpu", X.device).problem
     assert "does not load (undefined symbol: omp)" in reason
 
 
@@ -164,7 +167,7 @@ def fake_triton(version="3.6.0", start=lambda: None):
 def test_why_triton_cannot_run(monkeypatch, triton, device, capability, reason):
     monkeypatch.setitem(sys.modules, "triton", triton)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
-    assert reason in selection.load("triton", device)
+    assert reason in selection.load("triton", device).problem
 
 
 @pytest.mark.parametrize(
@@ -179,7 +182,7 @@ def test_why_cuda_cannot_run(monkeypatch, available, build, reason):
     monkeypatch.setitem(sys.modules, "fastfuzzy._cuda", types.ModuleType("fastfuzzy._cuda"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
     monkeypatch.setattr(torch.version, "cuda", build)
-    assert reason in selection.load("cuda", X.device)
+    assert reason in selection.load("cuda", X.device).problem
 
 
 @pytest.mark.parametrize(
@@ -187,8 +190,13 @@ def test_why_cuda_cannot_run(monkeypatch, available, build, reason):
     [({"triton", "cuda"}, "triton"), ({"cuda"}, "cuda"), ({"cpu"}, "reference")],
 )
 def test_order_of_preference_on_a_gpu(monkeypatch, working, chosen):
-    monkeypatch.setattr(selection, "load", lambda name, _: object() if name in working else "no")
-    assert selection.default_name(GPU) == chosen
+    def load(name, device):
+        return selection.Backend(name, object() if name in working else None)
+
+    monkeypatch.setattr(selection, "load", load)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert selection.resolve("", GPU).name == chosen
 
 
 @pytest.mark.usefixtures("without_cpu_module")

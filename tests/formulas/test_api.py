@@ -114,7 +114,7 @@ def test_the_value_is_kept_but_never_loses_its_gradient():
 @pytest.mark.parametrize(
     ("size", "p", "expected"),
     [
-        (2, 2, ["single operators", "tiny"]),
+        (2, 2, ["streaming (cpu)", "too small"]),
         (512, 2, ["contraction", "6 terms", "134,217,728"]),
         (512, 2.5, ["streaming (cpu)", "not a whole number"]),
         (512, 30, ["streaming", "too many terms"]),

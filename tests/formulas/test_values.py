@@ -9,12 +9,23 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from fastfuzzy._formula import evaluate, planner, streaming
+from fastfuzzy._backends import blocks
+from fastfuzzy._formula import evaluate
+from fastfuzzy._plan import planner
 
 EPS = 1e-4
-STRATEGIES = [planner.OPERATORS, planner.STREAMING, planner.CONTRACTION]
-# A contraction is torch operations on every back end.
-pytestmark = pytest.mark.may_fall_back
+# A contraction is torch operations, whatever the back end. CUDA C++ leaves formulas to Triton.
+STREAMING_BACKENDS = ["reference", "cpu", "cpu-portable", "triton"]
+on_each_streaming_backend = pytest.mark.parametrize("backend", STREAMING_BACKENDS, indirect=True)
+on_each_strategy = pytest.mark.parametrize(
+    ("backend", "strategy"),
+    [
+        *[(name, planner.STREAMING) for name in STREAMING_BACKENDS],
+        ("reference", planner.CONTRACTION),
+        pytest.param("triton", planner.CONTRACTION, marks=pytest.mark.may_fall_back),  # on a GPU
+    ],
+    indirect=["backend"],
+)
 
 
 def lo(u):
@@ -87,7 +98,7 @@ class World:
         free = [name for name in self.sizes if name in formula.variables]
         expected = grid[tuple(slice(None) if name in free else 0 for name in self.sizes)]
         expected = expected.permute([free.index(name) for name in formula.variables])
-        value = evaluate.value_of(formula._term, strategy)
+        value = evaluate.value_of(formula._node, strategy)
         assert value.dtype == self.dtype
         torch.testing.assert_close(value.cpu().double(), expected, atol=value_tolerance, rtol=0)
 
@@ -133,15 +144,14 @@ def random_formula(world, rng, exponents, depth):
 
 
 def assert_strategy_ran(backend, strategy):
-    if backend.name != "reference" and strategy != planner.CONTRACTION:
-        streams = strategy == planner.STREAMING
-        if not (streams and backend.name == "cuda"):  # there Triton streams
-            assert backend.calls["formula_backward" if streams else "pmean_backward"]
-    if strategy != planner.STREAMING:
-        assert not backend.calls["formula_forward"]
+    if strategy == planner.CONTRACTION:
+        assert not backend.calls["reduction"]
+    elif backend.name != "reference":
+        assert backend.calls["reduction"]
+        assert backend.calls["gradient"]
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@on_each_strategy
 def test_random_formulas(backend, strategy):
     whole = strategy == planner.CONTRACTION
     exponents = [1, 2, 2, 3] if whole else [1, 2, 2.5, 4, 0.7, 11]
@@ -169,7 +179,7 @@ def transitivity(world, p, low=0.0, high=1.0):
     return world.quantify(True, "xyz", world.connect("implies", premise, world.atom("xz", r)), p)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@on_each_strategy
 @pytest.mark.parametrize("p", [1, 2, 6])
 def test_transitivity(backend, strategy, p):
     world = World(dict.fromkeys("xyz", 7 if backend.interpreted else 19), backend.device)
@@ -177,7 +187,7 @@ def test_transitivity(backend, strategy, p):
     assert_strategy_ran(backend, strategy)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@on_each_strategy
 @pytest.mark.parametrize("connective", ["__and__", "__or__", "implies", "iff"])
 def test_nearly_satisfied_formulas_keep_each_atoms_gradient(backend, strategy, connective):
     world = World({"x": 20, "y": 33}, backend.device)
@@ -188,6 +198,7 @@ def test_nearly_satisfied_formulas_keep_each_atoms_gradient(backend, strategy, c
 
 @pytest.mark.parametrize("bound", ["x", "y", "xy", "xc", "xyc"])
 @pytest.mark.parametrize("guard", ["", "xy", "xyc"])
+@on_each_streaming_backend
 def test_streaming_grids_that_split_across_threads_and_runs(backend, bound, guard):
     sizes = {"x": 1100, "y": 131, "c": 3}
     if backend.interpreted:  # it takes seconds to reach a split, so one guard does that
@@ -203,7 +214,7 @@ def test_streaming_grids_that_split_across_threads_and_runs(backend, bound, guar
 @pytest.mark.parametrize("p", [-3, 0.05, math.inf, 2.5])
 @pytest.mark.parametrize("bound", ["x", "xy"])
 def test_reference_streams_in_blocks_for_any_p(p, bound, monkeypatch):
-    monkeypatch.setattr(streaming, "_BLOCK_VALUES", 1)
+    monkeypatch.setattr(blocks, "_CPU_VALUES", 1)
     world = World({"x": 150, "y": 140}, "cpu")
     body = world.connect("implies", world.atom("x"), world.atom("y"))
     with ff.use_backend("reference"):
@@ -219,7 +230,7 @@ def test_learnable_p_gets_its_gradient():
     assert torch.autograd.gradcheck(satisfaction, torch.tensor(2.0).double().requires_grad_())
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@on_each_strategy
 def test_empty_guards_and_variables_give_one_or_zero(backend, strategy):
     r = backend.tensor(torch.rand(3, 4))
     mask = torch.tensor([[False] * 4, [True] * 4, [False] * 4], device=backend.device)
@@ -227,26 +238,24 @@ def test_empty_guards_and_variables_give_one_or_zero(backend, strategy):
     nobody = ff.atom(r[:, :0], "x y") & ff.atom(r[:, 0], "x")
     for quantifier, neutral in ((ff.forall, 1.0), (ff.exists, 0.0)):
         with torch.autograd.set_detect_anomaly(True):
-            value = evaluate.value_of(quantifier("y", body, where=guard)._term, strategy)
+            value = evaluate.value_of(quantifier("y", body, where=guard)._node, strategy)
             assert value[[0, 2]].tolist() == [neutral] * 2
             assert not torch.autograd.grad(value[[0, 2]].sum(), r, retain_graph=True)[0].any()
-        assert evaluate.value_of(quantifier("y", nobody)._term, strategy).tolist() == [neutral] * 3
+        assert evaluate.value_of(quantifier("y", nobody)._node, strategy).tolist() == [neutral] * 3
 
 
-@pytest.mark.parametrize("strategy", [None, planner.OPERATORS])
-def test_unchecked_nan_is_ignored_outside_the_guard_and_kept_inside(backend, strategy):
+@on_each_streaming_backend
+def test_unchecked_nan_is_ignored_outside_the_guard_and_kept_inside(backend):
     a, b = backend.tensor([0.5] * 99 + [math.nan]), backend.tensor(torch.rand(90))
     body = ff.atom(a, "x", check=False) & ff.atom(b, "y")
-    value = evaluate.value_of(
-        ff.forall("x y", body, where=ff.atom(~a.isnan(), "x"))._term, strategy
-    )
+    value = ff.forall("x y", body, where=ff.atom(~a.isnan(), "x")).value
     expected = ff.pmean_error(ff.and_prod(0.5, b))
     torch.testing.assert_close(value, expected)
     torch.testing.assert_close(*(torch.autograd.grad(v, b) for v in (value, expected)))
     assert ff.forall("x y", body).value.isnan()
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@on_each_strategy
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_atoms_are_rounded_only_once(backend, strategy, dtype):
     world = World({"x": 9, "y": 40}, backend.device, dtype)
@@ -255,17 +264,20 @@ def test_half_atoms_are_rounded_only_once(backend, strategy, dtype):
     world.check(world.quantify(False, "xy", body, 2), strategy, rounding, rounding)
 
 
-def test_contraction_ignores_autocast_and_reduced_matmul_precision(backend):
-    world = World(dict.fromkeys("xyz", 48), backend.device)
+def test_contraction_ignores_autocast_and_reduced_matmul_precision():
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    world = World(dict.fromkeys("xyz", 48), device)
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     try:
-        with torch.autocast(backend.device.type):
+        with torch.autocast(device.type):
             world.check(transitivity(world, 2, 0.999, 1), planner.CONTRACTION)
     finally:
         torch.set_float32_matmul_precision(precision)
 
 
+# Triton leaves so long a body to the reference.
+@pytest.mark.parametrize("backend", ["reference", "cpu", "cpu-portable"], indirect=True)
 def test_a_conjunction_of_2000_atoms(backend):
     values = backend.tensor(1 - 1e-3 * torch.rand(2000, 70))
     atoms = values.unbind()
@@ -282,6 +294,7 @@ def test_a_conjunction_of_2000_atoms(backend):
     torch.testing.assert_close(found[0].double(), wanted[0], rtol=2 * bound, atol=0)
 
 
+@on_each_streaming_backend
 def test_streaming_gives_the_same_bits_each_time(backend):
     r = backend.tensor(
         torch.rand(12 if backend.interpreted else 96, 12 if backend.interpreted else 96)
@@ -295,6 +308,7 @@ def test_streaming_gives_the_same_bits_each_time(backend):
     torch.testing.assert_close(run(), run(), atol=0, rtol=0)
 
 
+@on_each_streaming_backend
 def test_saved_tensor_hooks_may_change_strides(backend):
     world = World({"x": 5, "y": 7, "z": 40}, backend.device)
     body = world.connect("__and__", world.atom("xy"), world.atom("z"))
@@ -329,6 +343,6 @@ def test_a_contraction_never_rounds_out_of_the_range(atoms):
         ones = torch.ones(size, requires_grad=True)
         first, *rest = (ff.atom(ones, name) for name in "xyzw"[:atoms])
         body = ~functools.reduce(operator.and_, rest, first)
-        value = evaluate.value_of(ff.forall(body.variables, body, 1)._term, planner.CONTRACTION)
+        value = evaluate.value_of(ff.forall(body.variables, body, 1)._node, planner.CONTRACTION)
         assert 0 <= value < 1e-15
         assert torch.autograd.grad(value, ones)[0].sum() == pytest.approx(-atoms, rel=4 * EPS)

@@ -85,7 +85,7 @@ def test_a_quantifier_fuses_its_whole_body(backend, library):
     body = ltn.Connective(library.Equiv(library.AndProd(), library.ImpliesReichenbach()))(a, Not(b))
     forall = ltn.Quantifier(library.AggregPMeanError(), "f")
     found = forall([variable("x"), variable("y")], body, p=2.5).value
-    assert not backend.calls["connective_forward"]
+    assert not backend.calls["map"]
     expected = ff.pmean_error(ff.equiv_prod(a.value[:, None], 1 - b.value), 2.5)
     torch.testing.assert_close(found, expected)
 
@@ -192,8 +192,8 @@ def test_an_operand_may_change_before_the_result_is_read():
 
 
 def test_each_atom_is_checked_once_until_it_changes(monkeypatch):
-    checks, check = [], _checks.in_unit_range
-    monkeypatch.setattr(_checks, "in_unit_range", lambda *given: checks.append(check(*given)))
+    checks, check = [], _checks.in_unit_range_now
+    monkeypatch.setattr(_checks, "in_unit_range_now", lambda *given: checks.append(check(*given)))
     a, b = truth("x"), truth("y")
     Forall(variable("x"), Not(Exists(variable("y"), Implies(And(a, b), Not(And(b, a))))))
     assert len(checks) == 2
@@ -325,7 +325,7 @@ def test_satagg_evaluates_rules_of_one_form_together(backend):
 
     found = satisfaction()
     if backend.name in ("cpu", "triton"):
-        assert (backend.calls["formula_backward"], backend.calls["pmean_backward"]) == (1, 3)
+        assert backend.calls["gradient"] == 4  # three forms, and SatAgg itself
     ff.unpatch_ltn()
     torch.testing.assert_close(found, satisfaction())
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import fastfuzzy as ff
-from fastfuzzy import _ltntorch
+from fastfuzzy._ltn import finder
 
 ALONE = """
 import pickle, sys
@@ -51,14 +51,14 @@ def test_other_package_called_ltn(tmp_path, monkeypatch, operators, message):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "ltn", raising=False)
     with pytest.raises(ImportError, match=message):
-        _ltntorch.import_ltn()
-    assert _ltntorch.find_ltn() is None
+        finder.import_ltn()
+    assert finder.find_ltn() is None
 
 
 def test_no_package_called_ltn(monkeypatch):
     monkeypatch.setitem(sys.modules, "ltn", None)
     with pytest.raises(ImportError, match=r"not installed.*pip install LTNtorch"):
-        _ltntorch.import_ltn()
+        finder.import_ltn()
 
 
 @pytest.mark.slow

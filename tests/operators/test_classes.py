@@ -109,7 +109,7 @@ def test_equiv_is_fused_only_when_that_gives_the_same(backend, stable):
     both, implies = ops.AndProd(stable[0]), ops.ImpliesReichenbach(stable[1])
     result = ops.Equiv(both, implies)(x, y)
     if backend.name != "reference":
-        assert backend.calls["connective_forward"] == (1 if stable[0] == stable[1] else 3)
+        assert backend.calls["map"] == (1 if stable[0] == stable[1] else 3)
     assert_value(backend, result, both(implies(x, y), implies(y, x)))
 
 

@@ -71,10 +71,8 @@ def test_connective_allocates_only_its_result_and_gradients(fused, layout, dtype
 
 def test_only_the_inputs_and_three_values_a_row_are_saved(fused):
     x, mask = uniform(fused, 100, 10), random_mask(fused, 10)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        ff.pmean(x, dim=1, mask=mask)
-        ff.and_prod(x, x[0])
+    results = ff.pmean(x, dim=1, mask=mask), ff.and_prod(x, x[0])
+    saved = [tensor for result in results for tensor in result.grad_fn.saved_tensors]
     inputs = x.data_ptr(), mask.data_ptr()
     assert [tensor.numel() for tensor in saved if tensor.data_ptr() not in inputs] == [300]
 
@@ -82,8 +80,7 @@ def test_only_the_inputs_and_three_values_a_row_are_saved(fused):
 def test_one_kernel_call_each_way(fused):
     x, y = uniform(fused, 5, 10), uniform(fused, 5, 10)
     ff.pmean_error(ff.equiv_prod(x, y), dim=1).sum().backward()
-    stages = ["connective_forward", "pmean_forward", "pmean_backward", "connective_backward"]
-    assert fused.calls == dict.fromkeys(stages, 1)
+    assert fused.calls == {"map": 1, "reduction": 1, "gradient": 2}
 
 
 def test_results_and_gradients_keep_a_permuted_layout(fused):

@@ -9,25 +9,34 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._backends import native, selection
+from fastfuzzy._backends.cpu import CpuKernels
+from fastfuzzy._backends.cuda import CudaKernels
+from fastfuzzy._plan import planner
+from fastfuzzy._runtime import prepared
 
 NAMES = ["reference", "cpu", "cpu-portable", "triton", "cuda"]
 
 
 class Backend:
-    """Forwards to the real kernels, and counts the calls by method name."""
+    """Forwards to the real kernels, and counts their launches by the kind of program."""
 
     def __init__(self, name, device, kernels):
         self.name, self.device, self.calls = name, device, Counter()
+        self.programs = []  # of each launch
         self._kernels = kernels
 
-    def __getattr__(self, attribute):
-        found = getattr(self._kernels, attribute)
-        if not callable(found):
-            return found
+    def accepts(self, program, p_on_device):
+        return self._kernels.accepts(program, p_on_device)
 
-        def counted(*arguments):
-            self.calls[attribute] += 1
-            return found(*arguments)
+    def prepare(self, job):
+        launch, program = self._kernels.prepare(job), job.program
+        forward = "reduction" if program.reducer.has_state else "map"
+        is_gradient = program.derivation or program.outputs[0].gradient_of is not None
+
+        def counted(tensors, p):
+            self.calls["gradient" if is_gradient else forward] += 1
+            self.programs.append(program)
+            launch(tensors, p)
 
         return counted
 
@@ -41,7 +50,7 @@ class Backend:
         return tensor.requires_grad_(requires_grad and tensor.is_floating_point())
 
 
-class ShimKernels(native.CudaKernels):
+class ShimKernels(CudaKernels):
     """The CUDA kernels built against cuda_shim/, which run on CPU tensors."""
 
     queue = (0, 0)  # device and stream
@@ -72,24 +81,29 @@ def _load(label):
         pytest.skip("the cuda back end needs an NVIDIA GPU")
     if name == "triton":
         pytest.importorskip("triton")
-    kernels = selection.load(name, device)
-    assert not isinstance(kernels, str), kernels
+    _, kernels, problem = selection.load(name, device)
+    assert kernels, problem
     if label == "cpu-portable":
-        kernels = native.CpuKernels(native.import_module("_cpu", ""), "portable")
+        kernels = CpuKernels(native.import_module("_cpu", ""), "portable")
     return Backend(name, device, kernels)
+
+
+def forget_choices():
+    for cache in (selection.resolve, planner.plan, prepared.prepare):
+        cache.cache_clear()
 
 
 @contextlib.contextmanager
 def running_on(label):
-    backend = _load(label)
-    load = selection.load
+    backend, load = _load(label), selection.load
+    counting = selection.Backend(backend.name, backend)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            selection, "load", lambda name, on: backend if name == backend.name else load(name, on)
+            selection, "load", lambda name, on: counting if name == backend.name else load(name, on)
         )
-        selection._resolve.cache_clear()
+        forget_choices()
         try:
             with ff.use_backend(backend.name):
                 yield backend
         finally:
-            selection._resolve.cache_clear()
+            forget_choices()

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import fastfuzzy as ff
-from fastfuzzy._ltntorch import find_ltn
+from fastfuzzy._ltn.finder import find_ltn
 from tests.support import backends
 
 TIMEOUT = datetime.timedelta(seconds=30)
@@ -55,7 +55,7 @@ def check_values_and_gradients():
                     tolerance = 2e-4 if p == 1000 else 1e-5
                     compare(name, x, p=p, tolerance=tolerance)
                     compare(name, x, mask=mask, p=p, dim=0, keepdim=p == 2, tolerance=tolerance)
-        assert label == "reference" or backend.calls["pmean_backward"]
+        assert label == "reference" or backend.calls["gradient"]
 
 
 def check_empty_and_saturated_shards():

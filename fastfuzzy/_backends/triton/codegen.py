@@ -1,53 +1,75 @@
-"""Writes a formula's program as the body of a skeleton, one line a step."""
+"""Writes a program's steps as the body of a skeleton, one line a step."""
 
 import functools
 import hashlib
 import linecache
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from fastfuzzy._backends.program import Body, Code, Step, backward_steps, forward_steps
 from fastfuzzy._backends.triton import maths
+from fastfuzzy._ir.builder import pruned
+from fastfuzzy._ir.ops import OPS
+from fastfuzzy._ir.program import Program, Step
 
+# Filled with the arguments by position, and the parameters by name. `shift` is eps and 1 - eps.
 _LINES = {
-    Code.LOAD: "tiles[{tile}]",
-    Code.NOT: "1 - v{a}",
-    Code.AND: "maths.and_value(v{a}, v{b}, {eps!r}, {slope!r})",
-    Code.OR: "maths.or_value(v{a}, v{b}, {eps!r}, {slope!r})",
-    Code.SEED: "maths.seed(v{a}, tiles, constants, POWER)",
-    Code.PULL: "v{a} * ({slope!r} * maths.lo(v{b}, {eps!r}, {slope!r}))",
-    Code.PULL_NEGATED: "-v{a} * ({slope!r} * maths.lo(v{b}, {eps!r}, {slope!r}))",
-    Code.ADD: "v{a} + v{b}",
-    Code.EMIT: "tl.where(tiles[0], v{a}, 0)",
+    "load": "tiles[{tile}]",
+    "constant": "tl.full((), {number!r}, DTYPE)",
+    "p": "tl.cast(p, DTYPE)",
+    "not": "1 - {0}",
+    "lo": "maths.lo({0}, {shift})",
+    "and": "maths.and_value({0}, {1}, {shift})",
+    "or": "maths.or_value({0}, {1}, {shift})",
+    "pull": "maths.pull({0}, {1}, {shift}, {sign})",
+    "weight": "maths.weight({0}, {1}, {2}, {3}, {shift}, {sign})",
+    "power": "{0} * maths.power(maths.lo({1}, {shift}), {2}, tl.cast(p - {order}, DTYPE))",
+    "log_ratio": "maths.log_ratio(maths.lo({0}, {shift}), {1})",
+    "add": "{0} + {1}",
+    "multiply": "{0} * {1}",
+    "divide": "maths.divide({0}, {1})",
+    "exceeds": "tl.where({0} <= {1}, 0, 1).to(DTYPE)",
+    "select": "tl.where({0} != 0, {1}, {2})",
 }
 
 
-@functools.lru_cache(maxsize=256)
-def forward_body(body: Body) -> Any:
-    """Its tiles are the guard and the atoms."""
-    steps = forward_steps(body)
-    return _define("tiles", steps, 1, f"v{len(steps) - 1}")
+class Body(NamedTuple):
+    """Its tiles are the mask, and then what each load among the steps reads."""
+
+    function: Any
+    steps: tuple[Step, ...]
+    eps: float  # to be passed at launch. Any other is written into the code
 
 
-@functools.lru_cache(maxsize=256)
-def backward_body(body: Body, wanted: tuple[bool, ...]) -> Any:
-    """Its tiles are the guard, m, s, n, the incoming gradient and the atoms."""
-    steps = backward_steps(body, wanted)
-    emitted = sorted((step.b, i) for i, step in enumerate(steps) if step.code == Code.EMIT)
-    results = "".join(f"v{number}, " for _, number in emitted)
-    return _define("tiles, constants, POWER: tl.constexpr", steps, 5, f"({results})")
+@functools.lru_cache(maxsize=1024)
+def body_for(program: Program, outputs: tuple[int, ...]) -> Body:
+    """Computes these of the program's outputs."""
+    steps, results = pruned(program.steps, [program.outputs[number].value for number in outputs])
+    lines, tile, passed_eps = ["shift = maths.shift_of(eps, DTYPE)"], 0, None
+    for value, (op, arguments, parameters) in enumerate(steps):
+        if op not in _LINES:
+            raise NotImplementedError(f"the Triton back end has no op {op!r}")
+        fields: dict[str, Any] = dict(zip(OPS[op].parameters, parameters, strict=True))
+        tile += op == "load"
+        if (eps := fields.get("eps")) is not None:
+            passed_eps = eps if passed_eps is None else passed_eps
+            written = f"(tl.full((), {eps!r}, DTYPE), tl.full((), {1 - eps!r}, DTYPE))"
+            fields["shift"] = "shift" if eps == passed_eps else written
+        names = [f"v{argument}" for argument in arguments]
+        lines.append(f"v{value} = {_LINES[op].format(*names, tile=tile, **fields)}")
+    is_masked = program.mask is not None and not program.reducer.has_state
+    result = "tl.where(tiles[0], v{}, 0), " if is_masked else "v{}, "
+    lines.append(f"return ({''.join(map(result.format, results))})")
+    return Body(_define("".join(f"    {line}\n" for line in lines)), steps, passed_eps or 0.0)
 
 
-def _define(parameters: str, steps: tuple[Step, ...], first_atom: int, result: str) -> Any:
-    lines = [
-        f"v{number} = " + _LINES[code].format(a=a, b=b, eps=eps, slope=1 - eps, tile=first_atom + a)
-        for number, (code, a, b, eps) in enumerate(steps)
-    ]
-    suite = "".join(f"    {line}\n" for line in [*lines, f"return {result}"])
-    name = "formula_" + hashlib.sha256(suite.encode()).hexdigest()[:16]
-    source, filename = f"def {name}({parameters}):\n{suite}", f"<fastfuzzy {name}>"
+# By its text, so that programs that differ only in axes, dtypes or eps share their kernels.
+@functools.cache
+def _define(suite: str) -> Any:
+    name = "body_" + hashlib.sha256(suite.encode()).hexdigest()[:16]
+    source = f"def {name}(tiles, p, eps, DTYPE: tl.constexpr):\n{suite}"
+    filename = f"<fastfuzzy {name}>"
     # Triton reads a function's source through `inspect`, which looks here.
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"__name__": __name__, "maths": maths, "tl": tl}

@@ -1,12 +1,11 @@
 """Chooses tile shapes and splits. Sizes fall into a few classes, which bounds recompilation."""
 
-import functools
 from typing import NamedTuple
 
-from fastfuzzy._backends.interface import Grid
+from fastfuzzy._backends.grid import Grid
 
 # Several waves on the largest GPUs. It is not read from the device, so results are the same on all.
-_WANTED_PROGRAMS = 4096
+_WANTED_BLOCKS = 4096
 # Each split of a row costs a partial result, which is worth it for this many elements.
 _MIN_SPLIT_LENGTH = 256
 _MIN_TILES_PER_SPLIT = 4
@@ -14,7 +13,7 @@ _MIN_TILES_PER_SPLIT = 4
 _TWO_SIDED_WIDTH = 64
 
 
-class Tiling(NamedTuple):
+class Tiles(NamedTuple):
     rows: int
     cols: int
     across: bool  # memory runs across the rows, not along them
@@ -32,10 +31,10 @@ def _size_class(count: int, most: int) -> int:
     return min(most, 4 ** _ceil_div((count - 1).bit_length(), 2))
 
 
-@functools.lru_cache(maxsize=4096)
-def choose(grid: Grid, area: int, reduces: bool) -> Tiling:
+def choose(grid: Grid, area: int, reduces: bool) -> Tiles:
     across = grid.fastest_first[0] < grid.kept
-    fast_count, slow_count = (grid.rows, grid.row_length)[:: 1 if across else -1]
+    fast_count = grid.rows if across else grid.row_length
+    slow_count = grid.row_length if across else grid.rows
     transposed = any(strides[grid.kept - 1] == 1 and strides[-1] > 1 for strides in grid.strides)
     fast = _size_class(fast_count, _TWO_SIDED_WIDTH if across or transposed else area)
     slow = _size_class(slow_count, area // fast)
@@ -46,21 +45,6 @@ def choose(grid: Grid, area: int, reduces: bool) -> Tiling:
     tiles_per_split = 1
     if reduces:
         fewest = max(_MIN_TILES_PER_SPLIT, _MIN_SPLIT_LENGTH // cols)
-        tiles_per_split = max(fewest, _ceil_div(col_tiles, _ceil_div(_WANTED_PROGRAMS, row_tiles)))
+        tiles_per_split = max(fewest, _ceil_div(col_tiles, _ceil_div(_WANTED_BLOCKS, row_tiles)))
     splits = _ceil_div(col_tiles, tiles_per_split)
-    return Tiling(rows, cols, across, row_tiles, splits, tiles_per_split)
-
-
-def regroup(grid: Grid, operand: int) -> Grid:
-    """The same space, with one row for each element of an operand."""
-    kept = [axis for axis in reversed(grid.fastest_first) if grid.strides[operand][axis]]
-    along = [axis for axis in reversed(grid.fastest_first) if axis not in kept]
-    padding = len(grid.sizes)  # a new axis of size 1, for a side that would have none
-    kept = kept or [padding]
-    axes = kept + (along or [padding])
-
-    def pick(values: tuple[int, ...], filler: int) -> tuple[int, ...]:
-        return tuple([(*values, filler)[axis] for axis in axes])
-
-    order = tuple([axes.index(axis) for axis in grid.fastest_first])
-    return Grid(pick(grid.sizes, 1), len(kept), tuple([pick(s, 0) for s in grid.strides]), order)
+    return Tiles(rows, cols, across, row_tiles, splits, tiles_per_split)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from fastfuzzy._backends import native, selection
+from fastfuzzy._backends import selection
+from fastfuzzy._backends.cuda import CudaKernels
 from tests.support.backends import ShimKernels
 
 GPU = torch.device("cuda", 0)
@@ -49,7 +50,7 @@ def test_running_out_of_scratch_memory_raises_torchs_error(backend, monkeypatch)
     ],
 )
 def test_says_why_it_cannot_run(backend, monkeypatch, setting, value, message):
-    assert isinstance(selection._load_cuda(GPU), native.CudaKernels)
+    assert isinstance(selection._load_cuda(GPU), CudaKernels)
     monkeypatch.setenv(setting, value)
     with pytest.raises(RuntimeError, match=message):
         selection._load_cuda(GPU)

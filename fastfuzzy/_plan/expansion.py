@@ -5,24 +5,26 @@ expanded separately, as T = lo(Ta) lo(Tb) and F = hi(Fa) + lo(Ta) hi(Fb). Every 
 positive, so nothing cancels however nearly the formula holds.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastfuzzy._backends.program import Body, Gate, Literal
-
-Axes = frozenset[int]
+from fastfuzzy._ir.builder import Builder
+from fastfuzzy._ir.program import Value
+from fastfuzzy._ir.transforms import factors
 
 # Past these, streaming wins on any grid that fits in time, and planning itself gets slow.
 MAX_TERMS = 128
-MAX_EXPANDED_GATES = 16
+MAX_EXPANDED_STEPS = 32
+_TOO_MANY_TERMS = "the expansion has too many terms"
 
 
 class Factor(NamedTuple):
-    """lo(literal)"""
+    """lo(value)"""
 
-    literal: Literal
+    value: Value
     eps: float
 
 
@@ -30,8 +32,8 @@ Monomial = tuple[tuple[Factor, int], ...]  # sorted, with each factor's power
 Polynomial = dict[Monomial, float]
 
 
-class TooManyTermsError(Exception):
-    pass
+class NoContractionError(Exception):
+    """Its message is the reason, for `explain`."""
 
 
 def _collect(terms: Iterator[tuple[Monomial, float]]) -> Polynomial:
@@ -40,7 +42,7 @@ def _collect(terms: Iterator[tuple[Monomial, float]]) -> Polynomial:
         if coefficient:
             total[monomial] = total.get(monomial, 0.0) + coefficient
         if len(total) > MAX_TERMS:
-            raise TooManyTermsError
+            raise NoContractionError(_TOO_MANY_TERMS)
     return total
 
 
@@ -56,41 +58,27 @@ def _times(a: Polynomial, b: Polynomial) -> Polynomial:
     )
 
 
-def node_axes(body: Body, atom_axes: tuple[Axes, ...]) -> tuple[list[Axes], list[bool]]:
-    """Each node's axes, and whether it is a factor."""
-    axes: list[Axes] = []
-    is_factor: list[bool] = []
-    for node in body.nodes:
-        if isinstance(node, Gate):
-            a, b = node.left >> 1, node.right >> 1
-            axes.append(axes[a] | axes[b])
-            is_factor.append(is_factor[a] and is_factor[b] and axes[-1] in (axes[a], axes[b]))
+def expand(b: Builder, root: Factor, p: int) -> Polynomial:
+    """lo(root)^p. The builder gains the falsities that it needs."""
+    if len(b.steps) - len(factors(b)) > MAX_EXPANDED_STEPS:
+        raise NoContractionError(_TOO_MANY_TERMS)
+    b.complement(root.value)
+    is_factor = factors(b)
+
+    @functools.cache
+    def lo(value: Value, eps: float) -> Polynomial:
+        if value in is_factor:
+            return {((Factor(value, eps), 1),): 1.0}
+        op, arguments, parameters = b.steps[value]
+        if op not in ("and", "or"):
+            raise NoContractionError("a connective is no polynomial")
+        (u, v), (own_eps,) = arguments, parameters
+        if op == "and":
+            exact = _times(lo(u, own_eps), lo(v, own_eps))
         else:
-            axes.append(atom_axes[node])
-            is_factor.append(True)
-    return axes, is_factor
-
-
-def expand(body: Body, is_factor: list[bool], root: Factor, p: int) -> Polynomial:
-    """lo(root)^p"""
-    if is_factor.count(False) > MAX_EXPANDED_GATES:
-        raise TooManyTermsError
-    known: dict[Factor, Polynomial] = {}
-
-    def lo(literal: Literal, eps: float) -> Polynomial:
-        key, gate = Factor(literal, eps), body.nodes[literal >> 1]
-        if is_factor[literal >> 1]:
-            return {((key, 1),): 1.0}
-        if key not in known:
-            assert isinstance(gate, Gate)
-            left, slope = lo(gate.left, gate.eps), 1 - gate.eps
-            if literal & 1:
-                second = _times(left, lo(gate.right ^ 1, 0.0))
-                value = _weighted_sum((slope, lo(gate.left ^ 1, 0.0)), (slope, second))
-            else:
-                value = _times(left, lo(gate.right, gate.eps))
-            known[key] = _weighted_sum((1 - eps, value), (eps, {(): 1.0}))
-        return known[key]
+            second = _times(lo(b.complement(u), own_eps), lo(v, 0.0))
+            exact = _weighted_sum((1 - own_eps, lo(u, 0.0)), (1 - own_eps, second))
+        return _weighted_sum((1 - eps, exact), (eps, {(): 1.0}))
 
     power = term = lo(*root)
     for _ in range(p - 1):

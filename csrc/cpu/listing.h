@@ -1,0 +1,164 @@
+// A program's steps, arranged for one walk: what changes seldom comes first and is not computed
+// again, what is the same along a run takes one vector, and negations fold into their readers.
+#pragma once
+
+#include <array>
+
+#include "cpu/kernels.h"
+#include "cpu/walk.h"
+
+namespace fastfuzzy::FF_TARGET {
+
+// Where an instruction finds an argument.
+struct Source {
+  int step = -1;
+  bool negated = false;  // read 1 - the step's value
+  bool uniform = false;  // one vector stands for the whole run
+};
+
+struct Instruction {
+  Op op;
+  int step;                       // whose value it computes, or for kEmit delivers
+  std::array<Source, 4> sources;  // the unused ones have no step
+  std::array<double, 2> parameters;
+  int operand;  // that it loads or emits; or that it may compute into, if not negative
+  int level;    // the innermost axis of the walk along which it changes, or -1
+  bool uniform;
+  Index memory;  // where its value goes, in vectors
+};
+
+// Long programs take shorter runs, so that their buffers stay in the first cache.
+inline int run_length_for(const Program& program) {
+  if (getenv("RUN")) return atoi(getenv("RUN"));
+  return program.steps.size() <= 10 ? kMaxRun : kMaxRun / 2;
+}
+
+class Listing {
+ public:
+  std::vector<Instruction> code;
+  Source reduced;  // a p-mean's argument
+  int steps;
+  Index vectors = 0;  // of memory for all values
+  std::vector<char> prefetches;  // by operand
+
+  Listing(const Program& program, const Walk& walk, int lanes)
+      : steps(static_cast<int>(program.steps.size())), innermost_(innermost_axis(walk)) {
+    translate(program, walk);
+    drop_unread();
+    std::stable_sort(code.begin(), code.end(),
+                     [](const auto& a, const auto& b) { return a.level < b.level; });
+    // The spare cache lines keep the buffers from landing in one cache set.
+    assign_memory(ceil_div(std::min<Index>(walk.run, walk.run_axis_size), lanes) + 4);
+    for (int operand = 0; operand < walk.operands; ++operand) {
+      const bool is_streamed = walk.steps[operand] == 1 && walk.is_stored(operand);
+      prefetches.push_back(is_streamed && walk.elements > kCachedElements && getenv("PF"));
+    }
+    for (int axis = -1; axis < static_cast<int>(walk.sizes.size()); ++axis) {
+      const auto is_current = [axis](const Instruction& line) { return line.level < axis; };
+      first_stale_.push_back(std::partition_point(code.begin(), code.end(), is_current) -
+                             code.begin());
+    }
+  }
+
+  // The first instruction to run once the cursor has moved along this axis, or -1 has jumped.
+  const Instruction* first_stale(int axis) const { return code.data() + first_stale_[axis + 1]; }
+
+ private:
+  static constexpr Index kCachedElements = Index{1} << 18;
+
+  template <class Counts>
+  static int innermost_axis(const Walk& walk, Counts counts) {
+    int axis = static_cast<int>(walk.sizes.size()) - 1;
+    while (axis >= 0 && !(walk.sizes[axis] > 1 && counts(axis))) --axis;
+    return axis;
+  }
+  static int innermost_axis(const Walk& walk) {
+    return innermost_axis(walk, [](int) { return true; });
+  }
+
+  void translate(const Program& program, const Walk& walk) {
+    std::vector<Source> source_of(steps);
+    std::vector<int> level_of(steps);
+    std::vector<std::vector<int>> outputs_of(steps);
+    for (std::size_t i = 0; i < program.outputs.size() && !program.mean; ++i) {
+      outputs_of[program.outputs[i]].push_back(program.first_output() + static_cast<int>(i));
+    }
+
+    int next_load = program.first_load();
+    for (int number = 0; number < steps; ++number) {
+      const Step& step = program.steps[number];
+      Instruction line{step.op, number, {}, {}, -1, -1, true, 0};
+      std::copy(step.parameters.begin(), step.parameters.end(), line.parameters.begin());
+      for (std::size_t i = 0; i < step.arguments.size(); ++i) {
+        line.sources[i] = source_of[step.arguments[i]];
+        line.level = std::max(line.level, level_of[step.arguments[i]]);
+        line.uniform &= line.sources[i].uniform;
+      }
+      if (step.op == Op::kLoad) {
+        line.operand = next_load++;
+        line.level = innermost_axis(walk, [&](int axis) { return walk.stride(axis, line.operand); });
+        line.uniform = walk.steps[line.operand] == 0;
+      } else if (!line.uniform && line.level == innermost_ && !outputs_of[number].empty()) {
+        if (walk.is_stored(outputs_of[number][0])) line.operand = outputs_of[number][0];
+      }
+      const Source own{number, false, line.uniform}, first = line.sources[0];
+      const bool folds = step.op == Op::kNot && !line.uniform && !first.negated;
+      source_of[number] = folds ? Source{first.step, true, false} : own;
+      level_of[number] = line.level;
+      code.push_back(line);
+      for (const int output : outputs_of[number]) {
+        code.push_back({Op::kEmit, number, {own}, {}, output, innermost_, false, 0});
+      }
+    }
+    if (program.mean) reduced = source_of[program.outputs[0]];
+  }
+
+  // That is, the negations that every reader has folded.
+  void drop_unread() {
+    std::vector<bool> read(steps);
+    if (reduced.step >= 0) read[reduced.step] = true;
+    for (const Instruction& line : code) {
+      for (const Source& source : line.sources) {
+        if (source.step >= 0) read[source.step] = true;
+      }
+    }
+    const auto is_unread = [&](const Instruction& line) { return !read[line.step]; };
+    code.erase(std::remove_if(code.begin(), code.end(), is_unread), code.end());
+  }
+
+  // A buffer is free again after its last reader, unless a reader runs more often than its writer.
+  void assign_memory(Index buffer_vectors) {
+    std::vector<const Instruction*> writer(steps), last_reader(steps);
+    for (const Instruction& line : code) {
+      if (line.op != Op::kEmit) writer[line.step] = &line;
+      for (const Source& source : line.sources) {
+        if (source.step >= 0) last_reader[source.step] = &line;
+      }
+    }
+    if (reduced.step >= 0) last_reader[reduced.step] = nullptr;
+
+    std::vector<Index> spare;
+    vectors = buffer_vectors;  // the interpreter's own scratch comes first
+    for (Instruction& line : code) {
+      // An instruction may overwrite its own source, since it works lane by lane.
+      for (const Source& source : line.sources) {
+        if (source.step < 0 || source.uniform || last_reader[source.step] != &line) continue;
+        if (writer[source.step]->level == line.level) spare.push_back(writer[source.step]->memory);
+        last_reader[source.step] = nullptr;
+      }
+      if (line.op == Op::kEmit) continue;
+      if (line.uniform || spare.empty()) {
+        line.memory = vectors;
+        vectors += line.uniform ? 1 : buffer_vectors;
+      } else {
+        line.memory = spare.back();
+        spare.pop_back();
+      }
+    }
+  }
+
+  int innermost_;
+  std::vector<std::ptrdiff_t> first_stale_;
+};
+
+}  // namespace fastfuzzy::FF_TARGET

@@ -1,0 +1,152 @@
+"""The reducers that have a state, in plain PyTorch that autograd can differentiate.
+
+A `where` stands before each operation that is singular on the branch not taken, because autograd
+would multiply that infinite derivative by zero and get NaN.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._backends.interface import MIN_KERNEL_P
+from fastfuzzy._ir.ops import divisor
+from fastfuzzy._ir.program import MAXIMUM, POWER_MEAN, Reducer
+
+Exponent = float | Tensor
+# Past these a power mean is the geometric mean, or an extreme, to every digit.
+_SMALLEST_P, _LARGEST_P = 1e-20, 1e30
+
+
+class Moments(NamedTuple):
+    """Rows of terms t: s = sum of (t / m)^p over n terms, and R = m (s / n)^(1/p).
+
+    R does not depend on the choice of m, so m is a constant to autograd at every order. It is
+    usually max |t|, or the minimum for negative p. For an extreme, only the terms equal to m count,
+    and s = sum of (t - m) carries their gradient.
+    """
+
+    m: Tensor
+    s: Tensor
+    n: Tensor
+
+
+def bounded(p: Exponent) -> Exponent:
+    """p within the range that float32 can work with. A tensor 0, which nobody has read, is NaN."""
+    if isinstance(p, Tensor):
+        return torch.where(p == 0, math.nan, p.sign() * p.abs().clamp(_SMALLEST_P, _LARGEST_P))
+    return math.copysign(min(max(abs(p), _SMALLEST_P), _LARGEST_P), p)
+
+
+def of_terms(
+    t: Tensor,
+    mask: Tensor | None,
+    dims: tuple[int, ...],
+    reducer: Reducer,
+    p: Exponent,
+    stored: torch.dtype,
+) -> Moments:
+    """Keeps the reduced axes, with size 1. The state may later be rounded to `stored`."""
+    if reducer.kind != POWER_MEAN:
+        m, ties = _extreme_and_ties(t.detach(), mask, dims, reducer)
+        return Moments(m, _keep(ties, t - m, 0.0).sum(dims, True), ties.sum(dims, True).to(t.dtype))
+    p = _like(p, t)
+    m = _extreme(t.detach().abs(), mask, dims, _sign(p))
+    if not isinstance(p, Tensor) and p == 1:
+        m = torch.ones_like(m)
+    ratio = _keep(mask, t / divisor(m), 1.0)
+    total = Moments(m, _keep(mask, ratio**p, 0.0).sum(dims, True), count(mask, t.shape, dims, m))
+    if not _may_be_small(p):
+        return total
+    return _recentred(total, (p * ratio.log()).expm1().sum(dims, True).detach(), p, stored)
+
+
+def merge(parts: Moments, reducer: Reducer, p: Exponent, stored: torch.dtype) -> Moments:
+    """Merges the moments of disjoint parts of each row, which are stacked on the first axis."""
+    occupied = parts.n > 0
+    if reducer.kind != POWER_MEAN:
+        m, ties = _extreme_and_ties(parts.m, occupied, (0,), reducer)
+        return Moments(m[0], _keep(ties, parts.s, 0.0).sum(0), (parts.n * ties).sum(0))
+    p = _like(p, parts.s)
+    m = _extreme(parts.m, occupied, (0,), _sign(p))[0]
+    scaled = occupied & (parts.m != 0)
+    # An all-zero part was divided by 1. Only for p = 1 does its factor reach a gradient.
+    ratio = _keep(scaled, parts.m / divisor(m), 1.0)
+    factor = torch.where(scaled, ratio**p, 1 / divisor(m))
+    total = Moments(m, (parts.s * factor).sum(0), parts.n.sum(0))
+    if not _may_be_small(p):
+        return total
+    excess = (parts.s - parts.n) * factor + parts.n * (p * ratio.log()).expm1()
+    excess = torch.where(scaled, excess, parts.s - parts.n)
+    return _recentred(total, excess.sum(0).detach(), p, stored)
+
+
+def finish(total: Moments, reducer: Reducer, p: Exponent) -> Tensor:
+    occupied = total.n > 0
+    average = _keep(occupied, total.s, 1.0) / total.n.clamp_min(1)
+    if reducer.kind != POWER_MEAN:
+        root = total.m + average
+    else:
+        root = divisor(total.m) * average ** (1 / _like(p, average))
+    return _keep(occupied, 1 - root if reducer.complemented else root, reducer.empty_result)
+
+
+def count(mask: Tensor | None, shape: Sequence[int], dims: tuple[int, ...], like: Tensor) -> Tensor:
+    """How many points of each row count, as floats: a contraction's grid can overflow int64."""
+    n = torch.ones_like(like)
+    if mask is not None:
+        n = n * mask.sum(dims, True)
+    for dim in dims:
+        if mask is None or mask.shape[dim] == 1:
+            n = n * shape[dim]
+    return n
+
+
+def _recentred(total: Moments, excess: Tensor, p: Exponent, stored: torch.dtype) -> Moments:
+    """For p near 0, the same rows with m = R and s = n.
+
+    There every power is nearly 1, so s has lost the digits that the root would need. `excess` is
+    s - n, summed without that loss.
+    """
+    m, s, n = total
+    average = s.detach() / n
+    log_average = torch.where(average > 0.5, (excess / n).log1p(), average.log())
+    root = (divisor(m) * (log_average / p).exp()).detach().to(stored).to(s.dtype)
+    moves = (root > 0) & (abs(p) < MIN_KERNEL_P)
+    rescaled = _keep(moves, s, 1.0) * _keep(moves, divisor(m) / root, 1.0) ** p
+    as_many = n * (rescaled / rescaled.detach())
+    return Moments(torch.where(moves, root, m), torch.where(moves, as_many, s), n)
+
+
+def _may_be_small(p: Exponent) -> bool:
+    return isinstance(p, Tensor) or abs(p) < MIN_KERNEL_P
+
+
+def _keep(mask: Tensor | None, values: Tensor, otherwise: float) -> Tensor:
+    return values if mask is None else torch.where(mask, values, otherwise)
+
+
+def _like(p: Exponent, base: Tensor) -> Exponent:
+    return p.to(base.dtype) if isinstance(p, Tensor) else p
+
+
+def _sign(p: Exponent) -> Exponent:
+    return p.detach().sign() if isinstance(p, Tensor) else math.copysign(1, p)
+
+
+def _extreme(t: Tensor, mask: Tensor | None, dims: tuple[int, ...], sign: Exponent) -> Tensor:
+    """Each row's maximum, or its minimum for a sign of -1, and 0 for an empty row."""
+    if t.numel() == 0:
+        return t.sum(dims, True)
+    top = _keep(mask, sign * t, -math.inf).amax(dims, True)
+    return torch.where(top == -math.inf, 0.0, sign * top)
+
+
+def _extreme_and_ties(
+    t: Tensor, mask: Tensor | None, dims: tuple[int, ...], reducer: Reducer
+) -> tuple[Tensor, Tensor]:
+    m = _extreme(t, mask, dims, 1 if reducer.kind == MAXIMUM else -1)
+    ties = (t == m) | t.isnan()
+    return m, ties if mask is None else ties & mask

@@ -1,0 +1,1 @@
+"""Programs: the one form that every operator, formula and gradient takes."""

@@ -1,0 +1,91 @@
+"""Writes a program's steps. Equal steps are written once, and unused ones are dropped."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastfuzzy._ir.ops import OPS
+from fastfuzzy._ir.program import SCALE, Input, Step, Value
+
+
+class Builder:
+    def __init__(self, inputs: Sequence[Input] = (), steps: Sequence[Step] = ()) -> None:
+        self.inputs = list(inputs)
+        self.steps = list(steps)
+        self._values = {step: value for value, step in enumerate(steps)}
+        self._complements: dict[Value, Value] = {}
+
+    def __call__(self, op: str, *operands: Any) -> Value:
+        """The operands are the op's arguments and then its parameters."""
+        arity = len(OPS[op].partials)
+        step = Step(op, operands[:arity], operands[arity:])
+        if step not in self._values:
+            self._values[step] = len(self.steps)
+            self.steps.append(step)
+        return self._values[step]
+
+    def add_input(self, spec: Input) -> int:
+        self.inputs.append(spec)
+        return len(self.inputs) - 1
+
+    def load(self, number: int, plane: int = SCALE) -> Value:
+        return self("load", number, plane)
+
+    def complement(self, value: Value) -> Value:
+        """1 - value, with the negation pushed down to the inputs.
+
+        A falsity is thus built from falsities. As 1 - truth it would cancel on a nearly satisfied
+        formula. This is a loop, since formulas can be thousands deep.
+        """
+        known, pending = self._complements, [value]
+        while pending:
+            step = self.steps[pending[-1]]
+            needed = step.arguments if OPS[step.op].dual and pending[-1] not in known else ()
+            missing = [argument for argument in needed if argument not in known]
+            if missing:
+                pending += missing[::-1]
+                continue
+            current = pending.pop()
+            if current not in known:
+                known[current] = self._complement_of(current)
+        return known[value]
+
+    def _complement_of(self, value: Value) -> Value:
+        op, arguments, parameters = self.steps[value]
+        if dual := OPS[op].dual:
+            return self(dual, *[self._complements[argument] for argument in arguments], *parameters)
+        if op == "not":
+            return arguments[0]
+        stored = self.inputs[int(parameters[0])].complement if op == "load" else None
+        return self("not", value) if stored is None else self.load(stored)
+
+    def scaled(self, value: Value, factor: float) -> Value:
+        return value if factor == 1 else self("multiply", value, self("constant", factor))
+
+    def negative(self, value: Value) -> Value:
+        op, arguments, parameters = self.steps[value]
+        if op == "pull":
+            eps, sign = parameters
+            return self("pull", *arguments, eps, -sign)
+        return self.scaled(value, -1)
+
+    def unless_zero(self, condition: Value, value: Value) -> Value:
+        return self("select", condition, value, self("constant", 0))
+
+    def divisor(self, value: Value) -> Value:
+        """1 in place of 0."""
+        return self("select", value, value, self("constant", 1))
+
+
+def pruned(steps: Sequence[Step], results: Sequence[Value]) -> tuple[tuple[Step, ...], list[Value]]:
+    """The steps that the results need, and the results' numbers among them."""
+    needed = set(results)
+    for value in range(len(steps) - 1, -1, -1):
+        if value in needed:
+            needed.update(steps[value].arguments)
+    kept = sorted(needed)
+    renumbered = {old: new for new, old in enumerate(kept)}
+
+    def moved(step: Step) -> Step:
+        return Step(step.op, tuple([renumbered[old] for old in step.arguments]), step.parameters)
+
+    return tuple([moved(steps[old]) for old in kept]), [renumbered[old] for old in results]

@@ -1,0 +1,152 @@
+"""The gradient of a program, as another program on the same grid.
+
+Its inputs are the original's, then the state if there is one, then the incoming gradients. It
+computes the original's steps again, so nothing of the grid's size is kept in between.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fastfuzzy._ir.builder import Builder, pruned
+from fastfuzzy._ir.ops import OPS
+from fastfuzzy._ir.program import (
+    MAXIMUM,
+    MINIMUM,
+    PLANES,
+    POWER_MEAN,
+    TOTAL,
+    Derivation,
+    Input,
+    Output,
+    Program,
+    Reducer,
+    Value,
+)
+
+# A value, and one share of the gradient with respect to it.
+_Share = tuple[Value, Value]
+
+
+class _Row(NamedTuple):
+    """What backward knows of a row: its state, and the gradients of its result and of s."""
+
+    m: Value
+    s: Value
+    n: Value
+    by_result: Value | None
+    by_total: Value | None
+
+
+def _power_mean_shares(b: Builder, reducer: Reducer, u: Value, row: _Row) -> list[_Share]:
+    """With t = lo(u): s = sum (t/m)^p and R = m (s/n)^(1/p), where m is a constant."""
+    m, s, n, by_result, by_total = row
+    p, eps = b("p"), reducer.eps
+    # Stepping over a negation here turns its sign once a row, not at every point.
+    target, sign = (b.steps[u].arguments[0], -1) if b.steps[u].op == "not" else (u, 1)
+    weights, shares = [], []
+    if by_result is not None:
+        weights.append(b("weight", by_result, s, n, p, eps, -sign if reducer.complemented else sign))
+        # p as the root adds -R log(s/n) / p^2, which the row's n points share evenly.
+        root_per_point = b("multiply", weights[0], b("multiply", m, b("divide", s, n)))
+        log_root = b("divide", b("log_ratio", s, n, 0.0), p)
+        by_root = b("divide", b("multiply", root_per_point, log_root), b.scaled(p, sign * (eps - 1)))
+        shares.append((p, b.unless_zero(s, by_root)))
+    if by_total is not None:
+        factor = b("divide", b.scaled(p, sign * (1 - eps)), b.divisor(m))
+        weights.append(b("multiply", by_total, factor))
+    weight = weights[0] if len(weights) == 1 else b("add", *weights)
+    slope = b("power", weight, u, m, p, eps, 1)
+
+    # p as the power adds the derivative by t, times t log(t/m) / p.
+    by_log_term = b("pull", slope, u, eps, sign)
+    by_log_term = by_log_term if eps else b.unless_zero(u, by_log_term)
+    log_term = b("divide", b("constant", (1 - eps) ** -2), p)
+    log_term = b("multiply", b("log_ratio", u, m, eps), log_term)
+    return [(target, slope), (p, b("multiply", by_log_term, log_term)), *shares]
+
+
+def _extreme_shares(b: Builder, reducer: Reducer, u: Value, row: _Row) -> list[_Share]:
+    """R = m + s/n, where s = sum (t - m) over the n terms that tie for the extreme m."""
+    weights = [] if row.by_total is None else [row.by_total]
+    if row.by_result is not None:
+        weights.append(b.scaled(b("divide", row.by_result, row.n), (-1) ** reducer.complemented))
+    t = b("lo", u, reducer.eps)
+    loses = b("exceeds", row.m, t) if reducer.kind == MAXIMUM else b("exceeds", t, row.m)
+    return [(t, b("select", loses, b("constant", 0), weight)) for weight in weights]
+
+
+_REDUCER_SHARES: dict[str, Callable[[Builder, Reducer, Value, _Row], list[_Share]]] = {
+    POWER_MEAN: _power_mean_shares,
+    MAXIMUM: _extreme_shares,
+    MINIMUM: _extreme_shares,
+}
+
+
+def _incoming_shares(b: Builder, program: Program, given: tuple[bool, ...]) -> list[_Share]:
+    def incoming(output: Output) -> Value:
+        return b.load(b.add_input(Input(output.axes, output.dtype)))
+
+    if not program.reducer.has_state:
+        outputs = [output for output, comes in zip(program.outputs, given, strict=True) if comes]
+        return [(output.value, incoming(output)) for output in outputs]
+    (result,), (result_given, state_given) = program.outputs, given
+    like_state = Input(result.axes, program.dtype, is_state=True)
+    state = b.add_input(like_state)
+    m, s, n = [b.load(state, plane) for plane in PLANES]
+    by_result = incoming(result) if result_given else None
+    by_total = b.load(b.add_input(like_state), TOTAL) if state_given else None
+    row = _Row(m, s, n, by_result, by_total)
+    return _REDUCER_SHARES[program.reducer.kind](b, program.reducer, result.value, row)
+
+
+@functools.lru_cache(maxsize=1024)
+def gradient(derivation: Derivation) -> Program:
+    """There is an output for each wanted input that is read, and last one for p if it is."""
+    program, wanted, p_wanted, given = derivation
+    b = Builder(program.inputs, program.steps)
+    seeds = _incoming_shares(b, program, given)
+    inputs = {
+        b.load(number, TOTAL) if spec.is_state else b.load(number): number
+        for number, spec in enumerate(program.inputs)
+        if wanted[number]
+    }
+    sources = {*inputs, b("p")} if p_wanted else set(inputs)
+    matters = set(sources)
+    for value, step in enumerate(b.steps):
+        if not matters.isdisjoint(step.arguments):
+            matters.add(value)
+
+    gradients: dict[Value, Value] = {}
+
+    def add_share(value: Value, share: Value) -> None:
+        gradients[value] = b("add", gradients[value], share) if value in gradients else share
+
+    for value, share in seeds:
+        if value in matters:
+            add_share(value, share)
+    for value in sorted(matters - sources, reverse=True):
+        op, arguments, parameters = b.steps[value]
+        for argument, partial in zip(arguments, OPS[op].partials, strict=True):
+            if value in gradients and argument in matters and partial is not None:
+                add_share(argument, partial(b, gradients[value], value, *arguments, *parameters))
+
+    outputs = [
+        Output(gradients[value], b.inputs[number].axes, b.inputs[number].dtype, number)
+        for value, number in inputs.items()
+        if value in gradients
+    ]
+    if p_wanted and b("p") in gradients:
+        outputs.append(Output(gradients[b("p")], (), program.dtype))
+    steps, values = pruned(b.steps, [output.value for output in outputs])
+    outputs = [output._replace(value=new) for output, new in zip(outputs, values, strict=True)]
+    return Program(
+        program.rank,
+        program.dtype,
+        tuple(b.inputs),
+        steps,
+        tuple(outputs),
+        Reducer(),
+        program.mask,
+        derivation,
+    )

@@ -1,0 +1,145 @@
+"""A program computes its steps at each point of a grid, and reduces them into its outputs.
+
+It holds no sizes, no strides and no value of p, so one program serves every call of a rule.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+# The CUDA kernels take their geometry as a fixed-size argument.
+MAX_AXES = 16
+
+Value = int  # the number of the step that computes it
+# The grid's axis for each dimension of a tensor, or None for a dimension that `keepdim` left.
+Axes = tuple[int | None, ...]
+Shape = tuple[int, ...]
+
+# A reducer's state has three planes of one value a row: m, s and n. Only s is differentiable.
+SCALE, TOTAL, COUNT = PLANES = (0, 1, 2)
+SUM, POWER_MEAN, MAXIMUM, MINIMUM = "sum", "power mean", "maximum", "minimum"
+
+
+class Input(NamedTuple):
+    """A tensor. A dimension of size 1 broadcasts."""
+
+    axes: Axes
+    dtype: torch.dtype
+    in_range: bool = False  # it holds nothing outside [0, 1], even where the mask is false
+    is_state: bool = False  # the planes come before `axes`
+    complement: int | None = None  # another input, which holds 1 - this one more exactly
+
+
+class Step(NamedTuple):
+    """ops.py says what each op's arguments and parameters are."""
+
+    op: str
+    arguments: tuple[Value, ...] = ()
+    parameters: tuple[float, ...] = ()
+
+
+class Output(NamedTuple):
+    """A value, reduced over the axes that it lacks. With none lacking it is simply stored."""
+
+    value: Value
+    axes: Axes
+    dtype: torch.dtype
+    gradient_of: int | None = None  # an input, whose shape it then has
+
+
+class Reducer(NamedTuple):
+    """A sum takes any number of outputs. The others take one, and reduce lo(value) to R."""
+
+    kind: str = SUM
+    eps: float = 0.0
+    complemented: bool = False  # the result is 1 - R
+    nan_if_empty: bool = False  # otherwise R is 0 for a row with no points
+
+    @property
+    def has_state(self) -> bool:
+        return self.kind != SUM
+
+    @property
+    def empty_result(self) -> float:
+        return float("nan") if self.nan_if_empty else float(self.complemented)
+
+
+class Derivation(NamedTuple):
+    """Which gradient of which program."""
+
+    program: "Program"
+    wanted: tuple[bool, ...]  # for each input
+    p_wanted: bool
+    given: tuple[bool, ...]  # whether a gradient comes in: for each output, and then the state
+
+
+# Whatever makes programs caches them, so identity is the quick and sufficient hash.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    rank: int
+    dtype: torch.dtype  # of the arithmetic and the state
+    inputs: tuple[Input, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Output, ...]
+    reducer: Reducer
+    mask: int | None = None  # a bool input. Where it is false, reducers skip and stores write 0
+    derivation: Derivation | None = None
+
+    def lacking(self, axes: Axes) -> tuple[int, ...]:
+        return tuple([axis for axis in range(self.rank) if axis not in axes])
+
+    @property
+    def work(self) -> int:
+        """The steps that cost something at each point."""
+        return sum(step.op != "not" for step in self.steps)
+
+    def sizes(self, shapes: Sequence[Sequence[int]]) -> Shape:
+        """The grid for inputs of these shapes."""
+        sizes = [1] * self.rank
+        for spec, shape in zip(self.inputs, shapes, strict=True):
+            for axis, size in zip(spec.axes, shape[1:] if spec.is_state else shape, strict=True):
+                if size == 1:
+                    continue
+                if axis is None or (sizes[axis] != 1 and sizes[axis] != size):
+                    listed = " and ".join([str(tuple(shape)) for shape in shapes])
+                    raise RuntimeError(f"shapes {listed} do not broadcast")
+                sizes[axis] = size
+        return tuple(sizes)
+
+    def shape_of(self, output: Output, sizes: Shape, shapes: Sequence[Sequence[int]]) -> Shape:
+        if output.gradient_of is None or self.inputs[output.gradient_of].is_state:
+            return tuple([1 if axis is None else sizes[axis] for axis in output.axes])
+        return tuple(shapes[output.gradient_of])
+
+    def __str__(self) -> str:
+        def named(axes: Axes) -> str:
+            return ", ".join(["_" if axis is None else f"i{axis}" for axis in axes])
+
+        lines = []
+        for value, (op, arguments, parameters) in enumerate(self.steps):
+            if op == "load":
+                number, plane = map(int, parameters)
+                spec = self.inputs[number]
+                suffix = "." + "msn"[plane] if spec.is_state else ""
+                lines.append(f"v{value} = input{number}{suffix}[{named(spec.axes)}]")
+            else:
+                listed = [*[f"v{argument}" for argument in arguments], *map(str, parameters)]
+                lines.append(f"v{value} = {op}({', '.join(listed)})")
+        sign = "1 - " if self.reducer.complemented else ""
+        guard = "" if self.mask is None else f" where input{self.mask}"
+        for number, (value, axes, _, _) in enumerate(self.outputs):
+            over = self.lacking(axes)
+            reduction = f"{self.reducer.kind} over {named(over)} of " if over else ""
+            lines.append(f"output{number}[{named(axes)}] = {sign}{reduction}v{value}{guard}")
+        return "\n".join(lines)
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    """Other devices, such as MPS, may lack float64."""
+    return torch.float64 if device.type in ("cpu", "cuda", "meta") else torch.float32

@@ -1,0 +1,119 @@
+"""Programs made from other programs: with a batch axis, and with small subformulas taken out."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import torch
+
+from fastfuzzy._ir.builder import Builder, pruned
+from fastfuzzy._ir.program import Axes, Input, Output, Program, Reducer, Step, Value
+
+AxisSet = frozenset[int]
+
+
+@functools.lru_cache(maxsize=1024)
+def batched(program: Program) -> Program:
+    """Every input and output gains a first axis. In a state it comes after the planes."""
+
+    def widened(axes: Axes) -> Axes:
+        return (0, *[None if axis is None else axis + 1 for axis in axes])
+
+    return dataclasses.replace(
+        program,
+        rank=program.rank + 1,
+        inputs=tuple([spec._replace(axes=widened(spec.axes)) for spec in program.inputs]),
+        outputs=tuple([spec._replace(axes=widened(spec.axes)) for spec in program.outputs]),
+        derivation=None,
+    )
+
+
+def axis_set(axes: Axes) -> AxisSet:
+    return frozenset([axis for axis in axes if axis is not None])
+
+
+def factors(b: Builder) -> dict[Value, AxisSet]:
+    """The values that are no larger than one of the inputs they read, each with its axes."""
+    found: dict[Value, AxisSet] = {}
+    for value, (op, arguments, parameters) in enumerate(b.steps):
+        if op == "load":
+            found[value] = axis_set(b.inputs[int(parameters[0])].axes)
+        elif arguments and all(argument in found for argument in arguments):
+            widest = max([found[argument] for argument in arguments], key=len)
+            if all(found[argument] <= widest for argument in arguments):
+                found[value] = widest
+    return found
+
+
+class Part(NamedTuple):
+    """A program that reads some of the whole one's inputs, and of the earlier parts' outputs."""
+
+    program: Program
+    operands: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def hoisted(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
+    """Computes each factor that lacks one of these axes once, ahead of the grid.
+
+    Its truth and its falsity are both stored. The last part is what remains. An earlier part's
+    mask, if it has one, says where any point of the whole mask reads it.
+    """
+    b = Builder(program.inputs, program.steps)
+    small = {value: axes for value, axes in factors(b).items() if not long_axes <= axes}
+    readers = [step for value, step in enumerate(program.steps) if value not in small]
+    read = {program.outputs[0].value, *[value for step in readers for value in step.arguments]}
+    parts, available = [], len(program.inputs)
+    steps, inputs = list(program.steps), list(program.inputs)
+    taken: dict[Value, int] = {}
+    for value in sorted(read & small.keys()):
+        if steps[value].op in ("load", "not"):
+            continue
+        if value not in taken:
+            pair, axes = (value, b.complement(value)), tuple(sorted(small[value]))
+            part = _stored(program, b, pair, axes)
+            parts.append(part)
+            in_range = all(program.inputs[number].in_range for number in part.operands)
+            truth, falsity = available, available + 1
+            inputs.append(Input(axes, program.dtype, in_range, complement=falsity))
+            inputs.append(Input(axes, program.dtype, in_range, complement=truth))
+            taken.update(zip(pair, (truth, falsity), strict=True))
+            available += 2
+        steps[value] = Step("load", (), (taken[value], 0))
+    rest = dataclasses.replace(program, inputs=tuple(inputs), steps=tuple(steps))
+    return (*parts, _without_unread_inputs(rest))
+
+
+def _stored(program: Program, b: Builder, values: tuple[Value, ...], axes: tuple[int, ...]) -> Part:
+    outputs = tuple([Output(value, axes, program.dtype) for value in values])
+    whole = Program(program.rank, program.dtype, program.inputs, tuple(b.steps), outputs, Reducer())
+    part = _without_unread_inputs(whole)
+    if program.mask is None or all(spec.in_range for spec in part.program.inputs):
+        return part
+    # A NaN that the mask hides would reach the other inputs' gradients, as NaN times zero.
+    mask_axes = [axis if axis in axes else None for axis in program.inputs[program.mask].axes]
+    inputs = (*part.program.inputs, Input(tuple(mask_axes), torch.bool))
+    masked = dataclasses.replace(part.program, inputs=inputs, mask=len(inputs) - 1)
+    return Part(masked, (*part.operands, program.mask))
+
+
+def _without_unread_inputs(program: Program) -> Part:
+    steps, values = pruned(program.steps, [output.value for output in program.outputs])
+    read = {int(step.parameters[0]) for step in steps if step.op == "load"}
+    unread_but_needed = {program.mask, *[program.inputs[number].complement for number in read]}
+    kept = sorted(read | {number for number in unread_but_needed if number is not None})
+    moved: dict[float | None, int] = {old: new for new, old in enumerate(kept)}
+
+    def reloaded(step: Step) -> Step:
+        number, plane = step.parameters
+        return step._replace(parameters=(moved[number], plane))
+
+    inputs = [program.inputs[old] for old in kept]
+    smaller = dataclasses.replace(
+        program,
+        inputs=tuple([spec._replace(complement=moved.get(spec.complement)) for spec in inputs]),
+        steps=tuple([reloaded(step) if step.op == "load" else step for step in steps]),
+        outputs=tuple([o._replace(value=v) for o, v in zip(program.outputs, values, strict=True)]),
+        mask=moved.get(program.mask),
+    )
+    return Part(smaller, tuple(kept))

@@ -1,0 +1,1 @@
+"""What each connective and aggregator means, in the ops of a program."""

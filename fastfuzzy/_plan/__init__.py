@@ -1,0 +1,1 @@
+"""Decisions that depend on sizes and strides: the strategy, and the order of the axes."""

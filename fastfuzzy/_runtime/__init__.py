@@ -1,0 +1,1 @@
+"""Runs a program in whichever of torch's modes is active."""

@@ -1,0 +1,69 @@
+"""Which of torch's modes a call is made in.
+
+Kernels read raw addresses. Eager calls reach them directly, and `torch.compile`, `torch.func.grad`
+and `vmap` through rules of their own. All else must see each operation, and gets the reference.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fastfuzzy._runtime import torch_internals
+from fastfuzzy._runtime.torch_internals import has_tangents, is_plain, is_transforming, is_watched
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+# Each tensor's shape, strides, dtype and device.
+Signature = tuple[tuple[Any, ...], ...]
+
+
+def is_eager() -> bool:
+    """Whether values can be read, and nothing is recording or transforming the operations."""
+    return not (is_compiling() or is_transforming() or is_watched() or has_tangents())
+
+
+def signature(tensors: Sequence[Tensor]) -> Signature:
+    return tuple([(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
+
+
+def suits_the_operator(tensors: Sequence[Tensor]) -> bool:
+    """Whether `torch.compile` is at work, on ordinary tensors. Exports hold torch's own ops only."""
+    if not is_compiling() or torch.compiler.is_exporting() or is_transforming() or has_tangents():
+        return False
+    return all([type(tensor) in torch_internals.PLAIN_TYPES for tensor in tensors])
+
+
+def suits_torch_func(tensors: Sequence[Tensor]) -> bool:
+    """Whether nothing but `grad` and `vmap` lies between the call and plain tensors."""
+    if is_compiling() or is_watched() or has_tangents() or not torch_internals.only_grad_and_vmap():
+        return False
+    return all(is_plain(torch.func.debug_unwrap(tensor)) for tensor in tensors)
+
+
+def holds_values(tensor: Tensor) -> bool:
+    """Whether a check in eager mode may branch on the tensor's values."""
+    if tensor.is_meta or (type(tensor) is not Tensor and torch_internals.is_fake(tensor)):
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def aggregate_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Aggregators give float32 under autocast, as torch's own losses do."""
+    if dtype not in (torch.float16, torch.bfloat16):
+        return dtype
+    can_autocast = torch.amp.is_autocast_available(device.type)
+    return torch.float32 if can_autocast and torch.is_autocast_enabled(device.type) else dtype
+
+
+def remembered(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """A cache that the compiler looks through, where it would warn of `lru_cache` itself."""
+    cached: Any = functools.lru_cache(maxsize=1024)(function)
+
+    def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        return (function if is_compiling() else cached)(*arguments, **options)
+
+    return call

@@ -1,0 +1,160 @@
+"""The operators that `torch.compile` is shown.
+
+`evaluate` plans while the graph is traced, and dissolves into `run` or into a contraction's own
+operations. `run` stays opaque. With symbolic sizes or a changing p it is `run` that plans, at each
+call, so one graph serves them all.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._backends import selection
+from fastfuzzy._ir import text
+from fastfuzzy._ir.program import PLANES, Program
+from fastfuzzy._plan import contraction, planner
+from fastfuzzy._runtime import modes, prepared, rules, strategies
+
+
+def _arguments(
+    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str
+) -> tuple[Any, ...]:
+    """A float argument is a constant of the graph, so a p that changes comes as a tensor."""
+    fixed, changing = (1.0, p) if isinstance(p, Tensor) else (p, None)
+    return text.encode(program), list(tensors), fixed, changing, request
+
+
+def apply(
+    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str
+) -> Sequence[Tensor]:
+    return torch.ops.fastfuzzy.run(*_arguments(program, tensors, p, request))
+
+
+def evaluate(program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str) -> Tensor:
+    return torch.ops.fastfuzzy.evaluate(*_arguments(program, tensors, p, request))
+
+
+torch.library.define(
+    "fastfuzzy::evaluate",
+    "(str program, Tensor[] tensors, float fixed_p, Tensor? p, str request) -> Tensor",
+)
+
+
+@torch.library.impl("fastfuzzy::evaluate", "CompositeImplicitAutograd")
+def _evaluate(
+    encoded: str, tensors: list[Tensor], fixed_p: float, p: Tensor | None, request: str
+) -> Tensor:
+    program, exponent = text.decode(encoded), fixed_p if p is None else p
+    if p is None and all(type(size) is int for tensor in tensors for size in tensor.shape):
+        plan = _plan(program, tensors, fixed_p, request)
+        return strategies.follow(plan, apply, program, tensors, fixed_p, request)
+    parts = planner.hoisting(program, frozenset(range(program.rank)))
+    return strategies.stream(parts, apply, program, tensors, exponent, request)
+
+
+def _plan(
+    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str
+) -> planner.Plan:
+    shapes = tuple([tensor.shape for tensor in tensors[: len(program.inputs)]])
+    request, device = request or selection.requested(), tensors[0].device
+    return planner.plan(program, shapes, planner.whole_exponent(p), request, device)
+
+
+@torch.library.custom_op("fastfuzzy::run", mutates_args=())
+def _run(
+    program: str, tensors: list[Tensor], fixed_p: float, p: Tensor | None, request: str
+) -> list[Tensor]:
+    decoded, exponent = text.decode(program), fixed_p if p is None else prepared.on_the_host(p)
+    results = _by_contraction(decoded, tensors, exponent, request)
+    if results is None:
+        kind, request = prepared.exponent_kind(exponent), request or selection.requested()
+        call = prepared.prepare(decoded, modes.signature(tensors), kind, request)
+        results = call.run(tensors, exponent)
+    return _as_promised(decoded, tensors, results)
+
+
+def _by_contraction(
+    program: Program, tensors: list[Tensor], p: float | Tensor, request: str
+) -> list[Tensor] | None:
+    """A quantifier or its first gradient, if that is the plan."""
+    origin, wanted, p_wanted, given = program.derivation or (program, (), False, (True, False))
+    if p_wanted or given != (True, False) or not origin.reducer.has_state:
+        return None
+    schedule = _plan(origin, tensors, p, request).schedule
+    if schedule is None:
+        return None
+    assert isinstance(p, float)
+    *inputs, _, incoming = tensors if program.derivation else (*tensors, None, None)
+    if incoming is None:
+        return contraction.run(schedule, origin, p, *tensors, with_state=True)
+    numbers = [output.gradient_of or 0 for output in program.outputs]
+
+    def result(*varied: Tensor) -> Tensor:
+        operands = {**dict(enumerate(inputs)), **dict(zip(numbers, varied, strict=True))}
+        return contraction.run(schedule, origin, p, *operands.values())[0]
+
+    return list(torch.func.vjp(result, *[inputs[number] for number in numbers])[1](incoming))
+
+
+def _empty_results(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
+    shapes = [tensor.shape for tensor in tensors]
+    sizes, results = program.sizes(shapes), []
+    for output in program.outputs:
+        shape, source = program.shape_of(output, sizes, shapes), output.gradient_of
+        if source is None or program.inputs[source].is_state:
+            results.append(tensors[0].new_empty(shape, dtype=output.dtype))
+        else:
+            results.append(torch.empty_like(tensors[source]))
+    if program.reducer.has_state:
+        results.append(results[0].new_empty((len(PLANES), *results[0].shape), dtype=program.dtype))
+    return results
+
+
+def _as_promised(program: Program, tensors: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+    """Compiled code relies on the strides that the fake implementation gave."""
+    return [
+        result if result.stride() == promised.stride() else promised.copy_(result)
+        for result, promised in zip(results, _empty_results(program, tensors), strict=True)
+    ]
+
+
+@_run.register_fake
+def _fake(program: str, tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    return _empty_results(text.decode(program), tensors)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    encoded, tensors, ctx.fixed_p, p, ctx.request = inputs
+    ctx.program = text.decode(encoded)
+    ctx.save_for_backward(p, *tensors, *output[len(ctx.program.outputs) :])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, incoming: list[Tensor | None]) -> tuple[Any, ...]:
+    p, *tensors = ctx.saved_tensors
+    _, inputs_wanted, _, p_wanted, _ = ctx.needs_input_grad
+    exponent, wanted = ctx.fixed_p if p is None else p, (bool(p_wanted), *inputs_wanted)
+    by_p, *by_input = rules.differentiate(
+        apply, ctx.program, tensors, exponent, ctx.request, wanted, incoming
+    )
+    return None, by_input, None, by_p, None
+
+
+_run.register_autograd(_backward, setup_context=_remember)
+
+
+@_run.register_vmap
+def _vmap(
+    info: Any,
+    in_dims: tuple[Any, ...],
+    program: str,
+    tensors: list[Tensor],
+    fixed_p: float,
+    p: Tensor | None,
+    request: str,
+) -> tuple[list[Tensor], list[int]]:
+    _, dims, _, p_dim, _ = in_dims
+    exponent, decoded = fixed_p if p is None else p, text.decode(program)
+    return rules.batch(apply, decoded, tensors, exponent, request, info.batch_size, (p_dim, *dims))

@@ -1,0 +1,73 @@
+"""A program made ready for tensors of known layouts, so that a warm call is a launch and no more."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fastfuzzy import _checks
+from fastfuzzy._backends import blocks, selection
+from fastfuzzy._backends.interface import MIN_KERNEL_P
+from fastfuzzy._backends.selection import ExponentKind
+from fastfuzzy._ir.program import Program
+from fastfuzzy._plan import layout
+from fastfuzzy._plan.layout import Layout
+from fastfuzzy._runtime.modes import Signature
+
+_SERVED, _UNSERVED, _ON_DEVICE = ExponentKind
+
+
+def on_the_host(p: float | Tensor) -> float | Tensor:
+    """A number, unless reading it would wait for a device."""
+    return _checks.exponent(p.item()) if isinstance(p, Tensor) and p.is_cpu else p
+
+
+def exponent_kind(p: float | Tensor) -> ExponentKind:
+    """Of what `on_the_host` returns."""
+    if type(p) is not float:
+        return _ON_DEVICE
+    return _SERVED if MIN_KERNEL_P <= p < math.inf else _UNSERVED
+
+
+class Prepared:
+    def __init__(
+        self, program: Program, signature: Signature, p_kind: ExponentKind, request: str
+    ) -> None:
+        self.program, self.signature, self.p_kind, self.request = program, signature, p_kind, request
+        layouts = [Layout(tuple(shape), strides, dtype) for shape, strides, dtype, _ in signature]
+        devices = {device for *_, device in signature}
+        # The kernels trust what they are told, so nothing that `.data` has changed may get past.
+        if len(devices) > 1 or [s.dtype for s in program.inputs] != [t.dtype for t in layouts]:
+            found = ", ".join(f"{dtype} on {device}" for _, _, dtype, device in signature)
+            raise RuntimeError(f"a tensor's dtype or device has changed: they are now {found}")
+        job, self._copies, self._allocations = layout.place(program, layouts, devices.pop())
+        points = math.prod(job.sizes)
+        backend = selection.serving(request, job.device, program, p_kind)
+        kernels = backend.kernels if points else None
+        self._launch = blocks.prepare(job) if kernels is None else kernels.prepare(job)
+        tensors = (*layouts, *self._allocations[: len(program.outputs)])
+        stored = max([math.prod(tensor.shape) for tensor in tensors])
+        # Where blocks would save no memory, autograd differentiates the reference.
+        self.is_fused = kernels is not None or points > max(
+            stored, blocks.points_per_block(program, job.device)
+        )
+
+    def run(self, tensors: Sequence[Tensor], p: float | Tensor) -> list[Tensor]:
+        """The outputs, and then the state. Autograd sees nothing of it."""
+        first = tensors[0]
+        if self._copies:
+            tensors = [*tensors]
+            for number, (shape, strides, dtype) in self._copies.items():
+                copy = first.new_empty_strided(shape, strides, dtype=dtype)
+                tensors[number] = copy.copy_(tensors[number])
+        outputs = [
+            first.new_empty_strided(shape, strides, dtype=dtype)
+            for shape, strides, dtype in self._allocations
+        ]
+        self._launch([*tensors, *outputs], p)
+        return outputs
+
+
+# Batch sizes vary, so the cache is bounded.
+prepare = functools.lru_cache(maxsize=4096)(Prepared)

@@ -1,0 +1,198 @@
+"""The one place that chooses a call's route, and the autograd Functions at the ends of two."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._backends import reference, selection
+from fastfuzzy._ir.gradient import gradient
+from fastfuzzy._ir.program import Derivation, Program
+from fastfuzzy._plan import planner
+from fastfuzzy._runtime import modes, operators, rules, strategies, torch_internals
+from fastfuzzy._runtime.modes import Signature, is_eager, signature
+from fastfuzzy._runtime.prepared import Prepared, exponent_kind, on_the_host, prepare
+from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks, is_plain
+
+
+def apply(
+    program: Program,
+    tensors: Sequence[Tensor],
+    p: float | Tensor = 1.0,
+    request: str | None = None,
+    with_state: bool = False,
+) -> Sequence[Tensor]:
+    """The outputs, and then the state if it is asked for. `request` names the back end."""
+    everything = tensors if type(p) is float else (*tensors, p)
+    if is_eager() and all(map(is_plain, everything)):
+        value = p if type(p) is float else on_the_host(p)
+        request = selection.requested() if request is None else request
+        call = prepare(program, signature(tensors), exponent_kind(value), request)
+        if call.is_fused or has_saved_tensor_hooks():
+            return _apply_directly((call, value, with_state), p, *tensors)
+        return reference.run(program, tensors, p, with_state)
+    route = _indirect_route(program, everything)
+    if route is not _by_reference:
+        return route(program, tensors, p, request)
+    if is_eager():  # a back end that was asked for in vain raises all the same
+        selection.resolve(selection.requested(), tensors[0].device)
+    return reference.run(program, tensors, p, with_state)
+
+
+def _indirect_route(program: Program, tensors: Sequence[Any]) -> Any:
+    # Inductor fuses connectives with their neighbours, which an opaque operator would prevent.
+    if modes.suits_the_operator(tensors) and (program.reducer.has_state or program.derivation):
+        return _by_operator
+    return _transformed if modes.suits_torch_func(tensors) else _by_reference
+
+
+def _by_operator(
+    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str | None
+) -> Sequence[Tensor]:
+    return operators.apply(program, tensors, p, request or selection.in_use())
+
+
+def _transformed(
+    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str | None
+) -> Sequence[Tensor]:
+    request = selection.requested() if request is None else request
+    return _Transformed.apply(program, request, p, *tensors)
+
+
+def _by_reference(
+    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str | None
+) -> Sequence[Tensor]:
+    return reference.run(program, tensors, p, with_state=True)
+
+
+def evaluate(
+    program: Program, tensors: Sequence[Tensor], p: float | Tensor, forced: str | None = None
+) -> Tensor:
+    """A quantifier's result, by the strategy that suits its sizes. Tests force each one."""
+    everything = tensors if type(p) is float else (*tensors, p)
+    if can_plan(everything):
+        shapes, request = tuple([tensor.shape for tensor in tensors]), selection.requested()
+        whole_p = planner.whole_exponent(p)
+        plan = planner.plan(program, shapes, whole_p, request, tensors[0].device, forced)
+        return strategies.follow(plan, apply, program, tensors, p, request)
+    if modes.suits_the_operator(everything):
+        return operators.evaluate(program, tensors, p, selection.in_use())
+    return reference.run(program, tensors, p)[0]
+
+
+def can_plan(tensors: Sequence[Any]) -> bool:
+    """Whether the sizes are plain numbers, and nothing has to see the operations on the grid."""
+    return (is_eager() and all(map(is_plain, tensors))) or modes.suits_torch_func(tensors)
+
+
+class _Direct(torch.autograd.Function):
+    """For eager calls. `forward(ctx, ...)` costs the least, but cannot serve `torch.func`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, setting: tuple[Prepared, Any, bool], p: float | Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        call, value, with_state = setting
+        outputs = call.run(tensors, value)
+        # A hook may round what it is given, which the state cannot bear: n alone overflows float16.
+        is_hooked = has_saved_tensor_hooks()
+        ctx.setting = call, value, p, is_hooked
+        if not call.program.reducer.has_state:
+            ctx.save_for_backward(*tensors)
+        else:
+            ctx.save_for_backward(*tensors, None if is_hooked else outputs[-1])
+            if not with_state:
+                return (outputs[0],)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, value, p, is_hooked = ctx.setting
+        saved = ctx.saved_tensors
+        if len(incoming) == 1 and not (is_hooked or torch.is_grad_enabled()) and is_eager():
+            tensors = saved + incoming
+            if incoming[0] is not None and all(map(is_plain, tensors)):
+                derived = _prepare_gradient(call, ctx.needs_input_grad, signature(tensors))
+                return None, *rules.distributed(derived.program, derived.run(tensors, value), p)
+        return None, *_differentiate_again(ctx, saved, incoming)
+
+
+_apply_directly = torch_internals.direct_apply(_Direct)
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare_gradient(call: Prepared, needs: tuple[bool, ...], found: Signature) -> Prepared:
+    _check_unchanged(call, found)
+    _, p_wanted, *wanted = needs
+    given = (True, False) if call.program.reducer.has_state else (True,)
+    program = gradient(Derivation(call.program, tuple(wanted), p_wanted, given))
+    return Prepared(program, found, call.p_kind, call.request)
+
+
+def _differentiate_again(
+    ctx: Any, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """By whichever route suits backward: for a higher derivative, under hooks, batched or traced."""
+    call, _, p, is_hooked = ctx.setting
+    program = call.program
+    tensors = list(saved[: len(program.inputs)])
+    if is_hooked:
+        tensors = [tensor.to(s.dtype) for tensor, s in zip(tensors, program.inputs, strict=True)]
+    _check_unchanged(call, [(tensor.shape, None, tensor.dtype, tensor.device) for tensor in tensors])
+    present = [tensor for tensor in (*tensors, *incoming, p) if isinstance(tensor, Tensor)]
+    is_direct = is_eager() and all(map(is_plain, present))
+    route = _with_state if is_direct else _indirect_route(program, present)
+    if program.reducer.has_state:
+        # The saved state has no history, and another route's arithmetic may round differently.
+        tensors.append(route(program, tensors, p, call.request)[-1])
+        incoming = (*incoming, None)[:2]
+    wanted = ctx.needs_input_grad[1:]
+    return rules.differentiate(route, program, tensors, p, call.request, wanted, incoming)
+
+
+def _check_unchanged(call: Prepared, found: Sequence[tuple[Any, ...]]) -> None:
+    for (shape, _, *kind), (new_shape, _, *new_kind) in zip(call.signature, found, strict=False):
+        if (shape, kind) != (new_shape, new_kind):
+            raise RuntimeError(
+                "a tensor was changed through `.data` between forward and backward: it was "
+                f"{tuple(shape)}, {kind[0]} on {kind[1]}, and is now "
+                f"{tuple(new_shape)}, {new_kind[0]} on {new_kind[1]}"
+            )
+
+
+_with_state = functools.partial(apply, with_state=True)
+
+
+class _Transformed(torch.autograd.Function):
+    """For `torch.func.grad` and `vmap`, which cannot use a registered operator's autograd rule."""
+
+    @staticmethod
+    def forward(program: Program, request: str, p: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        value = on_the_host(p)
+        call = prepare(program, signature(tensors), exponent_kind(value), request)
+        return tuple(call.run(tensors, value))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.program, ctx.request, p, *tensors = inputs
+        ctx.fixed_p, changing_p = (None, p) if isinstance(p, Tensor) else (p, None)
+        ctx.save_for_backward(changing_p, *tensors, *output[len(ctx.program.outputs) :])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        changing_p, *tensors = ctx.saved_tensors
+        p, wanted = ctx.fixed_p or changing_p, ctx.needs_input_grad[2:]
+        found = rules.differentiate(_with_state, ctx.program, tensors, p, ctx.request, wanted, incoming)
+        return None, None, *found
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: tuple[Any, ...], program: Program, request: str, p: Any, *tensors: Tensor
+    ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+        size, dims = info.batch_size, in_dims[2:]
+        results, result_dims = rules.batch(_with_state, program, tensors, p, request, size, dims)
+        return tuple(results), tuple(result_dims)

@@ -1,0 +1,54 @@
+"""Carries out a quantifier's plan."""
+
+import functools
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fastfuzzy._ir.program import Program
+from fastfuzzy._ir.transforms import Part
+from fastfuzzy._plan import contraction
+from fastfuzzy._plan.planner import Plan
+from fastfuzzy._runtime import modes, torch_internals
+from fastfuzzy._runtime.rules import Apply
+
+
+def follow(
+    plan: Plan,
+    apply: Apply,
+    program: Program,
+    tensors: Sequence[Tensor],
+    p: float | Tensor,
+    request: str,
+) -> Tensor:
+    if plan.schedule is None:
+        return stream(plan.parts, apply, program, tensors, p, request)
+    assert isinstance(p, float)
+    contract = functools.partial(contraction.run, plan.schedule, program, p)
+    if modes.is_eager() and torch_internals.has_saved_tensor_hooks():
+        # A hook may round what it is given, and these sums can be far beyond float16.
+        return checkpoint(contract, *tensors, use_reentrant=False, preserve_rng_state=False)[0]
+    return contract(*tensors)[0]
+
+
+def stream(
+    parts: Sequence[Part],
+    apply: Apply,
+    program: Program,
+    tensors: Sequence[Tensor],
+    p: float | Tensor,
+    request: str,
+) -> Tensor:
+    if not parts:
+        return apply(program, tensors, p, request)[0]
+    *ahead, rest = parts
+    values = list(tensors)
+    for part, numbers in ahead:
+        operands = [values[number] for number in numbers]
+        if part.mask is not None:
+            dims = [dim for dim, axis in enumerate(part.inputs[part.mask].axes) if axis is None]
+            mask = operands[part.mask]
+            operands[part.mask] = mask.any(dims, keepdim=True) if dims else mask
+        values += apply(part, operands, 1.0, request)
+    return apply(rest.program, [values[number] for number in rest.operands], p, request)[0]

@@ -1,0 +1,124 @@
+"""Every name of torch's that is private, or not promised to stay. No other file uses one.
+
+Where a name is gone, its stand-in gives the cautious answer, which leads to a slower route.
+"""
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _find(path: str, otherwise: Any = None) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return otherwise
+
+
+def _perhaps(*_: Any) -> bool:
+    return True
+
+
+_KEYS = _find("_C.DispatchKey.__members__", {})
+_key_set = _find("_C.DispatchKeySet")
+_keys_of = _find("_C._dispatch_keys")
+_is_key_included = _find("_C._dispatch_tls_is_dispatch_key_included")
+_PRE_DISPATCH = _KEYS.get("PreDispatch")
+_dispatch_modes = _find("_C._len_torch_dispatch_stack", _perhaps)
+_is_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+_interpreters = _find("_C._functorch.get_interpreter_stack")
+_top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _perhaps)
+_FakeTensor = _find("_subclasses.FakeTensor", ())
+
+is_transforming = _find("_C._are_functorch_transforms_active", _perhaps)
+current_stream = _find(
+    "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+
+def is_watched() -> bool:
+    """Whether a tracer or a dispatch mode has to see each operation."""
+    if _is_key_included is None or _PRE_DISPATCH is None:
+        return True
+    return _dispatch_modes() or _is_key_included(_PRE_DISPATCH) or _is_tracing()
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode AD is under way."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def only_grad_and_vmap() -> bool:
+    """Whether every active transform of `torch.func` is one of these two."""
+    if _interpreters is None:
+        return False
+    return all(interpreter.key().name in ("Grad", "Vmap") for interpreter in _interpreters() or ())
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _top_hooks(False) is not None
+
+
+def _exotic_key_bits() -> int | None:
+    if not (_keys_of and _KEYS and hasattr(_key_set, "raw_repr")):
+        return None
+    devices = "CPU|CUDA|MPS|XPU|HPU|MTIA|Lazy|PrivateUse1"
+    plain = 0
+    for name, key in _KEYS.items():
+        if re.fullmatch(f"(Autograd|Autocast)?({devices})|ADInplaceOrView", name):
+            plain |= _key_set(key).raw_repr()
+    return ~plain
+
+
+_EXOTIC_KEY_BITS = _exotic_key_bits()
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory holds its values: not batched, lazily negated, meta and so on."""
+    return (
+        type(tensor) in PLAIN_TYPES
+        and _EXOTIC_KEY_BITS is not None
+        and not _keys_of(tensor).raw_repr() & _EXOTIC_KEY_BITS
+    )
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, _FakeTensor)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often it was changed in place, or None if torch does not count."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that owns its memory, or None if that is unknown."""
+    if not hasattr(tensor, "_base"):
+        return None
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_static(number: float) -> bool:
+    """False for a number or a size that a compiler has made a symbol of."""
+    from torch.fx.experimental import symbolic_shapes  # slow to import
+
+    return symbolic_shapes.has_static_value(number)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`apply` without its Python wrapper, which only prepares for `torch.func`."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
