@@ -203,12 +203,19 @@ struct Divisor {
   FF_INLINE V quick(V t) const { return t / divisor; }
 };
 
+struct Unscaled {
+  template <class V>
+  FF_INLINE V quick(V t) const {
+    return t;
+  }
+};
+
 template <int kExponent>
 struct FixedPower {
-  template <template <class, class> class Scaling, class T, class V>
-  FF_INLINE V operator()(V t, const Scaling<T, V>& scale) const {
+  template <class V, class Scaling>
+  FF_INLINE V operator()(V t, const Scaling& scale) const {
     if constexpr (kExponent == 0) {
-      return splat<V>(T(1));
+      return splat<V>(1.0f);
     } else if constexpr (kExponent == 1) {
       return scale.quick(t);
     } else {
@@ -221,10 +228,10 @@ struct FixedPower {
 struct WholePower {
   int exponent;
 
-  template <template <class, class> class Scaling, class T, class V>
-  FF_INLINE V operator()(V t, const Scaling<T, V>& scale) const {
+  template <class V, class Scaling>
+  FF_INLINE V operator()(V t, const Scaling& scale) const {
     V square = scale.exact(t);
-    V product = exponent & 1 ? square : splat<V>(T(1));
+    V product = exponent & 1 ? square : splat<V>(1.0f);
     for (int rest = exponent >> 1; rest; rest >>= 1) {
       square *= square;
       if (rest & 1) product *= square;
@@ -255,13 +262,27 @@ struct Exponent {
   // Past 1e30 every ratio under 1 has vanished, and float32 is about to overflow.
   explicit Exponent(double exponent)
       : value(T(exponent < 1e30 ? exponent : 1e30)),
-        whole(exponent >= 0 && exponent < 0x1p31 && exponent == int(exponent) ? int(exponent) : -1) {}
+        whole(exponent >= 0 && exponent < 0x1p31 && exponent == int(exponent) ? int(exponent)
+                                                                              : -1) {}
 };
+
+constexpr int kMaxFixedPower = 8;
+
+// What `body` makes of the FixedPower for a positive exponent, or false if there is none.
+template <int kTry = 1, class T, class Body>
+FF_INLINE bool with_fixed_power(Exponent<T> exponent, Body&& body) {
+  if constexpr (kTry > kMaxFixedPower) {
+    return false;
+  } else {
+    if (exponent.whole == kTry) return body(FixedPower<kTry>{});
+    return with_fixed_power<kTry + 1>(exponent, body);
+  }
+}
 
 // Calls `body` with the cheapest functor that computes (t / m)^exponent.
 template <int kTry = 0, class T, class Body>
 FF_INLINE void with_power(Exponent<T> exponent, Body&& body) {
-  if constexpr (kTry <= 8) {
+  if constexpr (kTry <= kMaxFixedPower) {
     if (exponent.whole == kTry) return body(FixedPower<kTry>{});
     with_power<kTry + 1>(exponent, body);
   } else if (exponent.whole > 0) {
@@ -289,7 +310,8 @@ struct Root {
   int whole_p;
   T inverse_p;
 
-  explicit Root(double p) : whole_p(Exponent<T>(p).whole), inverse_p(T(1 / Exponent<double>(p).value)) {}
+  explicit Root(double p)
+      : whole_p(Exponent<T>(p).whole), inverse_p(T(1 / Exponent<double>(p).value)) {}
 
   template <class V>
   FF_INLINE V operator()(V mean) const {

@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy._backends import selection
 from fastfuzzy._ir.program import widest_dtype
-from fastfuzzy._runtime import modes, torch_internals
+from fastfuzzy._runtime import modes
+from fastfuzzy._runtime.torch_internals import is_plain, is_static
 
 Dim = int | Sequence[int] | None
 # The built-in types come first, because the abstract one is slow to test.
 _NUMBERS: tuple[type[Any], ...] = (int, float, numbers.Real)
+_LARGEST_FLOAT = sys.float_info.max
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
@@ -73,7 +76,14 @@ def shift(stable: bool, eps: Any) -> Any:
         raise ValueError(f"eps must lie in [0, 1), but it is {eps}")
     if not stable:
         return 0.0
-    return _as_graph_input(eps) if _is_symbolic(eps) else float(eps)
+    if is_dynamo_compiling() and not is_static(eps):
+        return default_eps() if eps == default_eps() else _as_graph_input(eps)
+    return float(eps)
+
+
+def default_eps() -> float:
+    """A literal, since `torch.compile(dynamic=True)` makes a symbol of every global float."""
+    return 1e-4
 
 
 def exponent(p: Any) -> float:
@@ -89,9 +99,9 @@ def exponent_for(p: Any, device: torch.device) -> float | Tensor:
 
     The tensor is a copy, since a schedule or an optimiser may move p before it is used.
     """
-    if not isinstance(p, Tensor):
+    if type(p) in _NUMBERS or not isinstance(p, Tensor):  # the second test is slow to fail
         number = exponent(p)
-        changes = _is_symbolic(number) and abs(number) <= sys.float_info.max
+        changes = is_dynamo_compiling() and not is_static(number) and abs(number) <= _LARGEST_FLOAT
         return _as_graph_input(number) if changes else number
     if p.numel() != 1 or p.is_complex():
         raise ValueError(f"p must be one real number, not {p.dtype} of shape {tuple(p.shape)}")
@@ -101,10 +111,6 @@ def exponent_for(p: Any, device: torch.device) -> float | Tensor:
             return number
     home = p.device if p.is_cpu and device.type in ("cpu", "cuda") else device
     return p.reshape(()).to(home, widest_dtype(home), copy=True)
-
-
-def _is_symbolic(number: float) -> bool:
-    return torch.compiler.is_compiling() and not torch_internals.is_static(number)
 
 
 def _as_graph_input(number: float) -> Tensor:
@@ -160,8 +166,8 @@ def in_unit_range(values: Tensor, name: str) -> None:
 
 def in_unit_range_now(values: Tensor, name: str) -> None:
     """For a caller that knows that it runs eagerly."""
-    is_readable = values.is_cpu and torch_internals.is_plain(values) and values.is_contiguous()
-    if is_readable and values.dtype in _FLOATS and selection.natively_in_unit_range(values):
+    is_readable = values.is_cpu and is_plain(values) and values.is_contiguous()
+    if is_readable and values.dtype in _FLOATS and selection.range_check()(values):
         return
     if modes.holds_values(values) and values.numel():
         low, high = map(float, torch.aminmax(values.detach()))
@@ -172,6 +178,6 @@ def in_unit_range_now(values: Tensor, name: str) -> None:
 
 def range_if_debugging(values: Tensor, mask: Tensor | None = None) -> None:
     """Reading the values stalls a GPU, so operators do it only under anomaly detection."""
-    if not torch.compiler.is_compiling() and torch.is_anomaly_enabled():
+    if not is_dynamo_compiling() and torch.is_anomaly_enabled():
         counted = values if mask is None else torch.where(mask, values.detach(), 0.0)
         in_unit_range(counted, "truth values")

@@ -4,47 +4,78 @@ With `stable=True`, lo(u) = (1 - eps) u + eps moves a truth value off 0 and hi(u
 moves it off 1, which keeps gradients finite and alive. With `stable=False` both are the identity.
 """
 
+import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_anomaly_enabled
 
 from fastfuzzy import _checks
-from fastfuzzy._backends import reference, selection
+from fastfuzzy._backends import selection
+from fastfuzzy._backends.selection import requested
 from fastfuzzy._checks import Dim
 from fastfuzzy._ir.program import MAX_AXES, Program
 from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._runtime import modes, routing, torch_internals
+from fastfuzzy._runtime.prepared import exponent_kind, prepare
+from fastfuzzy._runtime.torch_internals import is_eager, is_plain
 
 Truth = Tensor | float
+_NUMBERS, _DIMS = (int, float), (type(None), int)
+_UNCAST = (torch.float32, torch.float64)  # whatever autocast says
 
 _aggregator_program = modes.remembered(aggregators.aggregator_program)
 _connective_program = modes.remembered(connectives.connective_program)
 
 
 def checked_aggregation(
-    universal: bool, x: Any, p: Any, dim: Dim, keepdim: bool, mask: Any, eps: float
+    universal: bool, x: Any, p: Any, dim: Dim, keepdim: bool, mask: Any, stable: bool, eps: Any
 ) -> tuple[Program, tuple[Tensor, ...], float | Tensor]:
     """A p-mean's program, its inputs and its p."""
     x = _checks.truth_tensor(x, "x")
-    rank, dtype, device = x.dim(), x.dtype, x.device
     tensors = (x,) if mask is None else (x, _checks.aligned_mask(mask, x))
-    p = _checks.exponent_for(p, device)
+    p, eps = _checks.exponent_for(p, x.device), _checks.shift(stable, eps)
     _checks.range_if_debugging(*tensors)
-    kind, dims = aggregators.reducer_for(p), _checks.reduced_dims(dim, rank)
-    result_dtype, masked = modes.aggregate_dtype(dtype, device), mask is not None
-    program = _aggregator_program(
-        kind, universal, eps, rank, dims, bool(keepdim), masked, dtype, result_dtype, device
+    rows = x.dim(), _checks.reduced_dims(dim, x.dim()), bool(keepdim), mask is not None
+    types = x.dtype, modes.aggregate_dtype(x.dtype, x.device), x.device
+    return (
+        _aggregator_program(aggregators.reducer_for(p), universal, *rows, eps, *types),
+        tensors,
+        p,
     )
-    return program, tensors, p
 
 
 def _aggregate(
-    universal: bool, x: Any, p: Any, dim: Dim, keepdim: bool, mask: Any, stable: bool, eps: Any
+    universal: bool, x: Any, p: Any, dim: Any, keepdim: bool, mask: Any, stable: bool, eps: Any
 ) -> Tensor:
-    shift = _checks.shift(stable, eps)
-    run = reference.run if isinstance(shift, Tensor) else routing.apply
-    return run(*checked_aggregation(universal, x, p, dim, keepdim, mask, shift))[0]
+    # On a small tensor the checks take longer than the kernel, so the usual call is looked up whole.
+    is_usual = mask is None and type(p) in _NUMBERS and type(dim) in _DIMS and type(eps) is float
+    if is_usual and is_eager() and is_plain(x) and x.dtype in _UNCAST and not is_anomaly_enabled():
+        layout = x.shape, x.stride(), x.dtype, x.device
+        call = _usual_call(universal, layout, p, dim, bool(keepdim), bool(stable), eps, requested())
+        if call.prepared.is_fused:
+            return routing.apply_directly(call, call.p, x)[0]
+    return routing.apply(*checked_aggregation(universal, x, p, dim, keepdim, mask, stable, eps))[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _usual_call(
+    universal: bool,
+    layout: tuple[Any, ...],
+    p: float,
+    dim: int | None,
+    keepdim: bool,
+    stable: bool,
+    eps: float,
+    request: str,
+) -> routing.Call:
+    shape, _, dtype, device = layout
+    p, eps = _checks.exponent(p), _checks.shift(stable, eps)
+    rows = len(shape), _checks.reduced_dims(dim, len(shape)), keepdim, False
+    program = _aggregator_program(
+        aggregators.reducer_for(p), universal, *rows, eps, dtype, dtype, device
+    )
+    return routing.Call(prepare(program, (layout,), exponent_kind(p), request), p, False)
 
 
 def pmean(
@@ -80,7 +111,9 @@ def pmean_error(
 
 def _connective(kind: str, x: Truth, y: Truth, stable: bool, eps: float) -> Tensor:
     left, right = _checks.checked_operands(x, y)
-    program = _connective_program(kind, _checks.shift(stable, eps), left.dtype, left.dim(), right.dim())
+    program = _connective_program(
+        kind, _checks.shift(stable, eps), left.dtype, left.dim(), right.dim()
+    )
     return routing.apply(program, (left, right))[0]
 
 
@@ -120,4 +153,4 @@ def backend_for(x: Tensor) -> str:
 
 @torch_internals.constant_when_compiled
 def _backend_name(in_use: str, device: torch.device) -> str:
-    return selection.resolve(in_use or selection.requested(), device).name
+    return selection.resolve(in_use or requested(), device).name

@@ -34,7 +34,7 @@ def pmean(
     """`fastfuzzy.pmean` over all ranks' shards, or over `x` alone with no process group."""
     if not _has_ranks():
         return _functional.pmean(x, p, dim, keepdim, mask=mask, stable=stable, eps=eps)
-    call = _functional.checked_aggregation(False, x, p, dim, keepdim, mask, _checks.shift(stable, eps))
+    call = _functional.checked_aggregation(False, x, p, dim, keepdim, mask, stable, eps)
     return _across_ranks(*call, group)
 
 
@@ -52,7 +52,7 @@ def pmean_error(
     """`fastfuzzy.pmean_error` over all ranks' shards, or over `x` alone with no process group."""
     if not _has_ranks():
         return _functional.pmean_error(x, p, dim, keepdim, mask=mask, stable=stable, eps=eps)
-    call = _functional.checked_aggregation(True, x, p, dim, keepdim, mask, _checks.shift(stable, eps))
+    call = _functional.checked_aggregation(True, x, p, dim, keepdim, mask, stable, eps)
     return _across_ranks(*call, group)
 
 

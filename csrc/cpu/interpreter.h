@@ -21,14 +21,16 @@ class Interpreter {
 
  public:
   explicit Interpreter(const Call& call)
-      : call_(call), memory_(new V[call.listing.vectors]), values_(call.listing.steps) {}
+      : call_(call),
+        memory_(new V[call.listing.vectors]),
+        values_(call.listing.steps),
+        upcoming_(call.listing.steps) {}
 
-  // The run of a p-mean's argument. Whether it is still to be negated, the listing says.
-  FF_INLINE const T* reduced_values(const Cursor& cursor) {
+  // A reader of a p-mean's argument. Whether that is still to be negated, the listing says.
+  FF_INLINE auto reduced_values(const Cursor& cursor) {
     execute_stale(cursor);
     const Source source = call_.listing.reduced;
-    if (!source.uniform) return values_[source.step];
-    return counted(source, cursor.length(), nullptr, scratch());
+    return streaming(source, counted(source, cursor.length(), nullptr, scratch()));
   }
 
   // Stores the run of each output, or adds it to `totals[operand]` where that is not null.
@@ -48,15 +50,18 @@ class Interpreter {
     const Listing& listing = call_.listing;
     const Instruction* end = listing.code.data() + listing.code.size();
     const int run_length = cursor.length();
+    const auto span_of = [&](const Instruction& line) {
+      return Span{cursor.offset(line.operand), line.run_stride, run_length};
+    };
     for (const Instruction* line = listing.first_stale(cursor.moved()); line != end; ++line) {
       T* out = reinterpret_cast<T*>(memory_.get() + line->memory);
       if (line->op == Op::kEmit) {
-        emit(*line, cursor);
+        emit(*line, span_of(*line));
       } else if (line->op == Op::kLoad) {
-        values_[line->step] = fetch(*line, cursor.span(line->operand), out);
+        values_[line->step] = fetch(*line, span_of(*line), out);
       } else {
         if (line->operand >= 0 && !mask_) {
-          out = run_target(call_.operands[line->operand], cursor.span(line->operand), out);
+          out = run_target(call_.operands[line->operand], span_of(*line), out);
         }
         compute(*line, line->uniform ? 1 : run_length, out);
         values_[line->step] = out;
@@ -68,12 +73,32 @@ class Interpreter {
 
   FF_INLINE const T* fetch(const Instruction& line, Span span, T* buffer) {
     const Operand& operand = call_.operands[line.operand];
-    if (!line.uniform) {
-      if (call_.listing.prefetches[line.operand]) prefetch_next_run(operand, span);
-      return read_run(operand, span, buffer);
+    if (line.uniform) {
+      with_storage<T>(operand,
+                      [&](const auto* data) { store(buffer, splat<V>(T(data[span.offset]))); });
+      return buffer;
     }
-    with_storage<T>(operand, [&](const auto* data) { store(buffer, splat<V>(T(data[span.offset]))); });
+    const Stream stream = call_.listing.streams[line.operand];
+    // The lanes past a ragged run's end never count, so they may hold the tensor's next values.
+    if (span.step == 1 && size_of(operand.dtype) == sizeof(T) &&
+        span.offset + padded<T>(span.length) <= stream.extent) {
+      if (stream.next_run)
+        upcoming_[line.step] = address_of(operand, span.offset + stream.next_run);
+      return static_cast<const T*>(operand.data) + span.offset;
+    }
+    prefetch_after(operand, span, stream.next_run);
+    copy_in(operand, span, buffer);
     return buffer;
+  }
+
+  // Reads the vector at an index, and prefetches that of a large input's next run. Spread over a
+  // loop, prefetches overlap with its work.
+  FF_INLINE auto streaming(Source source, const T* run) const {
+    const std::uintptr_t upcoming = upcoming_[source.step];
+    return [run, ahead = upcoming ? upcoming : reinterpret_cast<std::uintptr_t>(run)](int i) {
+      prefetch(ahead + i * sizeof(T));
+      return load(run + i);
+    };
   }
 
   // The one place where an op meets its maths. The compiler warns of a missing case.
@@ -122,11 +147,13 @@ class Interpreter {
     }
   }
 
+  static FF_INLINE int index_mask(Source source) { return source.uniform ? 0 : ~0; }
+
   // Reads any source, for the ops whose own work hides what that generality costs.
   FF_INLINE auto lanes(Source source) const {
     const T sign = source.negated ? -1 : 1, base = source.negated;
-    return [=, data = values_[source.step], index_mask = source.uniform ? 0 : ~0](int i) {
-      return sign * load(data + (i & index_mask)) + base;
+    return [=, data = values_[source.step], mask = index_mask(source)](int i) {
+      return sign * load(data + (i & mask)) + base;
     };
   }
 
@@ -135,6 +162,10 @@ class Interpreter {
   FF_INLINE void with_lanes(Source source, Body&& body) const {
     const T* data = values_[source.step];
     if (source.uniform) return body([value = load(data)](int) { return value; });
+    if (upcoming_[source.step]) {
+      const T sign = source.negated ? -1 : 1, base = source.negated;
+      return body([=, value = streaming(source, data)](int i) { return sign * value(i) + base; });
+    }
     if (source.negated) return body([data](int i) { return T(1) - load(data + i); });
     body([data](int i) { return load(data + i); });
   }
@@ -142,9 +173,8 @@ class Interpreter {
   template <class Binary>
   FF_INLINE void map_pairs(const Instruction& line, int length, T* out, Binary op) const {
     with_lanes(line.sources[0], [&](auto x) {
-      with_lanes(line.sources[1], [&](auto y) {
-        map_vectors(out, length, [=](int i) { return op(x(i), y(i)); });
-      });
+      with_lanes(line.sources[1],
+                 [&](auto y) { map_vectors(out, length, [=](int i) { return op(x(i), y(i)); }); });
     });
   }
 
@@ -158,20 +188,23 @@ class Interpreter {
 
   FF_FLATTEN FF_NOINLINE void power(const Instruction& line, Shift<T> shift, Exponent<T> exponent,
                                     int length, T* out) const {
-    const auto& [w, u, m, p] = line.sources;
+    const Source w = line.sources[0], u = line.sources[1], m = line.sources[2];
+    const T *weights = values_[w.step], *truths = values_[u.step], *largest = values_[m.step];
     const T sign = u.negated ? -1 : 1, base = u.negated;
-    const auto term = [=, data = values_[u.step]](int i) {
-      return shift.lo(sign * load(data + i) + base);
+    const auto term = [=, truth = streaming(u, truths)](int i) {
+      return shift.lo(sign * truth(i) + base);
     };
-    with_power(exponent, [&, w = w, u = u, m = m](auto raise) {
-      if (w.uniform && m.uniform && !u.uniform) {
-        const auto scale = Scale<T, V>::of(load(values_[m.step]));
-        return map_vectors(out, length, [=, weight = load(values_[w.step])](int i) {
+    with_power(exponent, [&](auto raise) {
+      if (w.uniform && m.uniform) {
+        const auto scale = Scale<T, V>::of(load(largest));
+        return map_vectors(out, length, [=, weight = load(weights)](int i) {
           return weight * raise(term(i), scale);
         });
       }
-      map_vectors(out, length, [=, weight = lanes(w), truth = lanes(u), largest = lanes(m)](int i) {
-        return weight(i) * raise(shift.lo(truth(i)), Divisor<T, V>::of(largest(i)));
+      const int w_mask = index_mask(w), u_mask = index_mask(u), m_mask = index_mask(m);
+      map_vectors(out, length, [=](int i) {
+        const auto scale = Divisor<T, V>::of(load(largest + (i & m_mask)));
+        return load(weights + (i & w_mask)) * raise(term(i & u_mask), scale);
       });
     });
   }
@@ -204,29 +237,29 @@ class Interpreter {
     const T* data = values_[source.step];
     if (!source.uniform && !mask) return data;
     with_mask<T>(mask, [&](auto keep) {
-      const int index_mask = source.uniform ? 0 : ~0;
-      map_vectors(buffer, length, [=](int i) { return keep(i, load(data + (i & index_mask))); });
+      const int within = index_mask(source);
+      map_vectors(buffer, length, [=](int i) { return keep(i, load(data + (i & within))); });
     });
     return buffer;
   }
 
-  FF_INLINE void emit(const Instruction& line, const Cursor& cursor) {
+  FF_INLINE void emit(const Instruction& line, Span span) {
     const Operand& output = call_.operands[line.operand];
-    const Span span = cursor.span(line.operand);
     if (double* totals = totals_[line.operand]) {
       const T* run = counted(line.sources[0], span.length, mask_, scratch());
       return add_run(run, span.length, totals + span.offset, span.step);
     }
     T* target = run_target(output, span, scratch());
     const T* run = counted(line.sources[0], span.length, mask_, target);
-    if (run != static_cast<const T*>(output.data) + span.offset) write_run(output, span, run);
-    if (call_.listing.prefetches[line.operand]) prefetch_next_run(output, span);
+    deliver_run(output, span, run);
+    if (span.step != 1) prefetch_after(output, span, call_.listing.streams[line.operand].next_run);
   }
 
   const Call& call_;
   const Root<T> root_{call_.p};
   std::unique_ptr<V[]> memory_;
-  std::vector<const T*> values_;  // each step's run: in `memory_`, or in a tensor
+  std::vector<const T*> values_;          // each step's run: in `memory_`, or in a tensor
+  std::vector<std::uintptr_t> upcoming_;  // for a load of a large input, its next run
   double* const* totals_ = nullptr;
   const std::uint8_t* mask_ = nullptr;
   Buffer<std::uint8_t> mask_buffer_;

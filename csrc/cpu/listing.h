@@ -24,34 +24,42 @@ struct Instruction {
   int operand;  // that it loads or emits; or that it may compute into, if not negative
   int level;    // the innermost axis of the walk along which it changes, or -1
   bool uniform;
-  Index memory;  // where its value goes, in vectors
+  Index memory = 0;      // where its value goes, in vectors
+  Index run_stride = 0;  // of its operand
 };
 
 // Long programs take shorter runs, so that their buffers stay in the first cache.
 inline int run_length_for(const Program& program) {
-  if (getenv("RUN")) return atoi(getenv("RUN"));
   return program.steps.size() <= 10 ? kMaxRun : kMaxRun / 2;
 }
+
+// How an operand's memory is gone through.
+struct Stream {
+  Index next_run;  // how far ahead it usually starts, or 0 if it is not worth prefetching
+  Index extent;    // from the operand's first element to the end of its last
+};
 
 class Listing {
  public:
   std::vector<Instruction> code;
   Source reduced;  // a p-mean's argument
   int steps;
-  Index vectors = 0;  // of memory for all values
-  std::vector<char> prefetches;  // by operand
+  Index vectors = 0;            // of memory for all values
+  std::vector<Stream> streams;  // by operand
 
   Listing(const Program& program, const Walk& walk, int lanes)
       : steps(static_cast<int>(program.steps.size())), innermost_(innermost_axis(walk)) {
     translate(program, walk);
     drop_unread();
+    for (Instruction& line : code)
+      line.run_stride = line.operand < 0 ? 0 : walk.steps[line.operand];
     std::stable_sort(code.begin(), code.end(),
                      [](const auto& a, const auto& b) { return a.level < b.level; });
     // The spare cache lines keep the buffers from landing in one cache set.
     assign_memory(ceil_div(std::min<Index>(walk.run, walk.run_axis_size), lanes) + 4);
     for (int operand = 0; operand < walk.operands; ++operand) {
-      const bool is_streamed = walk.steps[operand] == 1 && walk.is_stored(operand);
-      prefetches.push_back(is_streamed && walk.elements > kCachedElements && getenv("PF"));
+      const bool is_large = walk.elements > kCachedElements && walk.is_stored(operand);
+      streams.push_back({is_large ? walk.stride(innermost_, operand) : 0, walk.extent(operand)});
     }
     for (int axis = -1; axis < static_cast<int>(walk.sizes.size()); ++axis) {
       const auto is_current = [axis](const Instruction& line) { return line.level < axis; };
@@ -76,6 +84,10 @@ class Listing {
     return innermost_axis(walk, [](int) { return true; });
   }
 
+  static bool reads_negated(Op op, std::size_t argument) {
+    return op == Op::kPower ? argument == 1 : op == Op::kLogRatio ? argument == 0 : true;
+  }
+
   void translate(const Program& program, const Walk& walk) {
     std::vector<Source> source_of(steps);
     std::vector<int> level_of(steps);
@@ -87,16 +99,19 @@ class Listing {
     int next_load = program.first_load();
     for (int number = 0; number < steps; ++number) {
       const Step& step = program.steps[number];
-      Instruction line{step.op, number, {}, {}, -1, -1, true, 0};
+      Instruction line{step.op, number, {}, {}, -1, -1, true};
       std::copy(step.parameters.begin(), step.parameters.end(), line.parameters.begin());
       for (std::size_t i = 0; i < step.arguments.size(); ++i) {
-        line.sources[i] = source_of[step.arguments[i]];
-        line.level = std::max(line.level, level_of[step.arguments[i]]);
+        const int argument = step.arguments[i];
+        line.sources[i] = source_of[argument];
+        if (line.sources[i].negated && !reads_negated(step.op, i)) line.sources[i] = {argument};
+        line.level = std::max(line.level, level_of[argument]);
         line.uniform &= line.sources[i].uniform;
       }
       if (step.op == Op::kLoad) {
         line.operand = next_load++;
-        line.level = innermost_axis(walk, [&](int axis) { return walk.stride(axis, line.operand); });
+        line.level =
+            innermost_axis(walk, [&](int axis) { return walk.stride(axis, line.operand); });
         line.uniform = walk.steps[line.operand] == 0;
       } else if (!line.uniform && line.level == innermost_ && !outputs_of[number].empty()) {
         if (walk.is_stored(outputs_of[number][0])) line.operand = outputs_of[number][0];
@@ -107,7 +122,7 @@ class Listing {
       level_of[number] = line.level;
       code.push_back(line);
       for (const int output : outputs_of[number]) {
-        code.push_back({Op::kEmit, number, {own}, {}, output, innermost_, false, 0});
+        code.push_back({Op::kEmit, number, {own}, {}, output, innermost_, false});
       }
     }
     if (program.mean) reduced = source_of[program.outputs[0]];

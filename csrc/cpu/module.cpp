@@ -42,7 +42,8 @@ Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
     const auto found = kOps.find(name);
     if (found == kOps.end() || found->second.arguments != arguments.size() ||
         found->second.parameters != parameters.size()) {
-      py::set_error(PyExc_NotImplementedError, ("the cpu back end has no op '" + name + "'").c_str());
+      py::set_error(PyExc_NotImplementedError,
+                    ("the cpu back end has no op '" + name + "'").c_str());
       throw py::error_already_set();
     }
     program.steps.push_back({found->second.op, arguments, parameters});
@@ -60,10 +61,11 @@ bool signal_handler_raised() {
   return PyErr_CheckSignals() != 0;
 }
 
+// A few microseconds repay neither more threads nor letting go of the GIL.
+constexpr Index kShortCall = 4096;
+
 template <class Work>
 auto with_team(int threads, Index elements, Work work) {
-  // Other Python threads gain nothing from a few microseconds.
-  constexpr Index kShortCall = 4096;
   try {
     std::optional<py::gil_scoped_release> unlocked;
     if (elements > kShortCall) unlocked.emplace();
@@ -85,8 +87,10 @@ using Binding = std::optional<std::tuple<std::size_t, Index, int>>;
 class Launcher {
  public:
   Launcher(const InstructionSet& kernels, const Program& program, const Grid& grid,
-           std::vector<Binding> bindings)
-      : bindings_(std::move(bindings)), elements_(grid.elements()) {
+           std::vector<Binding> bindings, py::function thread_count)
+      : bindings_(std::move(bindings)),
+        thread_count_(std::move(thread_count)),
+        elements_(grid.elements()) {
     if (bindings_.size() != grid.strides.size()) throw py::value_error("operands do not match");
     for (std::size_t operand = kMask + 1; operand < bindings_.size(); ++operand) {
       const auto dtype = static_cast<DType>(std::get<2>(bindings_[operand].value()));
@@ -97,26 +101,32 @@ class Launcher {
     kernel_ = kernels.prepare(program, grid);
   }
 
-  void run(const std::vector<std::uintptr_t>& addresses, double p, int threads) const {
+  // A tensor is anything with a `data_ptr` method.
+  void launch(const py::list& tensors, double p) const {
     Operands operands(bindings_.size(), {nullptr, DType::kBool});
     for (std::size_t i = 0; i < bindings_.size(); ++i) {
       if (!bindings_[i]) continue;
       const auto [tensor, offset, code] = *bindings_[i];
       const auto dtype = static_cast<DType>(code);
-      operands[i] = {checked_address(addresses.at(tensor)) + offset * size_of(dtype), dtype};
+      const auto address = tensors[tensor].attr(data_ptr_)().cast<std::uintptr_t>();
+      operands[i] = {checked_address(address) + offset * size_of(dtype), dtype};
     }
+    const int threads = elements_ > kShortCall ? thread_count_().cast<int>() : 1;
     with_team(threads, elements_, [&](Team& team) { kernel_->run(operands, p, team); });
   }
 
  private:
   std::vector<Binding> bindings_;
+  py::function thread_count_;
+  py::str data_ptr_ = py::reinterpret_steal<py::str>(PyUnicode_InternFromString("data_ptr"));
   Index elements_;
   std::unique_ptr<Kernel> kernel_;
 };
 
 void bind_kernels(py::module_ module, const InstructionSet& kernels) {
-  module.def("prepare", [&](const Program& program, const Grid& grid, std::vector<Binding> all) {
-    return Launcher(kernels, program, grid, std::move(all));
+  module.def("prepare", [&](const Program& program, const Grid& grid, std::vector<Binding> all,
+                            py::function thread_count) {
+    return Launcher(kernels, program, grid, std::move(all), std::move(thread_count));
   });
   module.def("in_unit_range", [&](std::uintptr_t address, int dtype, Index count, int threads) {
     if (!count) return true;
@@ -133,7 +143,7 @@ PYBIND11_MODULE(_cpu, module) {
   using namespace fastfuzzy;
   bind_grid(module);
   py::class_<Program>(module, "Program", py::module_local()).def(py::init(&to_program));
-  py::class_<Launcher>(module, "Launcher", py::module_local()).def("run", &Launcher::run);
+  py::class_<Launcher>(module, "Launcher", py::module_local()).def("launch", &Launcher::launch);
   bind_kernels(module.def_submodule("portable"), portable::kernels);
 #ifdef FF_HAS_AVX2
   // Every processor with these two has F16C as well.

@@ -61,14 +61,17 @@ class RowReducer {
   FF_INLINE void add_run(const Cursor& cursor, Moments<T>& total) {
     const PowerMean<T> mean = call_.mean;
     const int length = cursor.length(), end = padded<T>(length);
-    const T* values = interpreter_.reduced_values(cursor);
+    const auto values = interpreter_.reduced_values(cursor);
     const std::uint8_t* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), mask_);
+    total.n += mask ? count_set(mask, length) : length;
+    if (!mask && length % kLanes<T>) mask = leading_ones(length);
+    if (add_unscaled(values, mask, length, total)) return;
     T* terms = terms_;
 
     V even{}, odd{};
     with_mask<T>(mask, [&](auto keep) {
       const auto magnitude = [&](int i) {
-        const V t = keep(i, mean.term(load(values + i)));
+        const V t = keep(i, mean.term(values(i)));
         store(terms + i, t);
         return Elementary<V>::abs(t);
       };
@@ -79,8 +82,6 @@ class RowReducer {
       }
       if (i < end) even = larger(even, magnitude(i));
     });
-    fill_padding(terms, length, T(0));
-    total.n += mask ? count_set(mask, length) : length;
     mean.template rescale<double>(total, max_lanes(larger(even, odd)));
 
     const auto scale = Scale<T, V>::of(splat<V>(total.m));
@@ -94,7 +95,32 @@ class RowReducer {
       return;
     }
     with_power(mean.p, [&](auto power) {
-      total.s += sum_vectors<T>(end, [&](int i) { return power(load(terms + i), scale); });
+      total.s += sum_vectors<T>(end, [&](int i, int) { return power(load(terms + i), scale); });
+    });
+  }
+
+  // For a small whole p, one pass finds both the maximum and the plain sum of powers. It fails
+  // only if the maximum shows that these may have left the range of T.
+  template <class Values>
+  FF_INLINE bool add_unscaled(Values values, const std::uint8_t* mask, int length,
+                              Moments<T>& total) {
+    const PowerMean<T> mean = call_.mean;
+    return with_fixed_power(mean.p, [&](auto power) {
+      V peaks[4]{};
+      T sum;
+      with_mask<T>(mask, [&](auto keep) {
+        sum = sum_vectors<T>(padded<T>(length), [&](int i, int chain) {
+          const V t = keep(i, mean.term(values(i)));
+          peaks[chain] = larger(peaks[chain], Elementary<V>::abs(t));
+          return power(t, Unscaled{});
+        });
+      });
+      const T peak = max_lanes(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
+      const double m = larger(total.m, peak), scale = power(m, Unscaled{});
+      if (!(scale > 0x1p-90 && scale < 0x1p90)) return false;
+      if (peak > total.m) total.s *= power(total.m / m, Unscaled{}), total.m = peak;
+      total.s += sum / scale;
+      return true;
     });
   }
 
@@ -168,12 +194,12 @@ class ColumnReducer {
     T *m = scratch.block_m, *n = scratch.block_n;
     std::fill_n(n, end, call_.operands[kMask].data ? T(0) : T(runs));
     for (int run = 0; run < runs; ++run, cursor.advance()) {
-      const T* values = interpreter_.reduced_values(cursor);
+      const auto values = interpreter_.reduced_values(cursor);
       const auto* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), scratch.mask);
       T* terms = scratch.terms[run];
       with_mask<T>(mask, [&](auto keep) {
         for (int i = 0; i < end; i += kLanes<T>) {
-          const V t = keep(i, mean.term(load(values + i)));
+          const V t = keep(i, mean.term(values(i)));
           store(terms + i, t);
           store(m + i, larger(load(m + i), Elementary<V>::abs(t)));
           if (mask) store(n + i, load(n + i) + keep(i, splat<V>(T(1))));

@@ -2,6 +2,8 @@
 // A run that already lies so in its tensor is used in place.
 #pragma once
 
+#include <array>
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -60,13 +62,25 @@ FF_INLINE const T* read_run(const Operand& operand, Span span, T* buffer) {
   return buffer;
 }
 
-// The hardware stops prefetching while a program's steps work in the cache.
-FF_INLINE void prefetch_next_run(const Operand& operand, Span span) {
-  const int size = size_of(operand.dtype);
-  const auto next = reinterpret_cast<std::uintptr_t>(operand.data) + (span.offset + span.length) * size;
-  for (int i = 0; i < span.length * size; i += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(next + i), 0, 2);
-  }
+// The hardware stops prefetching at each page's end, and while a program works in the cache.
+FF_INLINE void prefetch(std::uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// As a number, since it may lie past the tensor's end.
+FF_INLINE std::uintptr_t address_of(const Operand& operand, Index offset) {
+  return reinterpret_cast<std::uintptr_t>(operand.data) + offset * size_of(operand.dtype);
+}
+
+// Prefetches what follows a span, given the distance to the next one.
+FF_INLINE void prefetch_after(const Operand& operand, Span span, Index next_run) {
+  // Runs across short rows are interleaved. Each takes its share of the rows that come next.
+  const bool is_interleaved = next_run == 1 && span.step < kShortAxis;
+  if (!next_run || (span.step != 1 && !is_interleaved)) return;
+  const Index share = is_interleaved ? span.offset % span.step : 0;
+  const Index first = span.offset + (is_interleaved ? span.length * (span.step + share) : next_run);
+  const std::uintptr_t end = address_of(operand, first + span.length);
+  for (std::uintptr_t line = address_of(operand, first); line < end; line += 64) prefetch(line);
 }
 
 // Null without a mask. The padding is masked out.
@@ -87,6 +101,16 @@ FF_INLINE const std::uint8_t* read_mask(const Operand& mask, Span span, std::uin
   return buffer;
 }
 
+// A mask that leaves out only the padding.
+FF_INLINE const std::uint8_t* leading_ones(int length) {
+  static constexpr auto kOnesThenZeros = [] {
+    std::array<std::uint8_t, kMaxRun + kVectorBytes> bytes{};
+    for (int i = 0; i < kMaxRun; ++i) bytes[i] = 1;
+    return bytes;
+  }();
+  return kOnesThenZeros.data() + kMaxRun - length;
+}
+
 // Calls `body` with a function that zeroes the masked-out lanes of the vector at an index.
 template <class T, class Body>
 FF_INLINE void with_mask(const std::uint8_t* mask, Body&& body) {
@@ -100,13 +124,12 @@ FF_INLINE void with_mask(const std::uint8_t* mask, Body&& body) {
 // Where to compute a run that write_run will then deliver.
 template <class T>
 FF_INLINE T* run_target(const Operand& operand, Span span, T* buffer) {
-  const bool in_place = operand.data && usable_in_place<T>(operand, span);
+  const bool in_place = usable_in_place<T>(operand, span);
   return in_place ? static_cast<T*>(operand.data) + span.offset : buffer;
 }
 
 template <class T>
 FF_NOINLINE void write_run(const Operand& operand, Span span, const T* run) {
-  if (!operand.data) return;
   with_storage<T>(operand, [&](auto* data) {
     using Stored = std::remove_pointer_t<decltype(data)>;
     Stored* target = data + span.offset;
@@ -117,12 +140,25 @@ FF_NOINLINE void write_run(const Operand& operand, Span span, const T* run) {
   });
 }
 
+// As write_run, but with no call where the run is already there, or needs only a plain copy.
+template <class T>
+FF_INLINE void deliver_run(const Operand& operand, Span span, const T* run) {
+  if (span.step != 1 || size_of(operand.dtype) != sizeof(T) || span.length < kLanes<T>) {
+    return write_run(operand, span, run);
+  }
+  T* target = static_cast<T*>(operand.data) + span.offset;
+  if (target == run) return;
+  const int last = span.length - kLanes<T>;  // it may overlap the vector before it
+  map_vectors(target, last, [run](int i) { return load(run + i); });
+  store(target + last, load(run + last));
+}
+
 // Adds a run to one total, or lane by lane to as many.
 template <class T>
 FF_INLINE void add_run(const T* run, int length, double* totals, Index step) {
   if (step == 0) {
     const int whole = length / kLanes<T> * kLanes<T>;
-    T sum = sum_vectors<T>(whole, [run](int i) { return load(run + i); });
+    T sum = sum_vectors<T>(whole, [run](int i, int) { return load(run + i); });
     for (int i = whole; i < length; ++i) sum += run[i];
     *totals += sum;
   } else if (step == 1) {

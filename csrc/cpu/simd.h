@@ -111,7 +111,7 @@ FF_INLINE void map_vectors(T* target, int length, Value value) {
   for (; i < length; i += kStep) store(target + i, value(i));
 }
 
-// The sum of term(0), term(kLanes), ... below `length`. Four chains hide the latency of the adds.
+// The sum of term(i, chain) for each vector below `length`. Four chains hide the adds' latency.
 // They are kept short, because equal terms all round the same way.
 template <class T, class Term>
 FF_INLINE T sum_vectors(int length, Term term) {
@@ -122,12 +122,12 @@ FF_INLINE T sum_vectors(int length, Term term) {
     const int end = std::min(length, i + 4 * kChain * kStep);
     Vec<T> a{}, b{}, c{}, d{};
     for (; i + 4 * kStep <= end; i += 4 * kStep) {
-      a += term(i);
-      b += term(i + kStep);
-      c += term(i + 2 * kStep);
-      d += term(i + 3 * kStep);
+      a += term(i, 0);
+      b += term(i + kStep, 1);
+      c += term(i + 2 * kStep, 2);
+      d += term(i + 3 * kStep, 3);
     }
-    for (; i < end; i += kStep) a += term(i);
+    for (; i < end; i += kStep) a += term(i, 0);
     total += (a + b) + (c + d);
   }
   return sum_lanes(total);
@@ -160,7 +160,9 @@ struct VectorElementary {
   }
 
   // For positive numbers up to 2^63. Others give NaN.
-  static FF_INLINE V log(V x) { return x > T(0) ? T(kLn2) * log2(x) : splat<V>(Limits::quiet_NaN()); }
+  static FF_INLINE V log(V x) {
+    return x > T(0) ? T(kLn2) * log2(x) : splat<V>(Limits::quiet_NaN());
+  }
 
   // For bases up to 1, which is all that a ratio to the maximum needs. Negative ones give NaN.
   static FF_INLINE V pow(V base, T exponent) {

@@ -93,7 +93,8 @@ class Totals {
       for (int operand = 0; operand < count(); ++operand) {
         if (!walk_.stride(axis, operand)) own += elements_[operand];
       }
-      const Index size = axis == walk_.run_axis ? walk_.run_axis_size / walk_.run : walk_.sizes[axis];
+      const Index size =
+          axis == walk_.run_axis ? walk_.run_axis_size / walk_.run : walk_.sizes[axis];
       const Index cheap = std::min({worthwhile, size, kCheapTotals / own});
       if (cheap > steady.slices) steady = {axis, cheap};
 

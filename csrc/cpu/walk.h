@@ -75,6 +75,14 @@ struct Walk {
     return true;
   }
 
+  Index extent(int operand) const {
+    Index last = (run_axis_size - 1) * steps[operand];
+    for (int axis = 0; axis < static_cast<int>(sizes.size()); ++axis) {
+      if (axis != run_axis) last += (sizes[axis] - 1) * stride(axis, operand);
+    }
+    return last + 1;
+  }
+
   // One of `count` parts along an axis, to be walked whole.
   Walk slice(int axis, Index number, Index count) const {
     const Index first = sizes[axis] * number / count, end = sizes[axis] * (number + 1) / count;
@@ -134,6 +142,7 @@ class Cursor {
     const Index rest = walk_.run_axis_size - digits_[walk_.run_axis] * walk_.run;
     return static_cast<int>(std::min<Index>(walk_.run, rest));
   }
+  FF_INLINE Index offset(int operand) const { return offsets_[operand]; }
   FF_INLINE Span span(int operand) const {
     return {offsets_[operand], walk_.steps[operand], length()};
   }
@@ -159,7 +168,8 @@ template <class Body>
 void parallel_ranges(Index count, [[maybe_unused]] Index elements, [[maybe_unused]] Team& team,
                      Body&& body) {
 #ifdef _OPENMP
-  const int threads = static_cast<int>(std::min<Index>(elements / kElementsPerThread, team.threads));
+  const int threads =
+      static_cast<int>(std::min<Index>(elements / kElementsPerThread, team.threads));
   if (threads > 1 && count > 1) {
     std::exception_ptr failure;  // one that left the region would end the process
     std::atomic<int> working = 0;
@@ -167,7 +177,8 @@ void parallel_ranges(Index count, [[maybe_unused]] Index elements, [[maybe_unuse
     {
       const Index members = omp_get_num_threads(), member = omp_get_thread_num();
       // Rounded up, so that the calling thread always has a share in which to watch for Ctrl-C.
-      const Index begin = ceil_div(count * member, members), end = ceil_div(count * (member + 1), members);
+      const Index begin = ceil_div(count * member, members),
+                  end = ceil_div(count * (member + 1), members);
       const auto guarded = [&](auto work) {
         try {
           work();

@@ -14,7 +14,7 @@ from torch import Tensor
 from fastfuzzy._backends import moments, reference
 from fastfuzzy._backends.interface import Job, Launch
 from fastfuzzy._backends.moments import Exponent, Moments
-from fastfuzzy._ir.program import Program, Shape, widest_dtype
+from fastfuzzy._ir.program import PLANES, Program, Shape, widest_dtype
 
 # Values alive at once. The CPU gains from its cache, and other devices from fewer launches.
 _CPU_VALUES, _DEVICE_VALUES = 2**20, 2**24
@@ -69,7 +69,7 @@ def _reduce(job: Job, tensors: Sequence[Tensor], p: Exponent) -> None:
     program, p = job.program, moments.bounded(p)
     *_, result, state = tensors
     rows = reference.aligned(result, program.outputs[0].axes, program.rank).shape
-    total = Moments(*state.new_zeros((3, *rows), dtype=_summing_dtype(job)))
+    total = Moments(*[state.new_zeros(rows, dtype=_summing_dtype(job)) for _ in PLANES])
     for block, sizes, (value,), mask in _evaluated(job, tensors, p):
         so_far = [_within(plane, block) for plane in total]
         part = reference.moments_of(program, value, mask, sizes, p)

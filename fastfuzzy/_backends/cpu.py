@@ -1,7 +1,6 @@
 """The CPU back end: csrc/cpu interprets any program a run at a time, and needs no compiler."""
 
 import functools
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -43,12 +42,8 @@ class CpuKernels:
         operands = [job.mask, *state, *job.outputs, *job.loads(job.program.steps)]
         grid = self._module.Grid(*job.grid(operands, job.along_rows))
         bindings = [_binding(operand) for operand in operands]
-        run = self._instruction_set.prepare(self._native(job.program), grid, bindings).run
-
-        def launch(tensors: Sequence[Tensor], p: float | Tensor) -> None:
-            run([tensor.data_ptr() for tensor in tensors], p, torch.get_num_threads())
-
-        return launch
+        program = self._native(job.program)
+        return self._instruction_set.prepare(program, grid, bindings, torch.get_num_threads).launch
 
     def in_unit_range(self, values: Tensor) -> bool:
         """For a contiguous tensor of floats."""

@@ -89,7 +89,9 @@ def _connective_calls(job: Job) -> list[_Call]:
     for summed, outputs in groups.items():
         for wanted in [{side: outputs[side]} for side in outputs] if summed else [outputs]:
             function = "connective_backward_sum" if summed else "connective_backward"
-            calls.append(_Call(function, [*job.inputs, wanted.get(0), wanted.get(1)], summed or None))
+            calls.append(
+                _Call(function, [*job.inputs, wanted.get(0), wanted.get(1)], summed or None)
+            )
     return calls
 
 

@@ -14,7 +14,7 @@ MIN_KERNEL_P = 0.1
 
 # Given the inputs, the outputs and the state in one list, and p. It fills the outputs and state.
 # p is a tensor only where it lies on a GPU.
-Launch = Callable[[Sequence[Tensor], float | Tensor], None]
+Launch = Callable[[list[Tensor], float | Tensor], None]
 
 
 class Operand(NamedTuple):

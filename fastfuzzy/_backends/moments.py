@@ -37,7 +37,9 @@ def bounded(p: Exponent) -> Exponent:
     """p within the range that float32 can work with. A tensor 0, which nobody has read, is NaN."""
     if isinstance(p, Tensor):
         return torch.where(p == 0, math.nan, p.sign() * p.abs().clamp(_SMALLEST_P, _LARGEST_P))
-    return math.copysign(min(max(abs(p), _SMALLEST_P), _LARGEST_P), p)
+    if _SMALLEST_P <= abs(p) <= _LARGEST_P:
+        return p
+    return _sign(p) * (_SMALLEST_P if abs(p) < 1 else _LARGEST_P)
 
 
 def of_terms(
@@ -54,7 +56,9 @@ def of_terms(
         return Moments(m, _keep(ties, t - m, 0.0).sum(dims, True), ties.sum(dims, True).to(t.dtype))
     p = _like(p, t)
     m = _extreme(t.detach().abs(), mask, dims, _sign(p))
-    if not isinstance(p, Tensor) and p == 1:
+    if isinstance(p, Tensor):  # such a row's R is 0 for any p, but the root's slope is infinite
+        p = torch.where(m == 0, p.detach(), p)
+    elif p == 1:
         m = torch.ones_like(m)
     ratio = _keep(mask, t / divisor(m), 1.0)
     total = Moments(m, _keep(mask, ratio**p, 0.0).sum(dims, True), count(mask, t.shape, dims, m))
@@ -133,7 +137,7 @@ def _like(p: Exponent, base: Tensor) -> Exponent:
 
 
 def _sign(p: Exponent) -> Exponent:
-    return p.detach().sign() if isinstance(p, Tensor) else math.copysign(1, p)
+    return p.detach().sign() if isinstance(p, Tensor) else 1 if p > 0 else -1
 
 
 def _extreme(t: Tensor, mask: Tensor | None, dims: tuple[int, ...], sign: Exponent) -> Tensor:

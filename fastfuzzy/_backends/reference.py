@@ -13,7 +13,7 @@ from torch import Tensor
 from fastfuzzy._backends import moments
 from fastfuzzy._backends.moments import Exponent, Moments
 from fastfuzzy._ir.ops import OPS, lo
-from fastfuzzy._ir.program import Axes, Input, Output, Program, Shape, Step, widest_dtype
+from fastfuzzy._ir.program import PLANES, Axes, Input, Output, Program, Shape, Step, widest_dtype
 
 
 def aligned(tensor: Tensor, axes: Axes, rank: int) -> Tensor:
@@ -50,7 +50,7 @@ def on_the_grid(program: Program, tensors: Sequence[Tensor]) -> list[list[Tensor
     """For each input its aligned planes. A tensor that is no state has one."""
 
     def planes(tensor: Tensor, spec: Input) -> list[Tensor]:
-        own = tensor.unbind() if spec.is_state else [tensor]
+        own = [tensor[plane] for plane in PLANES] if spec.is_state else [tensor]
         return [aligned(plane, spec.axes, program.rank) for plane in own]
 
     return [planes(tensor, spec) for tensor, spec in zip(tensors, program.inputs, strict=True)]
@@ -105,7 +105,9 @@ def moments_of(
     dims = program.lacking(output.axes)
     if not dims:  # torch would read no dims as all of them
         mask = None if mask is None else mask[None]
-        planes = moments.of_terms(t.expand(sizes)[None], mask, (0,), program.reducer, p, program.dtype)
+        planes = moments.of_terms(
+            t.expand(sizes)[None], mask, (0,), program.reducer, p, program.dtype
+        )
         return Moments(*[plane[0] for plane in planes])
     return moments.of_terms(t.expand(sizes), mask, dims, program.reducer, p, program.dtype)
 
@@ -117,12 +119,17 @@ def summed(value: Tensor, mask: Tensor | None, sizes: Shape, target: Sequence[in
     return counted.sum(dims, keepdim=True) if dims else counted
 
 
-def result_and_state(program: Program, total: Moments, p: Exponent, with_state: bool) -> list[Tensor]:
+def result_and_state(
+    program: Program, total: Moments, p: Exponent, with_state: bool
+) -> list[Tensor]:
     (output,) = program.outputs
     result = unaligned(moments.finish(total, program.reducer, p), output.axes).to(output.dtype)
     if not with_state:
         return [result]
-    return [result, torch.stack([unaligned(plane, output.axes) for plane in total]).to(program.dtype)]
+    return [
+        result,
+        torch.stack([unaligned(plane, output.axes) for plane in total]).to(program.dtype),
+    ]
 
 
 def run(
@@ -141,7 +148,9 @@ def run(
         if mask is not None or not is_plain_store:
             sizes = program.sizes(shapes)
             target = [1] * program.rank
-            for axis, size in zip(output.axes, program.shape_of(output, sizes, shapes), strict=True):
+            for axis, size in zip(
+                output.axes, program.shape_of(output, sizes, shapes), strict=True
+            ):
                 if axis is not None:
                     target[axis] = size
             value = unaligned(summed(value, mask, sizes, target), output.axes)

@@ -1,12 +1,11 @@
 """Which back end serves a program on a device, and why another one cannot."""
 
 import contextlib
-import enum
 import functools
 import importlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -19,7 +18,6 @@ from fastfuzzy._ir.program import MAX_AXES, Program
 
 NAMES = ("reference", "cpu", "cuda", "triton")
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
-_CPU = torch.device("cpu")
 
 
 class Backend(NamedTuple):
@@ -31,12 +29,10 @@ class Backend(NamedTuple):
 REFERENCE = Backend("reference")
 
 
-class ExponentKind(enum.IntEnum):
-    """As much of p as the choice of a back end depends on."""
-
-    SERVED = enum.auto()  # on the host, and in the kernels' range
-    UNSERVED = enum.auto()
-    ON_DEVICE = enum.auto()  # reading it would wait for the device
+# As much of p as the choice of a back end depends on.
+SERVED_P = "in the kernels' range"
+UNSERVED_P = "outside the kernels' range"
+UNREAD_P = "on a device, which reading it would wait for"
 
 
 class _Request:
@@ -124,7 +120,7 @@ def in_use() -> str:
 
 def requested() -> str:
     """The name of the back end that the user asks for, or "" for the default."""
-    return in_use() or os.environ.get("FASTFUZZY_BACKEND", "")
+    return _requests[-1].name if _requests else os.environ.get("FASTFUZZY_BACKEND", "")
 
 
 @functools.cache
@@ -148,22 +144,25 @@ def resolve(request: str, device: torch.device) -> Backend:
     return REFERENCE
 
 
-def serving(request: str, device: torch.device, program: Program, p: ExponentKind) -> Backend:
+def serving(request: str, device: torch.device, program: Program, p_kind: str) -> Backend:
     """The requested back end if it takes this program. Triton stands in for CUDA C++."""
     backend = resolve(request, device)
-    if p is ExponentKind.UNSERVED or program.rank > MAX_AXES:
+    if p_kind == UNSERVED_P or program.rank > MAX_AXES:
         return REFERENCE
-    if backend.kernels and backend.kernels.accepts(program, p is ExponentKind.ON_DEVICE):
+    if backend.kernels and backend.kernels.accepts(program, p_kind == UNREAD_P):
         return backend
     if backend.name == "cuda" and load("triton", device).kernels:
-        return serving("triton", device, program, p)
+        return serving("triton", device, program, p_kind)
     return REFERENCE
 
 
-def natively_in_unit_range(values: torch.Tensor) -> bool:
-    """For contiguous floats on the CPU. False too if there are no kernels to tell."""
-    kernels = load("cpu", _CPU).kernels
-    return isinstance(kernels, CpuKernels) and kernels.in_unit_range(values)
+@functools.cache
+def range_check() -> Callable[[torch.Tensor], bool]:
+    """Whether contiguous floats on the CPU lie in [0, 1]. With no kernels to tell, it says no."""
+    try:
+        return CpuKernels(native.import_module("_cpu", "")).in_unit_range
+    except RuntimeError:
+        return lambda _: False
 
 
 @contextlib.contextmanager

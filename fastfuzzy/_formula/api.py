@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks
+from fastfuzzy._checks import default_eps
 from fastfuzzy._formula import evaluate, explanation, storage, tree
 from fastfuzzy._logic import connectives
 from fastfuzzy._runtime import modes, torch_internals
 
-_EPS = 1e-4
 Names = str | Sequence[str]
 
 
@@ -44,7 +44,7 @@ class Formula:
         return self._cached[1]
 
     def _connect(self, kind: str, other: "Formula") -> "Formula":
-        return Formula(tree.Connected(kind, _EPS, self._node, _node_of(other, "each operand")))
+        return Formula(tree.Connected(kind, default_eps(), self._node, _node_of(other, "each operand")))
 
     def negated(self) -> "Formula":
         """`~formula`, in a spelling that `torch.compile` can trace."""
@@ -143,13 +143,13 @@ def _quantified(
         raise ValueError(f"a quantifier needs one or more distinct variables, not {variables!r}")
     guard = None if where is None else _guard(_node_of(where, "where"))
     body = _node_of(formula, "a quantifier's body")
-    if not isinstance(p, Tensor):
+    if type(p) in (int, float):
         exponent = _checks.exponent_for(p, body.device)
-        return Formula(tree.Quantified(kind, names, _EPS, exponent, body, guard))
+        return Formula(tree.Quantified(kind, names, default_eps(), exponent, body, guard))
     with torch.enable_grad():
         exponent = _checks.exponent_for(p, body.device)
     source = p if isinstance(exponent, Tensor) else None
-    return Formula(tree.Quantified(kind, names, _EPS, exponent, body, guard, source))
+    return Formula(tree.Quantified(kind, names, default_eps(), exponent, body, guard, source))
 
 
 def _guard(node: tree.Node) -> tree.Atom:

@@ -25,14 +25,18 @@ def of(root: Node) -> str:
         shapes, (output,) = tuple([operand.shape for operand in operands]), stage.program.outputs
         sizes = stage.program.sizes(shapes)
         if stage.exponent is None:
-            lines.append(f"Outside any quantifier: one pass; values in the result: {math.prod(sizes):,}")
+            lines.append(
+                f"Outside any quantifier: one pass; values in the result: {math.prod(sizes):,}"
+            )
         else:
             p = flat.exponents[stage.exponent]
             lines.extend(_quantifier(stage, sizes, p))
             if is_planned:
                 lines.extend(_plan(stage, shapes, p, root.device))
             else:
-                lines.append("  plan: the reference on the full grid, since the tensors are not plain")
+                lines.append(
+                    "  plan: the reference on the full grid, since the tensors are not plain"
+                )
         return torch.empty(stage.program.shape_of(output, sizes, shapes), device="meta")
 
     stand_ins = [torch.empty(tensor.shape, device="meta") for tensor in flat.tensors]

@@ -33,8 +33,17 @@ def records(root: Node) -> list[Record]:
             _, names, _, in_range = node.label
             change = node.change()
             # Whatever it holds by now is never read, but must still fit the variables.
-            tensor = node.tensor if change is None else torch.zeros((), device=node.device).expand(node.shape)
-            return {"tensor": leaf(tensor), "names": names, "in_range": in_range, "changed": bool(change)}
+            tensor = (
+                node.tensor
+                if change is None
+                else torch.zeros((), device=node.device).expand(node.shape)
+            )
+            return {
+                "tensor": leaf(tensor),
+                "names": names,
+                "in_range": in_range,
+                "changed": bool(change),
+            }
         if not isinstance(node, Quantified):
             _, eps = node.label
             return {"eps": eps}

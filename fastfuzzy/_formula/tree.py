@@ -174,4 +174,6 @@ def _copied_atom(tensor: Tensor, names: Iterable[str], in_range: bool, changed: 
     if tensor.is_inference():
         with torch.inference_mode(False):
             tensor = tensor.clone()
-    return Atom(tensor, tuple(names), in_range, -1 if changed else torch_internals.version_of(tensor))
+    return Atom(
+        tensor, tuple(names), in_range, -1 if changed else torch_internals.version_of(tensor)
+    )

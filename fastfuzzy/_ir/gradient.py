@@ -46,11 +46,15 @@ def _power_mean_shares(b: Builder, reducer: Reducer, u: Value, row: _Row) -> lis
     target, sign = (b.steps[u].arguments[0], -1) if b.steps[u].op == "not" else (u, 1)
     weights, shares = [], []
     if by_result is not None:
-        weights.append(b("weight", by_result, s, n, p, eps, -sign if reducer.complemented else sign))
+        weights.append(
+            b("weight", by_result, s, n, p, eps, -sign if reducer.complemented else sign)
+        )
         # p as the root adds -R log(s/n) / p^2, which the row's n points share evenly.
         root_per_point = b("multiply", weights[0], b("multiply", m, b("divide", s, n)))
         log_root = b("divide", b("log_ratio", s, n, 0.0), p)
-        by_root = b("divide", b("multiply", root_per_point, log_root), b.scaled(p, sign * (eps - 1)))
+        by_root = b(
+            "divide", b("multiply", root_per_point, log_root), b.scaled(p, sign * (eps - 1))
+        )
         shares.append((p, b.unless_zero(s, by_root)))
     if by_total is not None:
         factor = b("divide", b.scaled(p, sign * (1 - eps)), b.divisor(m))

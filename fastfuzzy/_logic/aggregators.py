@@ -21,7 +21,7 @@ from fastfuzzy._ir.program import (
 
 def reducer_for(p: float | Tensor) -> str:
     # The compiler takes symbols to be finite, and would not guard a comparison with infinity.
-    if isinstance(p, Tensor) or abs(p) <= sys.float_info.max:
+    if not isinstance(p, float) or abs(p) <= sys.float_info.max:
         return POWER_MEAN
     return MAXIMUM if p > 0 else MINIMUM
 
@@ -36,11 +36,11 @@ def working_dtype(kind: str, dtype: torch.dtype, device: torch.device) -> torch.
 def aggregator_program(
     kind: str,
     universal: bool,
-    eps: float,
     rank: int,
     dims: tuple[int, ...],
     keepdim: bool,
     masked: bool,
+    eps: float,
     dtype: torch.dtype,
     result_dtype: torch.dtype,
     device: torch.device,

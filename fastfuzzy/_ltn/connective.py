@@ -8,11 +8,15 @@ import ltn
 from torch import Tensor
 
 from fastfuzzy._formula import tree
-from fastfuzzy._ltn import deferred, operators
 from fastfuzzy._logic import connectives
+from fastfuzzy._ltn import deferred, operators
 from fastfuzzy._runtime import modes
 
-_KINDS = {"AndProd": connectives.AND, "OrProbSum": connectives.OR, "ImpliesReichenbach": connectives.REICHENBACH}
+_KINDS = {
+    "AndProd": connectives.AND,
+    "OrProbSum": connectives.OR,
+    "ImpliesReichenbach": connectives.REICHENBACH,
+}
 
 
 def call(self: Any, *operands: Any, **options: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 from fastfuzzy._backends.grid import Strides
 from fastfuzzy._backends.interface import Job, Operand
-from fastfuzzy._ir.program import PLANES, Axes, Input, Program, Shape
+from fastfuzzy._ir.program import PLANES, Axes, Program, Shape
 
 # An operand this many times smaller than the grid is cheaper to copy than to gather from.
 _SMALL = 4
@@ -33,7 +33,9 @@ def place(program: Program, layouts: Sequence[Layout], device: torch.device) -> 
     def operand(number: int, layout: Layout, axes: Axes, is_state: bool = False) -> Operand:
         first = 1 if is_state else 0
         strides = [0] * program.rank
-        for axis, size, stride in zip(axes, layout.shape[first:], layout.strides[first:], strict=True):
+        for axis, size, stride in zip(
+            axes, layout.shape[first:], layout.strides[first:], strict=True
+        ):
             if axis is not None and size > 1:
                 strides[axis] = stride
         return Operand(number, layout.dtype, tuple(strides), layout.strides[0] if is_state else 0)

@@ -66,7 +66,7 @@ def plan(
     """`request` names the back end. Tests force each strategy."""
     sizes = program.sizes(shapes)
     groundings, rates = math.prod(sizes), _CPU if device.type == "cpu" else _GPU
-    backend = selection.serving(request, device, program, selection.ExponentKind.SERVED)
+    backend = selection.serving(request, device, program, selection.SERVED_P)
     work = groundings * (program.work + _REDUCTION_STEPS) * rates.streamed_step
     by_streaming = _STREAMING_CALL + work * (1 if backend.kernels else _BLOCKS_SLOWDOWN)
     try:
@@ -94,9 +94,13 @@ def plan(
                 f"there is no contraction: {objection}"
             ) from None
         long_axes = [axis for axis, size in enumerate(sizes) if size >= _HOISTING_REPEATS]
-        parts = hoisting(program, frozenset(long_axes)) if groundings >= _HOISTING_GROUNDINGS else ()
+        parts = (
+            hoisting(program, frozenset(long_axes)) if groundings >= _HOISTING_GROUNDINGS else ()
+        )
         return Plan(STREAMING, f"no contraction: {objection}", by_streaming, parts=parts)
-    reason = f"{len(schedule.summands)} terms; streaming would take about {milliseconds(by_streaming)}"
+    reason = (
+        f"{len(schedule.summands)} terms; streaming would take about {milliseconds(by_streaming)}"
+    )
     return Plan(CONTRACTION, reason, seconds, schedule)
 
 

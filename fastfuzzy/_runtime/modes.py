@@ -6,24 +6,20 @@ and `vmap` through rules of their own. All else must see each operation, and get
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fastfuzzy._runtime import torch_internals
 from fastfuzzy._runtime.torch_internals import has_tangents, is_plain, is_transforming, is_watched
 
-_Arguments = ParamSpec("_Arguments")
+is_eager = torch_internals.is_eager
+
 _Result = TypeVar("_Result")
 # Each tensor's shape, strides, dtype and device.
 Signature = tuple[tuple[Any, ...], ...]
-
-
-def is_eager() -> bool:
-    """Whether values can be read, and nothing is recording or transforming the operations."""
-    return not (is_compiling() or is_transforming() or is_watched() or has_tangents())
 
 
 def signature(tensors: Sequence[Tensor]) -> Signature:
@@ -59,11 +55,11 @@ def aggregate_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.float32 if can_autocast and torch.is_autocast_enabled(device.type) else dtype
 
 
-def remembered(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def remembered(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """A cache that the compiler looks through, where it would warn of `lru_cache` itself."""
     cached: Any = functools.lru_cache(maxsize=1024)(function)
 
-    def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        return (function if is_compiling() else cached)(*arguments, **options)
+    def call(*arguments: Any) -> _Result:
+        return (function if is_dynamo_compiling() else cached)(*arguments)
 
     return call

@@ -32,7 +32,9 @@ def apply(
     return torch.ops.fastfuzzy.run(*_arguments(program, tensors, p, request))
 
 
-def evaluate(program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str) -> Tensor:
+def evaluate(
+    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str
+) -> Tensor:
     return torch.ops.fastfuzzy.evaluate(*_arguments(program, tensors, p, request))
 
 

@@ -9,13 +9,11 @@ from torch import Tensor
 from fastfuzzy import _checks
 from fastfuzzy._backends import blocks, selection
 from fastfuzzy._backends.interface import MIN_KERNEL_P
-from fastfuzzy._backends.selection import ExponentKind
+from fastfuzzy._backends.selection import SERVED_P, UNREAD_P, UNSERVED_P
 from fastfuzzy._ir.program import Program
 from fastfuzzy._plan import layout
 from fastfuzzy._plan.layout import Layout
 from fastfuzzy._runtime.modes import Signature
-
-_SERVED, _UNSERVED, _ON_DEVICE = ExponentKind
 
 
 def on_the_host(p: float | Tensor) -> float | Tensor:
@@ -23,18 +21,21 @@ def on_the_host(p: float | Tensor) -> float | Tensor:
     return _checks.exponent(p.item()) if isinstance(p, Tensor) and p.is_cpu else p
 
 
-def exponent_kind(p: float | Tensor) -> ExponentKind:
+def exponent_kind(p: float | Tensor) -> str:
     """Of what `on_the_host` returns."""
     if type(p) is not float:
-        return _ON_DEVICE
-    return _SERVED if MIN_KERNEL_P <= p < math.inf else _UNSERVED
+        return UNREAD_P
+    return SERVED_P if MIN_KERNEL_P <= p < math.inf else UNSERVED_P
 
 
 class Prepared:
-    def __init__(
-        self, program: Program, signature: Signature, p_kind: ExponentKind, request: str
-    ) -> None:
-        self.program, self.signature, self.p_kind, self.request = program, signature, p_kind, request
+    def __init__(self, program: Program, signature: Signature, p_kind: str, request: str) -> None:
+        self.program, self.signature, self.p_kind, self.request = (
+            program,
+            signature,
+            p_kind,
+            request,
+        )
         layouts = [Layout(tuple(shape), strides, dtype) for shape, strides, dtype, _ in signature]
         devices = {device for *_, device in signature}
         # The kernels trust what they are told, so nothing that `.data` has changed may get past.
@@ -42,6 +43,7 @@ class Prepared:
             found = ", ".join(f"{dtype} on {device}" for _, _, dtype, device in signature)
             raise RuntimeError(f"a tensor's dtype or device has changed: they are now {found}")
         job, self._copies, self._allocations = layout.place(program, layouts, devices.pop())
+        self.has_state = program.reducer.has_state
         points = math.prod(job.sizes)
         backend = selection.serving(request, job.device, program, p_kind)
         kernels = backend.kernels if points else None
@@ -61,10 +63,9 @@ class Prepared:
             for number, (shape, strides, dtype) in self._copies.items():
                 copy = first.new_empty_strided(shape, strides, dtype=dtype)
                 tensors[number] = copy.copy_(tensors[number])
-        outputs = [
-            first.new_empty_strided(shape, strides, dtype=dtype)
-            for shape, strides, dtype in self._allocations
-        ]
+        outputs = []
+        for shape, strides, dtype in self._allocations:
+            outputs.append(first.new_empty_strided(shape, strides, dtype=dtype))
         self._launch([*tensors, *outputs], p)
         return outputs
 

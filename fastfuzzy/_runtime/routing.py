@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,14 @@ from fastfuzzy._runtime.prepared import Prepared, exponent_kind, on_the_host, pr
 from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks, is_plain
 
 
+class Call(NamedTuple):
+    """An eager call, apart from its tensors."""
+
+    prepared: Prepared
+    p: float | Tensor  # as the launch takes it
+    with_state: bool
+
+
 def apply(
     program: Program,
     tensors: Sequence[Tensor],
@@ -29,9 +37,9 @@ def apply(
     if is_eager() and all(map(is_plain, everything)):
         value = p if type(p) is float else on_the_host(p)
         request = selection.requested() if request is None else request
-        call = prepare(program, signature(tensors), exponent_kind(value), request)
-        if call.is_fused or has_saved_tensor_hooks():
-            return _apply_directly((call, value, with_state), p, *tensors)
+        prepared = prepare(program, signature(tensors), exponent_kind(value), request)
+        if prepared.is_fused or has_saved_tensor_hooks():
+            return apply_directly(Call(prepared, value, with_state), p, *tensors)
         return reference.run(program, tensors, p, with_state)
     route = _indirect_route(program, everything)
     if route is not _by_reference:
@@ -44,7 +52,7 @@ def apply(
 def _indirect_route(program: Program, tensors: Sequence[Any]) -> Any:
     # Inductor fuses connectives with their neighbours, which an opaque operator would prevent.
     if modes.suits_the_operator(tensors) and (program.reducer.has_state or program.derivation):
-        return _by_operator
+        return _by_reference if isinstance(program.reducer.eps, Tensor) else _by_operator
     return _transformed if modes.suits_torch_func(tensors) else _by_reference
 
 
@@ -91,70 +99,74 @@ class _Direct(torch.autograd.Function):
     """For eager calls. `forward(ctx, ...)` costs the least, but cannot serve `torch.func`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, setting: tuple[Prepared, Any, bool], p: float | Tensor, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        call, value, with_state = setting
-        outputs = call.run(tensors, value)
+    def forward(ctx: Any, call: Call, p: float | Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        prepared, value, with_state = call
+        outputs = prepared.run(tensors, value)
         # A hook may round what it is given, which the state cannot bear: n alone overflows float16.
         is_hooked = has_saved_tensor_hooks()
-        ctx.setting = call, value, p, is_hooked
-        if not call.program.reducer.has_state:
-            ctx.save_for_backward(*tensors)
+        ctx.setting = prepared, value, p, is_hooked
+        if prepared.has_state:
+            state = outputs[-1] if with_state else outputs.pop()
+            ctx.save_for_backward(*tensors, None if is_hooked else state)
         else:
-            ctx.save_for_backward(*tensors, None if is_hooked else outputs[-1])
-            if not with_state:
-                return (outputs[0],)
-        ctx.set_materialize_grads(False)
+            ctx.save_for_backward(*tensors)
+        if len(outputs) > 1:
+            ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, value, p, is_hooked = ctx.setting
+        prepared, value, _, is_hooked = ctx.setting
         saved = ctx.saved_tensors
         if len(incoming) == 1 and not (is_hooked or torch.is_grad_enabled()) and is_eager():
-            tensors = saved + incoming
-            if incoming[0] is not None and all(map(is_plain, tensors)):
-                derived = _prepare_gradient(call, ctx.needs_input_grad, signature(tensors))
-                return None, *rules.distributed(derived.program, derived.run(tensors, value), p)
+            if is_plain(incoming[0]):
+                tensors = saved + incoming
+                derived, arrange = _prepare_gradient(
+                    prepared, ctx.needs_input_grad, signature(tensors)
+                )
+                return None, *arrange(derived.run(tensors, value))
         return None, *_differentiate_again(ctx, saved, incoming)
 
 
-_apply_directly = torch_internals.direct_apply(_Direct)
+apply_directly = torch_internals.direct_apply(_Direct)
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare_gradient(call: Prepared, needs: tuple[bool, ...], found: Signature) -> Prepared:
-    _check_unchanged(call, found)
+def _prepare_gradient(
+    forward: Prepared, needs: tuple[bool, ...], found: Signature
+) -> tuple[Prepared, rules.Arrangement]:
+    _check_unchanged(forward, found)
     _, p_wanted, *wanted = needs
-    given = (True, False) if call.program.reducer.has_state else (True,)
-    program = gradient(Derivation(call.program, tuple(wanted), p_wanted, given))
-    return Prepared(program, found, call.p_kind, call.request)
+    given = (True, False) if forward.program.reducer.has_state else (True,)
+    program = gradient(Derivation(forward.program, tuple(wanted), p_wanted, given))
+    return Prepared(program, found, forward.p_kind, forward.request), rules.arrangement(program)
 
 
 def _differentiate_again(
     ctx: Any, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """By whichever route suits backward: for a higher derivative, under hooks, batched or traced."""
-    call, _, p, is_hooked = ctx.setting
-    program = call.program
+    forward, _, p, is_hooked = ctx.setting
+    program = forward.program
     tensors = list(saved[: len(program.inputs)])
     if is_hooked:
         tensors = [tensor.to(s.dtype) for tensor, s in zip(tensors, program.inputs, strict=True)]
-    _check_unchanged(call, [(tensor.shape, None, tensor.dtype, tensor.device) for tensor in tensors])
+    _check_unchanged(
+        forward, [(tensor.shape, None, tensor.dtype, tensor.device) for tensor in tensors]
+    )
     present = [tensor for tensor in (*tensors, *incoming, p) if isinstance(tensor, Tensor)]
     is_direct = is_eager() and all(map(is_plain, present))
     route = _with_state if is_direct else _indirect_route(program, present)
     if program.reducer.has_state:
         # The saved state has no history, and another route's arithmetic may round differently.
-        tensors.append(route(program, tensors, p, call.request)[-1])
+        tensors.append(route(program, tensors, p, forward.request)[-1])
         incoming = (*incoming, None)[:2]
     wanted = ctx.needs_input_grad[1:]
-    return rules.differentiate(route, program, tensors, p, call.request, wanted, incoming)
+    return rules.differentiate(route, program, tensors, p, forward.request, wanted, incoming)
 
 
-def _check_unchanged(call: Prepared, found: Sequence[tuple[Any, ...]]) -> None:
-    for (shape, _, *kind), (new_shape, _, *new_kind) in zip(call.signature, found, strict=False):
+def _check_unchanged(forward: Prepared, found: Sequence[tuple[Any, ...]]) -> None:
+    for (shape, _, *kind), (new_shape, _, *new_kind) in zip(forward.signature, found, strict=False):
         if (shape, kind) != (new_shape, new_kind):
             raise RuntimeError(
                 "a tensor was changed through `.data` between forward and backward: it was "
@@ -172,8 +184,8 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def forward(program: Program, request: str, p: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         value = on_the_host(p)
-        call = prepare(program, signature(tensors), exponent_kind(value), request)
-        return tuple(call.run(tensors, value))
+        prepared = prepare(program, signature(tensors), exponent_kind(value), request)
+        return tuple(prepared.run(tensors, value))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -186,12 +198,19 @@ class _Transformed(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         changing_p, *tensors = ctx.saved_tensors
         p, wanted = ctx.fixed_p or changing_p, ctx.needs_input_grad[2:]
-        found = rules.differentiate(_with_state, ctx.program, tensors, p, ctx.request, wanted, incoming)
+        found = rules.differentiate(
+            _with_state, ctx.program, tensors, p, ctx.request, wanted, incoming
+        )
         return None, None, *found
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: tuple[Any, ...], program: Program, request: str, p: Any, *tensors: Tensor
+        info: Any,
+        in_dims: tuple[Any, ...],
+        program: Program,
+        request: str,
+        p: Any,
+        *tensors: Tensor,
     ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
         size, dims = info.batch_size, in_dims[2:]
         results, result_dims = rules.batch(_with_state, program, tensors, p, request, size, dims)

@@ -1,5 +1,6 @@
 """How to differentiate and to batch a program's application, whichever route applies it."""
 
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,6 +12,7 @@ from fastfuzzy._ir.program import Derivation, Program
 
 # Given a program, its inputs, p and a back end's name, it returns the outputs and then the state.
 Apply = Callable[[Program, Sequence[Tensor], float | Tensor, str], Sequence[Tensor]]
+Arrangement = Callable[[list[Tensor]], Sequence[Tensor | None]]
 
 
 def differentiate(
@@ -29,26 +31,29 @@ def differentiate(
         return [None] * len(wanted)
     derived = gradient(Derivation(program, tuple(inputs_wanted), p_wanted, given))
     operands = [*tensors, *[tensor for tensor in incoming if tensor is not None]]
-    return distributed(derived, apply(derived, operands, p, request) if derived.outputs else (), p)
+    results = list(apply(derived, operands, p, request)) if derived.outputs else []
+    by_p, *by_input = arrangement(derived)(results)
+    return [
+        by_p.to(p.device, p.dtype) if by_p is not None and isinstance(p, Tensor) else None,
+        *by_input,
+    ]
 
 
-def distributed(
-    derived: Program, results: Sequence[Tensor], p: float | Tensor
-) -> list[Tensor | None]:
-    """A gradient program's results as p's gradient, and then each input's."""
+def arrangement(derived: Program) -> Arrangement:
+    """Puts a gradient program's results in order: p's gradient, and then each input's."""
     assert derived.derivation is not None
-    by_p: Tensor | None = None
-    by_input: list[Tensor | None] = [None] * len(derived.derivation.wanted)
-    for output, result in zip(derived.outputs, results, strict=True):
-        if output.gradient_of is None:
-            assert isinstance(p, Tensor)
-            by_p = result.to(p.device, p.dtype)
-        elif derived.inputs[output.gradient_of].is_state:
-            zero = torch.zeros_like(result)
-            by_input[output.gradient_of] = torch.stack([zero, result, zero])
-        else:
-            by_input[output.gradient_of] = result
-    return [by_p, *by_input]
+    places = {output.gradient_of: place for place, output in enumerate(derived.outputs)}
+    sources = [None, *range(len(derived.derivation.wanted))]
+    pick = operator.itemgetter(*[places.get(source, len(places)) for source in sources])
+    states = [places[n] for n, spec in enumerate(derived.inputs) if spec.is_state and n in places]
+
+    def arrange(results: list[Tensor]) -> Sequence[Tensor | None]:
+        for place in states:  # only the plane of s has a gradient
+            zero = torch.zeros_like(results[place])
+            results[place] = torch.stack([zero, results[place], zero])
+        return pick([*results, None])
+
+    return arrange
 
 
 def batch(
@@ -64,7 +69,9 @@ def batch(
     p_dim, *dims = batch_dims
     leading = []
     for tensor, dim in zip(tensors, dims, strict=True):
-        leading.append(tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0))
+        leading.append(
+            tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+        )
     if p_dim is not None:  # a launch has one p
         assert isinstance(p, Tensor)
         members = [apply(program, [t[i] for t in leading], p[i], request) for i in range(size)]

@@ -4,14 +4,15 @@ Where a name is gone, its stand-in gives the cautious answer, which leads to a s
 """
 
 import operator
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -26,11 +27,14 @@ def _perhaps(*_: Any) -> bool:
     return True
 
 
-_KEYS = _find("_C.DispatchKey.__members__", {})
-_key_set = _find("_C.DispatchKeySet")
-_keys_of = _find("_C._dispatch_keys")
-_is_key_included = _find("_C._dispatch_tls_is_dispatch_key_included")
-_PRE_DISPATCH = _KEYS.get("PreDispatch")
+_has_storage = _find("_C._has_storage", lambda _: False)
+_is_all_zeros = _find("Tensor._is_zerotensor", _perhaps)
+_PRE_DISPATCH = _find("_C.DispatchKey.PreDispatch")
+_is_key_included = (
+    _perhaps
+    if _PRE_DISPATCH is None
+    else _find("_C._dispatch_tls_is_dispatch_key_included", _perhaps)
+)
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", _perhaps)
 _is_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 _interpreters = _find("_C._functorch.get_interpreter_stack")
@@ -45,14 +49,25 @@ current_stream = _find(
 
 def is_watched() -> bool:
     """Whether a tracer or a dispatch mode has to see each operation."""
-    if _is_key_included is None or _PRE_DISPATCH is None:
-        return True
     return _dispatch_modes() or _is_key_included(_PRE_DISPATCH) or _is_tracing()
 
 
 def has_tangents() -> bool:
     """Whether forward-mode AD is under way."""
     return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_eager() -> bool:
+    """Whether values can be read, and nothing is recording or transforming the operations."""
+    # The two functions above, written out: every call asks this twice, and is often tiny.
+    return not (
+        is_dynamo_compiling()
+        or is_transforming()
+        or _dispatch_modes()
+        or _is_key_included(_PRE_DISPATCH)
+        or _is_tracing()
+        or getattr(forward_ad, "_current_level", 0) >= 0
+    )
 
 
 def only_grad_and_vmap() -> bool:
@@ -66,27 +81,12 @@ def has_saved_tensor_hooks() -> bool:
     return _top_hooks(False) is not None
 
 
-def _exotic_key_bits() -> int | None:
-    if not (_keys_of and _KEYS and hasattr(_key_set, "raw_repr")):
-        return None
-    devices = "CPU|CUDA|MPS|XPU|HPU|MTIA|Lazy|PrivateUse1"
-    plain = 0
-    for name, key in _KEYS.items():
-        if re.fullmatch(f"(Autograd|Autocast)?({devices})|ADInplaceOrView", name):
-            plain |= _key_set(key).raw_repr()
-    return ~plain
-
-
-_EXOTIC_KEY_BITS = _exotic_key_bits()
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's memory holds its values: not batched, lazily negated, meta and so on."""
     return (
         type(tensor) in PLAIN_TYPES
-        and _EXOTIC_KEY_BITS is not None
-        and not _keys_of(tensor).raw_repr() & _EXOTIC_KEY_BITS
+        and _has_storage(tensor)
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_neg() or _is_all_zeros(tensor))
     )
 
 

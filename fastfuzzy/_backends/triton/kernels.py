@@ -237,6 +237,7 @@ def _inverted_if_negative(t, p):
 @triton.jit
 def _gentle_state(root, m, s, n, p, DTYPE: tl.constexpr):
     """R, m and s as moments.py has them: near p = 0, s keeps its digits only if m is R."""
+    p += tl.zeros(m.shape, tl.float64)  # the interpreter cannot join a scalar's test to a tile's
     s = tl.where((p < 0) & (m >= tl.full((), 1e299, tl.float64)), float("inf"), s)
     root, m = _inverted_if_negative(root, p), _inverted_if_negative(m, p)
     moves = (tl.abs(p) < 0.1) & (root.to(DTYPE) > 0)

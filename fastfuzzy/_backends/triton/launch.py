@@ -21,6 +21,7 @@ Bound = tuple[Tensor, Strides, Strides] | tuple[()]
 # Larger bodies spill registers and take long to compile.
 MAX_STEPS = 48
 _LARGEST_AREA = 4096
+_BARE_BODY, _LONG_BODY = 2, 40  # in steps
 _WARPS = 8
 
 
@@ -49,19 +50,19 @@ def _pass(job: Job, numbers: tuple[int, ...], along_rows: tuple[int, ...] | None
     body = codegen.body_for(job.program, numbers)
     state = [] if job.state is None else [job.state._replace(plane=plane) for plane in PLANES]
     outputs = [*state, *[job.outputs[number] for number in numbers]]
-    loads = job.loads(body.steps)
-    operands = [job.mask, *loads, *outputs]
-    # A tile of each operand that varies along a row stays in registers. So does each step of a
-    # sum's body, with a float64 total for each of its outputs.
-    along = along_rows or range(len(job.sizes))
-    varying = sum(any(load.strides[axis] for axis in along) for load in loads)
-    is_summed = job.state is None and bool(job.summed_over(outputs[0]))
-    area = _LARGEST_AREA if len(body.steps) <= 8 and varying <= 1 else _LARGEST_AREA // 2
-    if varying > 3 or is_summed or (job.state is not None and len(loads) > 1):
-        area = _LARGEST_AREA // 4
-    if len(body.steps) > 40:
-        area = _LARGEST_AREA // 16
+    operands = [job.mask, *job.loads(body.steps), *outputs]
+    is_reduced = job.state is not None or bool(job.summed_over(outputs[0]))
+    area = _area(len(body.steps), is_reduced)
     return _Pass(job, body, job.grid(operands, along_rows), operands, len(outputs), area)
+
+
+def _area(steps: int, is_reduced: bool) -> int:
+    """Longer bodies keep more values alive for each element, and reductions float64 totals too."""
+    if steps > _LONG_BODY:
+        return _LARGEST_AREA // 16
+    if is_reduced:
+        return _LARGEST_AREA if steps <= _BARE_BODY else _LARGEST_AREA // 4
+    return _LARGEST_AREA // 2
 
 
 def _bind(grid: Grid, tensors: Sequence[Tensor | None]) -> list[Bound]:

@@ -88,7 +88,7 @@ def root(s, n, p):
 @triton.jit
 def weight(w, s, n, p, shift, SIGN: tl.constexpr):
     _, slope = shift
-    # For p = 1 the quotient below is 1 / n even where s is 0, and for negative p 0 where s is inf.
+    # For p = 1 it is 1 / n even where s is 0.
     per_term = tl.where(p == 1, 1 / n, root(s, n, p) / s)
     return w * (SIGN * slope) * per_term
 
