@@ -4,11 +4,16 @@ VENV := .venv
 BIN := $(VENV)/bin
 NATIVE_SOURCES := setup.py CMakeLists.txt $(shell find csrc)
 
-.PHONY: test demo lint bench gpu-check gpu-check-rehearsal clean
+.PHONY: test test-slow demo lint bench gpu-check gpu-check-rehearsal clean
 
 # Each worker gets one core's worth of threads; tests of threading ask for more themselves.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
+
 test: $(VENV)/.built
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.built
+	$(PYTEST) -m slow $(ARGS)
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/digit_sums.py $(ARGS)

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -8,6 +9,10 @@ from tests.support import backends
 # Triton reads this as it is imported, which nothing has done yet.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# Torch keys its cache of compiled graphs by our version, which stays the same while the code moves.
+_COMPILER_CACHE = tempfile.TemporaryDirectory(prefix="fastfuzzy-tests-", ignore_cleanup_errors=True)
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = _COMPILER_CACHE.name
 
 
 def pytest_addoption(parser):

@@ -47,9 +47,8 @@ def test_p_and_eps_arrive_as_float64(report):
 
 
 def test_a_float64_formula_keeps_every_digit_of_its_shift(report):
-    forward, *_, backward = report["cases"]["formula float64"]
-    for kernel in (forward, backward):
-        assert {1e-4, 1 - 1e-4} <= set(map(float, kernel["float64_constants"]))
+    assert not any(kernel["narrows"] for kernel in report["cases"]["formula float64"])
+    assert any(kernel["narrows"] for kernel in report["cases"]["formula"])
 
 
 def test_a_column_and_a_row_are_each_loaded_their_own_way(report):

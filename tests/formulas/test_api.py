@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
+from tests.support.formulas import transitivity
 
 
 def truth(*shape, dtype=torch.float32):
@@ -20,11 +21,6 @@ def rule(a, b, p=2.5, mask=None):
 
 def on_the_grid(a, b, p=2.5, mask=None):
     return ff.pmean_error(ff.implies_reichenbach(a[:, None], b), p, mask=mask)
-
-
-def transitivity(r, p):
-    xy, yz, xz = (ff.atom(r, names, check=False) for names in ("x y", "y z", "x z"))
-    return ff.forall("x y z", (xy & yz).implies(xz), p)
 
 
 def test_variables_stand_in_order_of_first_appearance():
@@ -76,7 +72,11 @@ MISTAKES = [
     (lambda: A and A, TypeError, "in place of `and`"),
     (lambda: not A, TypeError, "in place of `and`"),
     (lambda: ff.atom(torch.rand([1] * 17), list("abcdefghijklmnopq")), ValueError, "at most 16"),
-    (lambda: transitivity(torch.rand(1).expand(2**17, 2**17), 2.5).value, ValueError, r"2\^48"),
+    (
+        lambda: transitivity(torch.rand(1).expand(2**17, 2**17), 2.5, check=False).value,
+        ValueError,
+        r"2\^48",
+    ),
 ]
 
 
@@ -123,16 +123,8 @@ def test_the_value_is_kept_but_never_loses_its_gradient():
     ],
 )
 def test_explain_gives_the_plan_and_the_reason(size, p, expected):
-    text = ff.explain(transitivity(torch.empty(size, size), p))
+    text = ff.explain(transitivity(torch.empty(size, size), p, check=False))
     assert all(phrase in text for phrase in expected), text
-
-
-@pytest.mark.parametrize(("size", "p"), [(512, 2), (256, 2.5)])
-def test_nothing_near_the_grids_size_is_allocated(size, p):
-    r = truth(size, size)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        transitivity(r, p).value.backward()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * 8 * r.numel()
 
 
 @pytest.mark.parametrize(("size", "p"), [(3, 2), (12, 2.5)])
@@ -166,6 +158,7 @@ def test_torch_func():
 def test_compile(fullgraph):
     def loss(r, mask):
         body = ff.atom(r, "x y").iff(ff.atom(r, "y x")) & ff.atom(r, "x x")
+        body = body.negated() | ff.atom(r[1], "x")
         if not fullgraph:  # Dynamo breaks the graph at ~ on anything but tensors and numbers
             body = ~body | ff.atom(r[0], "y")
         return ff.forall("x", ff.exists("y", body, 3, where=ff.atom(mask, "x y"))).value
@@ -216,3 +209,54 @@ def test_a_tensor_p_may_change_before_the_formula_is_read():
     formula = rule(a, b, p)
     p += 4
     torch.testing.assert_close(formula.value, on_the_grid(a, b, 2))
+
+
+def test_negated_is_the_tilde():
+    a = ff.atom(torch.tensor([0.25, 1.0]), "x")
+    assert a.negated().value.tolist() == (~a).value.tolist() == [0.75, 0]
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+def test_a_copy_is_differentiable_by_the_copies_of_its_tensors(copier):
+    r, p = truth(5, 5), torch.tensor([3.0], requires_grad=True)
+    formula = ff.forall("x", ff.atom(r, "x x"), p)
+    with torch.no_grad():
+        p += 1  # the formula keeps the p that it was made with
+    copied, copied_r, copied_p = copier((formula, r, p))
+    torch.testing.assert_close(copied.value, ff.pmean_error(r.diagonal(), 3))
+    found = torch.autograd.grad(copied.value, (copied_r, copied_p))
+    torch.testing.assert_close(found, torch.autograd.grad(formula.value, (r, p)))
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+def test_computed_atoms_and_exponents_are_copied_without_their_history(copier):
+    logits = truth(5)
+    formula = ff.exists("x", ff.atom(logits.sigmoid(), "x"), 1 + logits[0])
+    copied = copier(formula)
+    assert torch.equal(copied.value, formula.value)
+    copied.value.backward()
+    assert logits.grad is None
+
+
+def test_a_later_format_is_refused():
+    state = {**ff.atom(torch.rand(2), "x").__getstate__(), "format": 3}
+    with pytest.raises(ValueError, match=r"format 3\. Update fastfuzzy"):
+        ff.Formula.__new__(ff.Formula).__setstate__(state)
+
+
+def test_only_the_diagonal_has_to_lie_in_the_range():
+    assert ff.atom(torch.tensor([[0.5, 7], [7, 1]]), "x x").value.tolist() == [0.5, 1]
+    with pytest.raises(ValueError, match=r"\[0, 1\]"):
+        ff.atom(torch.tensor([[7, 0.5], [0.5, 1]]), "x x")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("bad", [-1e-3, 1.01, torch.nan])
+def test_the_range_check_sees_every_place(dtype, bad):
+    for length, place in [(1, 0), (7, 6), (64, 0), (1029, 1028), (70_000, 40_000)]:
+        values = torch.ones(length + 1, dtype=dtype)
+        values[length] = bad
+        assert ff.atom(values[:length], "x").variables == ("x",)
+        values[place] = bad
+        with pytest.raises(ValueError, match=r"\[0, 1\]"):
+            ff.atom(values[:length], "x")

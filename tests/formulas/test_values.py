@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import random
+import re
 
 import pytest
 import torch
@@ -12,104 +13,15 @@ import fastfuzzy as ff
 from fastfuzzy._backends import blocks
 from fastfuzzy._formula import evaluate
 from fastfuzzy._plan import planner
-
-EPS = 1e-4
-# A contraction is torch operations, whatever the back end. CUDA C++ leaves formulas to Triton.
-STREAMING_BACKENDS = ["reference", "cpu", "cpu-portable", "triton"]
-on_each_streaming_backend = pytest.mark.parametrize("backend", STREAMING_BACKENDS, indirect=True)
-on_each_strategy = pytest.mark.parametrize(
-    ("backend", "strategy"),
-    [
-        *[(name, planner.STREAMING) for name in STREAMING_BACKENDS],
-        ("reference", planner.CONTRACTION),
-        pytest.param("triton", planner.CONTRACTION, marks=pytest.mark.may_fall_back),  # on a GPU
-    ],
-    indirect=["backend"],
+from tests.support.formulas import (
+    CONNECTIVES,
+    EPS,
+    World,
+    hi,
+    lo,
+    on_each_strategy,
+    on_each_streaming_backend,
 )
-
-
-def lo(u):
-    return (1 - EPS) * u + EPS
-
-
-def hi(u):
-    return (1 - EPS) * u
-
-
-def implies(u, v):
-    return 1 - lo(u) + lo(u) * hi(v)
-
-
-CONNECTIVES = {
-    "__and__": lambda u, v: lo(u) * lo(v),
-    "__or__": lambda u, v: hi(u) + hi(v) - hi(u) * hi(v),
-    "implies": implies,
-    "iff": lambda u, v: lo(implies(u, v)) * lo(implies(v, u)),
-}
-
-
-class World:
-    """Builds each formula twice: as a Formula, and as a tensor over all the variables."""
-
-    def __init__(self, sizes, device, dtype=torch.float32):
-        self.sizes, self.device, self.dtype = sizes, device, dtype
-        self.leaves, self.exact_leaves = [], []
-
-    def spread(self, tensor, names):
-        grids = torch.meshgrid(*map(torch.arange, self.sizes.values()), indexing="ij")
-        index = dict(zip(self.sizes, grids, strict=True))
-        return tensor[tuple(index[name] for name in names)].expand(grids[0].shape)
-
-    def tensor(self, names, low=0.0, high=1.0):
-        values = (low + (high - low) * torch.rand([self.sizes[n] for n in names])).to(self.dtype)
-        self.leaves.append(values.to(self.device, copy=True).requires_grad_())
-        self.exact_leaves.append(values.double().requires_grad_())
-        return len(self.leaves) - 1
-
-    def atom(self, names, number=None):
-        number = self.tensor(names) if number is None else number
-        return ff.atom(self.leaves[number], list(names)), self.spread(
-            self.exact_leaves[number], names
-        )
-
-    def guard(self, names, density=0.6):
-        mask = torch.rand([self.sizes[name] for name in names]) < density
-        return ff.atom(mask.to(self.device), list(names)), self.spread(mask, names)
-
-    def connect(self, name, a, b):
-        return getattr(a[0], name)(b[0]), CONNECTIVES[name](a[1], b[1])
-
-    def quantify(self, universal, names, body, p, guard=None):
-        dims = [list(self.sizes).index(name) for name in names]
-        mask = torch.ones_like(body[1], dtype=torch.bool) if guard is None else guard[1]
-        terms = 1 - hi(body[1]) if universal else lo(body[1])
-        count = mask.sum(dims, keepdim=True)
-        if p == math.inf:
-            root = (terms * mask).amax(dims, keepdim=True)
-        else:
-            mean = (terms**p * mask).sum(dims, keepdim=True) / count.clamp_min(1)
-            root = torch.where(count > 0, mean, 1) ** (1 / p) * (count > 0)
-        quantifier = ff.forall if universal else ff.exists
-        formula = quantifier(list(names), body[0], p, where=guard and guard[0])
-        return formula, (1 - root if universal else root).expand_as(mask)
-
-    def check(self, pair, strategy, value_tolerance=1e-6, gradient_tolerance=1e-5, each=False):
-        formula, grid = pair
-        free = [name for name in self.sizes if name in formula.variables]
-        expected = grid[tuple(slice(None) if name in free else 0 for name in self.sizes)]
-        expected = expected.permute([free.index(name) for name in formula.variables])
-        value = evaluate.value_of(formula._node, strategy)
-        assert value.dtype == self.dtype
-        torch.testing.assert_close(value.cpu().double(), expected, atol=value_tolerance, rtol=0)
-
-        weights = (torch.rand(expected.shape) + 0.5).to(self.dtype)
-        options = {"materialize_grads": True, "retain_graph": True}
-        found = torch.autograd.grad(value, self.leaves, weights.to(self.device), **options)
-        wanted = torch.autograd.grad(expected, self.exact_leaves, weights.double(), **options)
-        largest = max(gradient.abs().max() for gradient in wanted)
-        for ours, exact in zip(found, wanted, strict=True):
-            bound = gradient_tolerance * (exact.abs().max() if each else largest)
-            torch.testing.assert_close(ours.cpu().double(), exact, atol=bound.item(), rtol=0)
 
 
 def random_formula(world, rng, exponents, depth):
@@ -173,7 +85,7 @@ def test_random_formulas(backend, strategy):
     assert_strategy_ran(backend, strategy)
 
 
-def transitivity(world, p, low=0.0, high=1.0):
+def transitive(world, p, low=0.0, high=1.0):
     r = world.tensor("xy", low, high)
     premise = world.connect("__and__", world.atom("xy", r), world.atom("yz", r))
     return world.quantify(True, "xyz", world.connect("implies", premise, world.atom("xz", r)), p)
@@ -183,7 +95,7 @@ def transitivity(world, p, low=0.0, high=1.0):
 @pytest.mark.parametrize("p", [1, 2, 6])
 def test_transitivity(backend, strategy, p):
     world = World(dict.fromkeys("xyz", 7 if backend.interpreted else 19), backend.device)
-    world.check(transitivity(world, p), strategy)
+    world.check(transitive(world, p), strategy)
     assert_strategy_ran(backend, strategy)
 
 
@@ -198,7 +110,11 @@ def test_nearly_satisfied_formulas_keep_each_atoms_gradient(backend, strategy, c
 
 @pytest.mark.parametrize("bound", ["x", "y", "xy", "xc", "xyc"])
 @pytest.mark.parametrize("guard", ["", "xy", "xyc"])
-@on_each_streaming_backend
+@pytest.mark.parametrize(
+    "backend",
+    ["reference", "cpu", "cpu-portable", pytest.param("triton", marks=pytest.mark.slow)],
+    indirect=True,
+)
 def test_streaming_grids_that_split_across_threads_and_runs(backend, bound, guard):
     sizes = {"x": 1100, "y": 131, "c": 3}
     if backend.interpreted:  # it takes seconds to reach a split, so one guard does that
@@ -211,7 +127,7 @@ def test_streaming_grids_that_split_across_threads_and_runs(backend, bound, guar
     assert_strategy_ran(backend, planner.STREAMING)
 
 
-@pytest.mark.parametrize("p", [-3, 0.05, math.inf, 2.5])
+@pytest.mark.parametrize("p", [-3, 0.05, -0.001, math.inf, 2.5])
 @pytest.mark.parametrize("bound", ["x", "xy"])
 def test_reference_streams_in_blocks_for_any_p(p, bound, monkeypatch):
     monkeypatch.setattr(blocks, "_CPU_VALUES", 1)
@@ -271,7 +187,7 @@ def test_contraction_ignores_autocast_and_reduced_matmul_precision():
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast(device.type):
-            world.check(transitivity(world, 2, 0.999, 1), planner.CONTRACTION)
+            world.check(transitive(world, 2, 0.999, 1), planner.CONTRACTION)
     finally:
         torch.set_float32_matmul_precision(precision)
 
@@ -346,3 +262,82 @@ def test_a_contraction_never_rounds_out_of_the_range(atoms):
         value = evaluate.value_of(ff.forall(body.variables, body, 1)._node, planner.CONTRACTION)
         assert 0 <= value < 1e-15
         assert torch.autograd.grad(value, ones)[0].sum() == pytest.approx(-atoms, rel=4 * EPS)
+
+
+@on_each_strategy
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_an_inner_result_is_not_narrowed(backend, strategy, dtype):
+    a = torch.ones(4, 100)
+    a[0, 0], a[1, 0] = 0.9, 0.99
+    a = backend.tensor(a, dtype)
+    rule = ff.forall("x", ff.exists("y", ff.atom(a, "x y")))
+    (found,) = torch.autograd.grad(evaluate.value_of(rule._node, strategy), a)
+    exact = a.detach().cpu().double().requires_grad_()
+    (1 - (1 - hi(lo(exact).square().mean(1).sqrt())).square().mean().sqrt()).backward()
+    rows = found.cpu().double().sum(1)
+    torch.testing.assert_close(rows, exact.grad.sum(1), rtol=torch.finfo(dtype).eps, atol=0)
+    if dtype == torch.bfloat16:
+        assert rows.tolist() == pytest.approx([0.486, 0.099, 0.046, 0.046], abs=3e-3)
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_more_groundings_than_an_int64_counts(guarded):
+    values = torch.full((10_000,), 0.9, requires_grad=True)
+    body = functools.reduce(operator.and_, [ff.atom(values, name) for name in "abcde"])
+    guard = ff.atom(torch.ones(10_000, dtype=torch.bool), "a") if guarded else None
+    value = ff.exists("a b c d e", body, where=guard).value
+    assert value.item() == pytest.approx(0.5906, abs=1e-4)
+    assert torch.autograd.grad(value, values)[0].sum() == pytest.approx(5 * 0.9**4, rel=1e-3)
+
+
+@pytest.mark.parametrize("order", ["x a b c d", "a b x c d", "a b c d x"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_star_of_atoms_is_contracted_whatever_the_order_of_its_variables(order, transposed):
+    r = torch.rand(1000, 1000, dtype=torch.float64)
+    first = ff.atom(r.T, "a x") if transposed else ff.atom(r, "x a")
+    body = functools.reduce(operator.and_, [ff.atom(r, ["x", name]) for name in "bcd"], first)
+    rule = ff.exists(order, body, p=1)
+    assert float(re.search(r"plan: contraction, about (\S+) ms", ff.explain(rule))[1]) < 1000
+    mean = r.mean(1)
+    expected = lo(functools.reduce(lambda u, v: lo(u) * lo(v), [mean] * 4)).mean()
+    torch.testing.assert_close(rule.value, expected, rtol=1e-12, atol=0)
+
+
+@on_each_streaming_backend
+@pytest.mark.parametrize("guard", ["", "xy", "y"])
+def test_subformulas_that_are_computed_ahead(backend, guard, monkeypatch):
+    monkeypatch.setattr(planner, "_HOISTING_GROUNDINGS", 1)
+    world = World({"x": 9, "y": 11}, backend.device)
+    a, b, c, d = (world.atom(name, world.tensor(name, 1 - 2e-4, 1)) for name in "xxyy")
+    body = world.connect("iff", world.connect("__and__", a, b), world.connect("implies", c, d))
+    rule = world.quantify(True, "xy", body, 2.5, world.guard(guard) if guard else None)
+    assert "computed ahead: 2" in ff.explain(rule[0])
+    world.check(rule, planner.STREAMING, each=True)
+    if backend.name != "reference":
+        (on_the_grid,) = [program for program in backend.programs if program.reducer.has_state]
+        assert sum(step.op in ("and", "or") for step in on_the_grid.steps) == 3
+
+
+@on_each_streaming_backend
+def test_a_nan_that_the_guard_hides_stays_out_of_a_subformula_computed_ahead(backend, monkeypatch):
+    monkeypatch.setattr(planner, "_HOISTING_GROUNDINGS", 1)
+    a, b, c = backend.tensor([0.5] * 7 + [math.nan]), *backend.tensor(torch.rand(2, 8))
+    guard = ff.atom(~a.isnan()[:, None].expand(8, 8), "x y")
+    body = (ff.atom(a, "x", check=False) & ff.atom(b, "x")).implies(ff.atom(c, "y"))
+    rule = ff.forall("x y", body, 2.5, where=guard)
+    assert "computed ahead: 1" in ff.explain(rule)
+    expected = ff.pmean_error(ff.implies_reichenbach(ff.and_prod(a[:7], b[:7])[:, None], c), 2.5)
+    gradients = [torch.autograd.grad(value, (a, b, c)) for value in (rule.value, expected)]
+    torch.testing.assert_close(*gradients)
+
+
+@on_each_streaming_backend
+@pytest.mark.parametrize("connective", CONNECTIVES)
+@pytest.mark.parametrize("universal", [False, True])
+def test_a_huge_p_finds_the_same_extreme_in_backward(backend, connective, universal):
+    world = World({"x": 5, "y": 37}, backend.device)
+    body = world.connect(connective, world.atom("x"), world.atom("xy"))
+    quantifier = ff.forall if universal else ff.exists
+    values = quantifier("y", body[0], 1e30).value, quantifier("y", body[0], math.inf).value
+    torch.testing.assert_close(*values)
+    torch.testing.assert_close(*[torch.autograd.grad(v.sum(), world.leaves) for v in values])

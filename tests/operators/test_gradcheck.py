@@ -44,8 +44,7 @@ def test_constant_operand(backend):
     check(backend, lambda x: ff.implies_reichenbach(y, x), interior(backend, 3))
 
 
-@pytest.mark.may_fall_back
-@pytest.mark.parametrize("p", [-2, 1, 2.5])
+@pytest.mark.parametrize("p", [pytest.param(-2, marks=pytest.mark.may_fall_back), 0.4, 1, 2.5])
 @pytest.mark.parametrize("op", MEANS, ids=label)
 def test_learnable_p(backend, op, p):
     mask = backend.tensor([1, 0, 1], torch.bool)

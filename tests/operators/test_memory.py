@@ -5,6 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fastfuzzy as ff
+from tests.support.memory import needs_resident_memory, peak_mebibytes
 from tests.support.oracle import label, random_like, random_mask, uniform
 
 # Saved state and partial sums are a few values a row.
@@ -87,3 +88,21 @@ def test_results_and_gradients_keep_a_permuted_layout(fused):
     x = uniform(fused, 3, 4, 5).permute(2, 0, 1)
     assert ff.and_prod(x, x).stride() == x.stride()
     assert torch.autograd.grad(ff.pmean(x), x)[0].stride() == x.stride()
+
+
+@needs_resident_memory
+@pytest.mark.parametrize("backend", ["cpu", "cpu-portable"], indirect=True)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_kernels_own_allocations_are_small_too(backend, layout):
+    view, dim = LAYOUTS[layout]
+    x = view(torch.rand(64, 256, 512)).requires_grad_()
+
+    def mean():
+        torch.autograd.grad(ff.pmean_error(x, 2.5, dim).sum(), x)
+
+    def connective():
+        row = x.detach()[0].requires_grad_()
+        torch.autograd.grad(ff.equiv_prod(x.detach(), row), row, x.detach())
+
+    for step in (mean, connective):
+        assert 0.9 < peak_mebibytes(step) / (size_of(x) / 2**20) < 1 + SLACK

@@ -33,10 +33,26 @@ def figure(label, output):
     return float(re.search(label + r" ([\d.]+)", output)[1])
 
 
+def curve(output):
+    return [float(value) for value in re.findall(r"satisfaction ([\d.]+)", output)]
+
+
 @pytest.mark.slow
 def test_digits_are_learnt_from_sums(run_example):
     pytest.importorskip("sklearn")
     assert figure("Held-out accuracy:", run_example("digit_sums.py", "--pairs=4096")) >= 86
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+def test_the_compiled_demo_trains_on_the_same_objective(run_example):
+    pytest.importorskip("sklearn")
+    plain, compiled = (
+        curve(run_example("digit_sums.py", "--steps=24", "--pairs=1001", *flags))
+        for flags in ([], ["--compile"])
+    )
+    assert len(plain) == 12
+    assert compiled == pytest.approx(plain, abs=2e-4)
 
 
 @pytest.mark.slow
@@ -51,10 +67,7 @@ def test_torchrun_trains_on_the_same_objective(run_example):
     sharded = subprocess.check_output(
         command, env={**os.environ, **LOOPBACK}, text=True, timeout=200
     )
-    curves = [
-        [float(value) for value in re.findall(r"satisfaction ([\d.]+)", output)]
-        for output in (sharded, run_example("digit_sums.py", *arguments))
-    ]
+    curves = curve(sharded), curve(run_example("digit_sums.py", *arguments))
     assert "ranks: 2" in sharded
     assert len(curves[0]) == 12
     assert curves[0] == pytest.approx(curves[1], abs=2e-4)
@@ -99,5 +112,5 @@ def test_links_lead_somewhere(page):
 def test_the_performance_page_shows_the_committed_results():
     page = (ROOT / "docs/performance.md").read_text()
     rows = results.read(ROOT / re.search(r"benchmarks\.report (\S+)", page)[1])
-    for suite in ("operators", "formulas", "programs"):
+    for suite in ("operators", "formulas", "modes", "programs"):
         assert results.table(rows, suite) in page

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
+from fastfuzzy import _functional
 from fastfuzzy._backends import native, selection
 from fastfuzzy._backends.cpu import CpuKernels
 from fastfuzzy._backends.cuda import CudaKernels
@@ -89,7 +90,7 @@ def _load(label):
 
 
 def forget_choices():
-    for cache in (selection.resolve, planner.plan, prepared.prepare):
+    for cache in (selection.resolve, planner.plan, prepared.prepare, _functional._usual_call):
         cache.cache_clear()
 
 

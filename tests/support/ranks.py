@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import fastfuzzy as ff
 from fastfuzzy._ltn.finder import find_ltn
@@ -49,7 +51,7 @@ def check_values_and_gradients():
     for label in ("reference", "cpu"):
         with backends.running_on(label) as backend:
             for name in ("pmean", "pmean_error"):
-                for p in (1, 2, 2.5, 1000, -3, math.inf):
+                for p in (1, 2, 2.5, 1000, -3, 0.01, math.inf):
                     x, mask = torch.rand(100, 5), torch.rand(100, 5) > 0.4
                     mask[:, 0], mask[:7, 1] = False, False
                     tolerance = 2e-4 if p == 1000 else 1e-5
@@ -99,6 +101,56 @@ def check_double_backward():
     expected = torch.autograd.functional.vhp(ff.pmean_error, x, direction)[1]
     found = torch.autograd.functional.vhp(ff.distributed.pmean_error, shard(x), shard(direction))[1]
     torch.testing.assert_close(found / dist.get_world_size(), shard(expected))
+
+
+def check_the_gradient_is_the_same_with_a_graph():
+    x = torch.tensor([0.99, 0.995])
+    for label in ("reference", "cpu"):
+        for p in (1, 2, 0.5, -1):
+            with backends.running_on(label):
+                own = shard(x, (1, 2)).clone().requires_grad_()
+                value = ff.distributed.pmean_error(own, p=p)
+                kept, plain = (
+                    torch.autograd.grad(value, own, create_graph=keep, retain_graph=True)[0]
+                    for keep in (True, False)
+                )
+            torch.testing.assert_close(kept, plain)
+            if p == 1:
+                torch.testing.assert_close(kept / dist.get_world_size(), own * 0 + 0.49995)
+
+
+def check_a_vanishing_p_gives_the_geometric_mean():
+    x = torch.rand(50, dtype=torch.float64)
+    own = shard(x).clone().requires_grad_()
+    value, expected = ff.distributed.pmean(own, 1e-17, stable=False), x.log().mean().exp()
+    torch.testing.assert_close(value, expected, rtol=1e-12, atol=0)
+    (found,) = torch.autograd.grad(value / dist.get_world_size(), own)
+    torch.testing.assert_close(found, shard(expected / 50 / x), rtol=1e-10, atol=0)
+
+
+def check_dtensors():
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    x, mask = torch.rand(6, 12, requires_grad=True), torch.rand(6, 12) > 0.3
+
+    def rule(x, mask):
+        body = ff.atom(x, "x y").implies(ff.atom(x[0], "y"))
+        return ff.forall("y", body, 3, where=ff.atom(mask, "x y")).value
+
+    calls = [
+        lambda x, mask: ff.pmean(x, dim=1),
+        lambda x, mask: ff.pmean_error(x, 0.05),
+        lambda x, mask: ff.pmean_error(x, 2.5, 0, keepdim=True, mask=mask),
+        lambda x, mask: ff.pmean(x, math.inf, 1),
+        lambda x, mask: ff.pmean(x, torch.tensor(3.0), 1),
+        lambda x, mask: ff.fuzzy_ops.AggregMean()(ff.implies_goguen(x, 0.5), 1),
+        rule,
+    ]
+    for call in calls:
+        spread = [distribute_tensor(t.detach(), mesh, [Shard(0)]) for t in (x, mask)]
+        found, expected = call(spread[0].requires_grad_(), spread[1]), call(x, mask)
+        torch.testing.assert_close(found.full_tensor(), expected)
+        (gradient,) = torch.autograd.grad(found.full_tensor().sum(), spread[0])
+        torch.testing.assert_close(gradient.full_tensor(), *torch.autograd.grad(expected.sum(), x))
 
 
 def check_inside_a_quantifier():

@@ -8,6 +8,7 @@ import json
 import re
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 import triton
@@ -15,8 +16,9 @@ from triton.backends.compiler import GPUTarget
 
 import fastfuzzy as ff
 from fastfuzzy._backends import selection
-from fastfuzzy._backends.triton.launch import TritonKernels
+from fastfuzzy._backends.triton.launch import MAX_STEPS, TritonKernels
 from fastfuzzy._formula import evaluate
+from fastfuzzy._runtime import routing
 from tests.support import sass
 
 
@@ -40,7 +42,7 @@ def describe(kernel):
         **facts,
         "scalars": [str(kernel.src.signature[name]) for name in ("p", "eps")],
         "loaded_tiles": re.findall(r"tt\.load .*: tensor<(\d+)x(\d+)x", kernel.asm["ttir"]),
-        "float64_constants": re.findall(r"constant dense<(\S+)> : \S+xf64>", kernel.asm["ttir"]),
+        "narrows": "arith.truncf" in kernel.asm["ttir"],
     }
 
 
@@ -63,16 +65,28 @@ def transitivity(size, p, dtype=torch.float32):
     xy, yz, xz = (ff.atom(r, names, check=False) for names in ("x y", "y z", "x z"))
     guard = ff.atom(torch.empty(size, size, dtype=torch.bool), "x y")
     formula = ff.forall("x y z", (xy & yz).implies(xz), p, where=guard)
-    return evaluate.value_of(formula._term, "streaming"), r
+    return evaluate.value_of(formula._node, "streaming"), r
 
 
 def largest_formula():
-    """A chain with as many nodes as the back end accepts."""
-    tensors = [values(256, 256) for _ in range(int(TritonKernels.max_formula_nodes) // 2)]
+    """A chain with as many steps as the back end accepts."""
+    tensors = [values(256, 256) for _ in range(MAX_STEPS // 2)]
     body, *rest = (ff.atom(tensor, "x y", check=False) for tensor in tensors)
     for number, atom in enumerate(rest):
         body = body & atom if number % 2 else body | atom
-    return evaluate.value_of(ff.forall("x y", body, 2.5)._term, "streaming"), *tensors
+    return evaluate.value_of(ff.forall("x y", body, 2.5)._node, "streaming"), *tensors
+
+
+def unread_p(case):
+    """The case with a learnt p, passed to the kernels as one on a GPU would be."""
+    p = torch.tensor(2.5, requires_grad=True)
+    with mock.patch.object(routing, "on_the_host", lambda p: p):
+        return *case(p), p
+
+
+def second_derivative():
+    result, r = transitivity(256, 2.5)
+    return *torch.autograd.grad(result, r, create_graph=True), r
 
 
 SIDE = 2**13
@@ -97,11 +111,14 @@ CASES = {
     "scalar operand": lambda: connective(ff.and_prod, values(), values(5, 3)),
     "formula": lambda: transitivity(256, 2.5),
     "formula float64": lambda: transitivity(12, 2, DOUBLE),
+    "p on the device": lambda: unread_p(lambda p: pmean(values(SIDE, SIDE), p, 1)),
+    "formula with p on the device": lambda: unread_p(lambda p: transitivity(256, p)),
+    "second derivative": second_derivative,
     "formula at the limit": largest_formula,
 }
 # A schedule for p and a batch size that changes at every step.
 SCHEDULES = {
-    "pmean": lambda step: pmean(values(2000 + 37 * step), 9 + step / 4, None),
+    "pmean": lambda step: pmean(values(2000 + 37 * step), 1 + step / 4, None),
     "formula": lambda step: transitivity(384 + 16 * step, 1.1 + step),
 }
 

@@ -1,0 +1,109 @@
+"""Tensors that come back changed: through saved-tensor hooks, and through `.data`."""
+
+import pytest
+import torch
+
+import fastfuzzy as ff
+from fastfuzzy._formula import evaluate
+from tests.support.formulas import on_each_strategy
+from tests.support.oracle import assert_gradient, uniform
+
+HALVING_HOOKS = {
+    "restored": (
+        lambda t: (t.dtype, t.detach().half() if t.is_floating_point() else t),
+        lambda packed: packed[1].to(packed[0]),
+    ),
+    "left as they are": (lambda t: t.detach().half(), lambda t: t),
+}
+
+
+def exact_in_half(backend, *shape):
+    return uniform(backend, *shape, dtype=torch.float16).detach().float().requires_grad_()
+
+
+@pytest.mark.parametrize("hooks", HALVING_HOOKS)
+@pytest.mark.parametrize("p", [1, 2, 300])
+def test_hooks_that_keep_activations_in_float16(backend, hooks, p):
+    x = exact_in_half(backend, 70_000)
+    mask = None if p == 2 else x >= 0
+    with torch.autograd.graph.saved_tensors_hooks(*HALVING_HOOKS[hooks]):
+        value = ff.pmean_error(x, p, mask=mask)
+    gradients = [torch.autograd.grad(v, x)[0] for v in (value, ff.pmean_error(x, p))]
+    assert_gradient(backend, *gradients, p)
+
+
+@on_each_strategy
+@pytest.mark.parametrize("hooks", HALVING_HOOKS)
+def test_those_hooks_around_a_formula(backend, strategy, hooks):
+    sizes = (20, 25) if backend.interpreted else (280, 250)
+    a, b = (exact_in_half(backend, size) for size in sizes)
+
+    def value():
+        rule = ff.exists("x y", ff.atom(a, "x") | ff.atom(b, "y"))
+        return evaluate.value_of(rule._node, strategy)
+
+    with torch.autograd.graph.saved_tensors_hooks(*HALVING_HOOKS[hooks]):
+        hooked = value()
+    assert_gradient(backend, *[torch.autograd.grad(v, a)[0] for v in (hooked, value())])
+
+
+def test_backward_is_consistent_with_the_values_that_a_hook_gives_back(backend):
+    x = backend.tensor(1 - 1e-3 * torch.rand(50))
+    with torch.autograd.graph.saved_tensors_hooks(*HALVING_HOOKS["restored"]):
+        value = ff.pmean_error(x, 200)
+    rounded = x.detach().half().float().requires_grad_()
+    expected = torch.autograd.grad(ff.pmean_error(rounded, 200), rounded)[0]
+    assert_gradient(backend, torch.autograd.grad(value, x)[0], expected, 200)
+
+
+REBINDINGS = {
+    "smaller": lambda x: x[:3].clone(),
+    "broadcastable": lambda x: x[:1].clone(),
+    "larger": lambda x: x.repeat(2, 1),
+    "another rank": lambda x: x.flatten(),
+    "narrower": lambda x: x.half(),
+    "wider": lambda x: x.double(),
+}
+CALLS = [
+    ff.pmean,
+    lambda x: ff.and_prod(x, 0.5).sum(),
+    lambda x: ff.forall("x y z", ff.atom(x, "x y") & ff.atom(x, "y z"), 2.5).value,
+]
+
+
+@pytest.mark.parametrize("rebinding", REBINDINGS)
+def test_data_rebound_before_a_formula_is_read(rebinding):
+    x = torch.rand(30, 30, requires_grad=True)
+    rule = ff.forall("x y z", ff.atom(x, "x y") & ff.atom(x, "y z"), 2.5)
+    x.data = REBINDINGS[rebinding](x.data)
+    with pytest.raises(RuntimeError, match=r"changed through `\.data`"):
+        _ = rule.value
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton", "cuda"], indirect=True)
+@pytest.mark.parametrize("rebinding", REBINDINGS)
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_data_rebound_before_backward(backend, rebinding, create_graph):
+    for call in CALLS:
+        x = uniform(backend, 6, 6)
+        value = call(x)
+        x.data = REBINDINGS[rebinding](x.data)
+        with pytest.raises(RuntimeError, match=r"changed through `\.data`"):
+            value.backward(create_graph=create_graph)
+
+
+def test_data_rebound_to_the_same_values_in_another_layout(backend):
+    for call in CALLS:
+        x = uniform(backend, 6, 6)
+        value, expected = call(x), torch.autograd.grad(call(x), x)
+        x.data = x.data.T.contiguous().T
+        torch.testing.assert_close(torch.autograd.grad(value, x), expected)
+
+
+def test_storage_that_was_freed_before_backward():
+    x = torch.rand(8, requires_grad=True)
+    value = ff.pmean(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="its storage has been freed"):
+        torch.autograd.grad(value, x)

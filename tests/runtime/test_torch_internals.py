@@ -1,0 +1,42 @@
+"""Torch's private names stand in one file, and the package works without any one of them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fastfuzzy._runtime import torch_internals
+
+HOME = Path(torch_internals.__file__)
+PRIVATE_NAMES = re.findall(r'_find\(\s*"([\w.]+)"', HOME.read_text())
+# Torch itself goes on using the name, so only this package is kept from finding it.
+WITHOUT = """
+import operator, sys
+import torch
+
+attrgetter = operator.attrgetter
+operator.attrgetter = lambda *paths: attrgetter(*["absent" if p == sys.argv[1] else p for p in paths])
+import fastfuzzy as ff
+operator.attrgetter = attrgetter
+
+x = torch.tensor([0.25, 0.75], requires_grad=True)
+rule = ff.forall("x", ff.atom(x, "x")).value
+found = [ff.pmean_error(x), rule, *torch.autograd.grad(rule, x)[0], *torch.func.grad(ff.pmean_error)(x)]
+print(*[f"{value.item():.5f}" for value in found])
+"""
+
+
+def test_no_other_file_names_anything_private():
+    private = re.compile(r"\b(torch|forward_ad)[\w.]*\._(?!_)|\._(version|base)\b(?! import)")
+    files = [path for path in HOME.parents[1].rglob("*.py") if path != HOME]
+    assert [path.name for path in files if private.search(path.read_text())] == []
+    assert private.search(HOME.read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("missing", PRIVATE_NAMES)
+def test_a_missing_name_gives_the_same_numbers(missing):
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT, missing], text=True)
+    assert printed.split() == ["0.44095", "0.44095", *["0.67074", "0.22364"] * 2]
