@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 from benchmarks import results
 
 DOCS = Path(__file__).parents[1] / "docs"
-SUITES = ("operators", "formulas", "programs")
+SUITES = ("operators", "formulas", "modes", "programs")
 
 
 def with_tables(page: str, rows: list[results.Row]) -> str:
@@ -26,7 +26,7 @@ def draw(rows: list[results.Row], path: Path) -> None:
         (ours, rivals)
         for suite in SUITES
         for ours, rivals in results.by_case(rows, suite)
-        if any(rival.target for rival in rivals.values())
+        if "LTNtorch" in rivals and any(rival.target for rival in rivals.values())
     ]
     figure, panel = plt.subplots(figsize=(9, 1.2 + 0.26 * len(cases)), layout="constrained")
     for name, marker in (("LTNtorch", "o"), ("torch.compile", "D")):

@@ -82,8 +82,9 @@ def table(rows: list[Row], suite: str) -> str:
     """Markdown: our time, each rival's as a multiple of it with the target, and peak memory."""
     cases = by_case(rows, suite)
     rivals = list(dict.fromkeys(name for _, others in cases for name in others))
+    yardstick = "LTNtorch" if "LTNtorch" in rivals or not rivals else rivals[0]
     lines = [
-        ["Case", "ms", *rivals, "MiB", "LTNtorch's MiB"],
+        ["Case", "ms", *rivals, "MiB", f"{yardstick}'s MiB"],
         ["---"] + ["--:"] * (len(rivals) + 3),
     ]
     for ours, others in cases:
@@ -93,7 +94,7 @@ def table(rows: list[Row], suite: str) -> str:
                 "out of memory" if ours.seconds is None else _figure(ours.seconds * 1e3),
                 *[_comparison(ours, others.get(name)) for name in rivals],
                 _mebibytes(ours),
-                _mebibytes(others.get("LTNtorch")),
+                _mebibytes(others.get(yardstick)),
             ]
         )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -187,3 +187,22 @@ def test_formula(case: Case, contender: str, setting: Setting, measure: Callable
     function = harness.compiled(function) if contender == COMPILED else function
     step = harness.forward_backward(function, *inputs_of(case, setting))
     measure(case.name, contender, step, str(case.targets.get(contender, "")))
+
+
+@pytest.mark.parametrize("contender", [OURS, LTNTORCH])
+def test_small_rule(contender: str, setting: Setting, measure: Callable) -> None:
+    """Ours is built anew at each call. LTNtorch's bare operators make no objects and no checks."""
+
+    def ours(a: Tensor, b: Tensor) -> Tensor:
+        return ff.forall("x", ff.atom(a, "x").implies(ff.atom(b, "x"))).value
+
+    def theirs(a: Tensor, b: Tensor) -> Tensor:
+        return forall(implies(a, b))
+
+    if contender == LTNTORCH:
+        ops = harness.require_ltn(setting.device).fuzzy_ops
+        forall, implies = ops.AggregPMeanError(), ops.ImpliesReichenbach()
+    inputs = [torch.rand(64, device=setting.device) for _ in range(2)]
+    step = harness.forward_backward(ours if contender == OURS else theirs, *inputs)
+    case = "A(x) → B(x), 64, against the bare operators"
+    measure(case, contender, step, "1.3" if contender == LTNTORCH else "")

@@ -37,7 +37,7 @@ CPU_CASES = [
     Case("2^24, p = 2.5", SQUARE, (7, 3), p=2.5),
     Case("2^24, masked", SQUARE, (12, 1.3), masked=True),
     Case("2^20", (2**20,), (5, 1.5)),
-    Case("64", (64,), (1.7, None)),
+    Case("64", (64,), (2, None)),
     Case("Reichenbach, 2^24", SQUARE, (4, 1.3), p=None),
     Case("Reichenbach, 2^24, broadcast", SQUARE, p=None, layout="broadcast"),
     Case("2^24, middle axis of 256", (256, 256, 256), dim=1),

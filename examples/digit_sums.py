@@ -59,6 +59,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--pairs", type=int, default=16384, help="for each step, over all ranks")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--compile", action="store_true", help="run the rule in torch.compile")
     options = parser.parse_args()
     if options.steps < 1 or options.pairs < 1:
         parser.error("--steps and --pairs must be positive")
@@ -74,6 +75,9 @@ def main() -> None:
     network.to(device)
     model = nn.parallel.DistributedDataParallel(network) if dist.is_initialized() else network
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    rule = satisfaction
+    if options.compile:  # the ranks' exchange of their sums stays outside the graph
+        rule = torch.compile(satisfaction, fullgraph=not dist.is_initialized())
 
     def step(p: float) -> float:
         pairs = torch.randint(TRAINING_IMAGES, (2, options.pairs))
@@ -81,7 +85,7 @@ def main() -> None:
         # The network reads each image once, however many pairs it stands in.
         digit = model(images[:TRAINING_IMAGES])
         first, second = digit.index_select(0, x), digit.index_select(0, y)
-        truth = satisfaction(first, second, labels[x] + labels[y], p)
+        truth = rule(first, second, labels[x] + labels[y], p)
         optimizer.zero_grad()
         (1 - truth).backward()
         optimizer.step()
