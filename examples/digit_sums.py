@@ -23,12 +23,10 @@ P_SCHEDULE = (1, 2, 4, 6)
 TRAINING_IMAGES = 1400
 
 
-def satisfaction(first: Tensor, second: Tensor, sums: Tensor, p: float) -> Tensor:
-    digits = torch.arange(10, device=sums.device, dtype=sums.dtype)
-    adds_up = ff.atom(digits[:, None] + digits == sums[:, None, None], "pair d1 d2")
+def satisfaction(first: Tensor, second: Tensor, adds_up: Tensor, p: float) -> Tensor:
     # These come from a softmax, so checking their range would only stall a GPU.
     both = ff.atom(first, "pair d1", check=False) & ff.atom(second, "pair d2", check=False)
-    explained = ff.exists("d1 d2", both, p=p, where=adds_up)
+    explained = ff.exists("d1 d2", both, p=p, where=ff.atom(adds_up, "pair d1 d2"))
     # "For all pairs", on every rank. With one process this is ff.pmean_error.
     return ff.distributed.pmean_error(explained.value, p=2)
 
@@ -75,6 +73,7 @@ def main() -> None:
     network.to(device)
     model = nn.parallel.DistributedDataParallel(network) if dist.is_initialized() else network
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    digits = torch.arange(10, dtype=labels.dtype, device=device)
     rule = satisfaction
     if options.compile:  # the ranks' exchange of their sums stays outside the graph
         rule = torch.compile(satisfaction, fullgraph=not dist.is_initialized())
@@ -85,7 +84,9 @@ def main() -> None:
         # The network reads each image once, however many pairs it stands in.
         digit = model(images[:TRAINING_IMAGES])
         first, second = digit.index_select(0, x), digit.index_select(0, y)
-        truth = rule(first, second, labels[x] + labels[y], p)
+        # Outside the compiled rule: Inductor takes ten times as long over this comparison.
+        adds_up = digits[:, None] + digits == (labels[x] + labels[y])[:, None, None]
+        truth = rule(first, second, adds_up, p)
         optimizer.zero_grad()
         (1 - truth).backward()
         optimizer.step()

@@ -48,7 +48,7 @@ def checked_aggregation(
 def _aggregate(
     universal: bool, x: Any, p: Any, dim: Any, keepdim: bool, mask: Any, stable: bool, eps: Any
 ) -> Tensor:
-    # On a small tensor the checks take longer than the kernel, so the usual call is looked up whole.
+    # On a small tensor the checks outlast the kernel, so the usual call is looked up whole.
     is_usual = mask is None and type(p) in _NUMBERS and type(dim) in _DIMS and type(eps) is float
     if is_usual and is_eager() and is_plain(x) and x.dtype in _UNCAST and not is_anomaly_enabled():
         layout = x.shape, x.stride(), x.dtype, x.device

@@ -118,8 +118,8 @@ def _agree(reducer: Reducer, p: float | Tensor, state: Tensor, group: Any) -> bo
     for name, by_rank in zip(fields, calls, strict=False):
         if len(set(by_rank)) > 1:
             raise ValueError(
-                f"the ranks disagree on {name}. This one has p={p}, eps={reducer.eps} and a result of "
-                f"shape {tuple(shape)}; only the reduced axes may differ in size"
+                f"the ranks disagree on {name}. This one has p={p}, eps={reducer.eps} and a "
+                f"result of shape {tuple(shape)}; only the reduced axes may differ in size"
             )
     return any(calls[-1])
 

@@ -118,7 +118,7 @@ def _recentred(total: Moments, excess: Tensor, p: Exponent, stored: torch.dtype)
     average = s.detach() / n
     log_average = torch.where(average > 0.5, (excess / n).log1p(), average.log())
     root = (divisor(m) * (log_average / p).exp()).detach().to(stored).to(s.dtype)
-    moves = (root > 0) & (abs(p) < MIN_KERNEL_P)
+    moves = (root > 0) & (p < MIN_KERNEL_P) & (p > -MIN_KERNEL_P)
     rescaled = _keep(moves, s, 1.0) * _keep(moves, divisor(m) / root, 1.0) ** p
     as_many = n * (rescaled / rescaled.detach())
     return Moments(torch.where(moves, root, m), torch.where(moves, as_many, s), n)

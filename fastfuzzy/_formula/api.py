@@ -44,7 +44,9 @@ class Formula:
         return self._cached[1]
 
     def _connect(self, kind: str, other: "Formula") -> "Formula":
-        return Formula(tree.Connected(kind, default_eps(), self._node, _node_of(other, "each operand")))
+        return Formula(
+            tree.Connected(kind, default_eps(), self._node, _node_of(other, "each operand"))
+        )
 
     def negated(self) -> "Formula":
         """`~formula`, in a spelling that `torch.compile` can trace."""
@@ -148,7 +150,7 @@ def _quantified(
         return Formula(tree.Quantified(kind, names, default_eps(), exponent, body, guard))
     with torch.enable_grad():
         exponent = _checks.exponent_for(p, body.device)
-    source = p if isinstance(exponent, Tensor) else None
+    source = p if isinstance(p, Tensor) and isinstance(exponent, Tensor) else None
     return Formula(tree.Quantified(kind, names, default_eps(), exponent, body, guard, source))
 
 

@@ -29,11 +29,12 @@ class Flattened(NamedTuple):
 
 
 def flatten(root: Node) -> Flattened:
-    """Equal tensors get one number and equal subformulas one place, however often they were made."""
+    """Equal tensors get one number and equal subformulas one place, however often they occur."""
     tensors: dict[Tensor, int] = {}
     exponents: dict[float | Tensor, int] = {}
     entries: dict[tuple[Any, ...], int] = {}
     places: dict[Node, int] = {}
+    entry: tuple[Any, ...]
     for node in tree.post_order(root):
         if type(node) is Atom:
             if change := node.change():
@@ -168,7 +169,7 @@ class _Lowering:
         program = Program(len(variables), working, tuple(b.inputs), steps, (output,), reducer, mask)
         sources = tuple([operand.source for operand in numbers])
         source = self._add(Stage(program, sources, variables, exponent))
-        return _Operand(source, free, dtype, all([spec.in_range for spec in b.inputs]))
+        return _Operand(source, free, dtype, all(spec.in_range for spec in b.inputs))
 
     def _connected_below(self, top: int) -> list[int]:
         """Children first, down to the atoms and the inner quantifiers."""

@@ -68,7 +68,8 @@ def from_records(stored: Sequence[Record]) -> Node:
         elif kind in (FORALL, EXISTS):
             p, source = _linked(record["p"], record["p_source"]), record["p_source"]
             bound, eps = record["bound"], record["eps"]
-            nodes.append(Quantified(kind, bound, eps, p, *children, p_source=source))
+            body, guard = children if len(children) == 2 else (children[0], None)
+            nodes.append(Quantified(kind, bound, eps, p, body, guard, source))
         else:
             nodes.append(Connected(kind, record["eps"], *children))
     return nodes[-1]

@@ -1,4 +1,4 @@
-"""The nodes of a formula, as the user wrote it. Each has its own eps, and 0 means `stable=False`."""
+"""The nodes of a formula, as the user wrote it. Each has its own eps; 0 means `stable=False`."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple

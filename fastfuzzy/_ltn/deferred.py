@@ -81,9 +81,9 @@ def _range_check_of(operand: Any) -> _RangeCheck | None:
 def mark_checked(result: Any) -> Any:
     value = result.value
     # Fused optimisers and `.data` change a trainable tensor without changing its version.
-    if modes.is_eager() and not (value.is_leaf and value.requires_grad):
-        if (version := torch_internals.version_of(value)) is not None:
-            result._checked = _RangeCheck(value, version)
+    is_tracked = modes.is_eager() and not (value.is_leaf and value.requires_grad)
+    if is_tracked and (version := torch_internals.version_of(value)) is not None:
+        result._checked = _RangeCheck(value, version)
     return result
 
 

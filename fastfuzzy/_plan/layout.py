@@ -108,7 +108,7 @@ def _ranks(axes: Axes, order: tuple[int, ...], fastest: int | None = None) -> li
 
 def _dense(shape: Shape, dtype: torch.dtype, ranks: Sequence[int]) -> Layout:
     strides, step = [0] * len(shape), 1
-    for dim in reversed(sorted(range(len(shape)), key=ranks.__getitem__)):
+    for dim in sorted(range(len(shape)), key=lambda dim: (ranks[dim], dim), reverse=True):
         strides[dim] = step
         step *= max(shape[dim], 1)
     return Layout(shape, tuple(strides), dtype)

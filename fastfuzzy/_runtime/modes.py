@@ -27,10 +27,10 @@ def signature(tensors: Sequence[Tensor]) -> Signature:
 
 
 def suits_the_operator(tensors: Sequence[Tensor]) -> bool:
-    """Whether `torch.compile` is at work, on ordinary tensors. Exports hold torch's own ops only."""
+    """Whether `torch.compile` is at work, on ordinary tensors. Exports hold only torch's ops."""
     if not is_compiling() or torch.compiler.is_exporting() or is_transforming() or has_tangents():
         return False
-    return all([type(tensor) in torch_internals.PLAIN_TYPES for tensor in tensors])
+    return all(type(tensor) in torch_internals.PLAIN_TYPES for tensor in tensors)
 
 
 def suits_torch_func(tensors: Sequence[Tensor]) -> bool:

@@ -81,16 +81,16 @@ def _by_contraction(
     program: Program, tensors: list[Tensor], p: float | Tensor, request: str
 ) -> list[Tensor] | None:
     """A quantifier or its first gradient, if that is the plan."""
-    origin, wanted, p_wanted, given = program.derivation or (program, (), False, (True, False))
+    origin, _, p_wanted, given = program.derivation or (program, (), False, (True, False))
     if p_wanted or given != (True, False) or not origin.reducer.has_state:
         return None
     schedule = _plan(origin, tensors, p, request).schedule
     if schedule is None:
         return None
     assert isinstance(p, float)
-    *inputs, _, incoming = tensors if program.derivation else (*tensors, None, None)
-    if incoming is None:
+    if program.derivation is None:
         return contraction.run(schedule, origin, p, *tensors, with_state=True)
+    *inputs, _state, incoming = tensors
     numbers = [output.gradient_of or 0 for output in program.outputs]
 
     def result(*varied: Tensor) -> Tensor:

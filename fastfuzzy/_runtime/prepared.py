@@ -1,4 +1,4 @@
-"""A program made ready for tensors of known layouts, so that a warm call is a launch and no more."""
+"""A program made ready for tensors of known layouts, so that a warm call is just a launch."""
 
 import functools
 import math
@@ -30,12 +30,8 @@ def exponent_kind(p: float | Tensor) -> str:
 
 class Prepared:
     def __init__(self, program: Program, signature: Signature, p_kind: str, request: str) -> None:
-        self.program, self.signature, self.p_kind, self.request = (
-            program,
-            signature,
-            p_kind,
-            request,
-        )
+        self.program, self.signature = program, signature
+        self.p_kind, self.request = p_kind, request
         layouts = [Layout(tuple(shape), strides, dtype) for shape, strides, dtype, _ in signature]
         devices = {device for *_, device in signature}
         # The kernels trust what they are told, so nothing that `.data` has changed may get past.

@@ -33,7 +33,7 @@ def apply(
     with_state: bool = False,
 ) -> Sequence[Tensor]:
     """The outputs, and then the state if it is asked for. `request` names the back end."""
-    everything = tensors if type(p) is float else (*tensors, p)
+    everything: Sequence[Any] = tensors if type(p) is float else (*tensors, p)
     if is_eager() and all(map(is_plain, everything)):
         value = p if type(p) is float else on_the_host(p)
         request = selection.requested() if request is None else request
@@ -79,7 +79,7 @@ def evaluate(
     program: Program, tensors: Sequence[Tensor], p: float | Tensor, forced: str | None = None
 ) -> Tensor:
     """A quantifier's result, by the strategy that suits its sizes. Tests force each one."""
-    everything = tensors if type(p) is float else (*tensors, p)
+    everything: Sequence[Any] = tensors if type(p) is float else (*tensors, p)
     if can_plan(everything):
         shapes, request = tuple([tensor.shape for tensor in tensors]), selection.requested()
         whole_p = planner.whole_exponent(p)
@@ -118,13 +118,11 @@ class _Direct(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         prepared, value, _, is_hooked = ctx.setting
         saved = ctx.saved_tensors
-        if len(incoming) == 1 and not (is_hooked or torch.is_grad_enabled()) and is_eager():
-            if is_plain(incoming[0]):
-                tensors = saved + incoming
-                derived, arrange = _prepare_gradient(
-                    prepared, ctx.needs_input_grad, signature(tensors)
-                )
-                return None, *arrange(derived.run(tensors, value))
+        is_usual = len(incoming) == 1 and not (is_hooked or torch.is_grad_enabled())
+        if is_usual and is_eager() and is_plain(incoming[0]):
+            tensors = saved + incoming
+            derived, arrange = _prepare_gradient(prepared, ctx.needs_input_grad, signature(tensors))
+            return None, *arrange(derived.run(tensors, value))
         return None, *_differentiate_again(ctx, saved, incoming)
 
 
@@ -145,7 +143,7 @@ def _prepare_gradient(
 def _differentiate_again(
     ctx: Any, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """By whichever route suits backward: for a higher derivative, under hooks, batched or traced."""
+    """By the route that suits backward: for a higher derivative, hooks, a batch or a trace."""
     forward, _, p, is_hooked = ctx.setting
     program = forward.program
     tensors = list(saved[: len(program.inputs)])

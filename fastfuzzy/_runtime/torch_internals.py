@@ -36,7 +36,7 @@ _is_key_included = (
     else _find("_C._dispatch_tls_is_dispatch_key_included", _perhaps)
 )
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", _perhaps)
-_is_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+_is_tracing = _find("_C._is_tracing", _find("jit.is_tracing", _perhaps))
 _interpreters = _find("_C._functorch.get_interpreter_stack")
 _top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _perhaps)
 _FakeTensor = _find("_subclasses.FakeTensor", ())
@@ -81,7 +81,7 @@ def has_saved_tensor_hooks() -> bool:
     return _top_hooks(False) is not None
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Any) -> bool:
     """Whether the tensor's memory holds its values: not batched, lazily negated, meta and so on."""
     return (
         type(tensor) in PLAIN_TYPES

@@ -87,6 +87,24 @@ def test_nothing_waits_for_the_gpu(gpu):
     assert all(map(torch.equal, actual, expected))
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_learnt_p_is_not_read():
+    x = torch.tensor(B, device="cuda")
+    p = torch.tensor(2.0, device="cuda", requires_grad=True)
+    with running_on("triton") as backend:
+        torch.autograd.grad(ff.pmean_error(x, p), p)  # compiles
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            result = ff.pmean_error(x, p)
+            (by_p,) = torch.autograd.grad(result, p)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert backend.calls == {"reduction": 2, "gradient": 2}
+    on_cpu = torch.tensor(2.0, requires_grad=True)
+    assert_value(backend, result, B_VALUE)
+    assert_gradient(backend, by_p, torch.autograd.grad(ff.pmean_error(x.cpu(), on_cpu), on_cpu)[0])
+
+
 def test_cpu_scalar_joins_a_gpu_operand(gpu):
     x, scalar = gpu.tensor(B), torch.tensor(0.5, requires_grad=True)
     result = ff.and_prod(scalar, x, stable=False)

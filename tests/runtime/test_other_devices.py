@@ -31,7 +31,9 @@ class Watcher(torch.overrides.TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize("p", [2, 0.05, float("inf"), torch.tensor(2.5, requires_grad=True)], ids=str)
+@pytest.mark.parametrize(
+    "p", [2, 0.05, float("inf"), torch.tensor(2.5, requires_grad=True)], ids=str
+)
 def test_blocks_one_warning_and_no_float64(device, p, monkeypatch):
     monkeypatch.setattr(blocks, "_DEVICE_VALUES", 1)
     forget_choices()

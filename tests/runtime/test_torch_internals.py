@@ -17,13 +17,14 @@ import operator, sys
 import torch
 
 attrgetter = operator.attrgetter
-operator.attrgetter = lambda *paths: attrgetter(*["absent" if p == sys.argv[1] else p for p in paths])
+operator.attrgetter = lambda *paths: attrgetter(*[p + "_" * (p == sys.argv[1]) for p in paths])
 import fastfuzzy as ff
 operator.attrgetter = attrgetter
 
 x = torch.tensor([0.25, 0.75], requires_grad=True)
 rule = ff.forall("x", ff.atom(x, "x")).value
-found = [ff.pmean_error(x), rule, *torch.autograd.grad(rule, x)[0], *torch.func.grad(ff.pmean_error)(x)]
+gradients = [*torch.autograd.grad(rule, x)[0], *torch.func.grad(ff.pmean_error)(x)]
+found = [ff.pmean_error(x), rule, *gradients]
 print(*[f"{value.item():.5f}" for value in found])
 """
 
