@@ -147,7 +147,6 @@ def test_p_below_the_kernels_range(backend, op, p):
     check_mean(backend, op, uniform(backend, 4, 50), p, 1, mask=random_mask(backend, 4, 50))
 
 
-@pytest.mark.may_fall_back
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.int64], ids=label)
 def test_tensor_p_of_any_dtype_costs_no_accuracy(backend, dtype):
     x = uniform(backend, 50, dtype=torch.float64)

@@ -64,7 +64,6 @@ def test_masked_out_nan_and_infinity_are_ignored(backend, p, dim):
     check_mean(backend, ff.pmean_error, x, p, dim, mask=mask)
 
 
-@pytest.mark.may_fall_back
 @pytest.mark.parametrize("op", MEANS, ids=label)
 def test_empty_row_adds_nothing_to_the_gradient_of_p(backend, op):
     x, p = uniform(backend, 2, 5), backend.tensor(3.0)
