@@ -18,8 +18,10 @@ test-slow: $(VENV)/.built
 demo: $(VENV)/.built
 	$(BIN)/python examples/digit_sums.py $(ARGS)
 
+# Torch reads the setting once, so each takes a process. Status 5 says that ARGS left no case.
 bench: $(VENV)/.built
-	$(BIN)/python -m pytest benchmarks $(ARGS)
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m pytest benchmarks $(ARGS)
+	THP_MEM_ALLOC_ENABLE=0 $(BIN)/python -m pytest benchmarks -m paged $(ARGS) || [ $$? = 5 ]
 
 lint: $(VENV)/.built
 	$(BIN)/ruff check .

@@ -1,11 +1,10 @@
-"""`pytest benchmarks`: each test times one contender on one case, for one row of results."""
+"""`pytest benchmarks`: each test times all the contenders on one case."""
 
 import datetime
 import importlib.metadata
+import os
 import platform
 import re
-import statistics
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,8 @@ import pytest
 import torch
 
 from benchmarks import harness, results
-from benchmarks.harness import Setting, Step
+from benchmarks.harness import Contender, Measure, Setting
 
-_SECONDS_PER_ROW = {"cpu": 1.5, "cuda": 0.2}
 _ROWS = pytest.StashKey[list[results.Row]]()
 
 
@@ -27,6 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "only_on(device): a case for one kind of device")
+    config.addinivalue_line("markers", "paged: a case that is also timed with torch's usual pages")
     config.stash[_ROWS] = []
 
 
@@ -36,13 +35,15 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    for suite in dict.fromkeys(row.suite for row in config.stash[_ROWS]):
-        terminalreporter.write_line("\n" + results.table(config.stash[_ROWS], suite))
+    rows = config.stash[_ROWS]
+    for suite in dict.fromkeys(row.suite for row in rows):
+        terminalreporter.write_line("\n" + results.table(rows, suite, with_targets=True))
 
 
 @pytest.fixture
 def setting(request: pytest.FixtureRequest) -> Setting:
     torch.manual_seed(0)
+    torch.compiler.reset()
     return Setting(torch.device(request.config.option.device), request.config.option.quick)
 
 
@@ -60,47 +61,24 @@ def _versions() -> str:
     return "; ".join(found)
 
 
-def _median_seconds(request: pytest.FixtureRequest, step: Step, setting: Setting) -> float:
-    clock = harness.clock_for(setting.device)
-
-    def timed(calls: int) -> float:
-        began = clock()
-        for _ in range(calls):
-            step()
-        return (clock() - began) / calls
-
-    estimate = timed(1)
-    calls = max(1, min(50, int(0.005 / estimate)))
-    budget = 0 if setting.quick else _SECONDS_PER_ROW[setting.device.type]
-    rounds = max(1 if estimate > 5 else 5, int(budget / (estimate * calls)))
-    # A GPU machine with no network may lack the plugin.
-    if not request.config.pluginmanager.hasplugin("benchmark"):
-        return statistics.median(timed(calls) for _ in range(rounds))
-    benchmark = request.getfixturevalue("benchmark")
-    benchmark._timer = clock
-    benchmark.pedantic(step, rounds=rounds, iterations=calls)
-    return benchmark.stats.stats.median
-
-
 @pytest.fixture
-def measure(request: pytest.FixtureRequest, setting: Setting) -> Callable[..., None]:
-    def run(case: str, contender: str, step: Step, target: str = "", traffic: int = 0) -> None:
-        seconds = peak = None
-        try:
-            with harness.failing_when_memory_ends(setting.device):
-                step()  # compiles, and fills the caches
-                peak = harness.peak_extra_bytes(step, setting.device)
-                seconds = _median_seconds(request, step, setting)
-        except (RuntimeError, MemoryError) as error:
-            if not harness.is_out_of_memory(error):
-                raise
-        suite = request.path.stem.removeprefix("test_")
-        stamp = _hardware(setting.device), _versions(), datetime.date.today().isoformat()
-        rows = request.config.stash[_ROWS]
-        rows.append(results.Row(suite, case, contender, seconds, peak, traffic, target, *stamp))
-        # After each row, so that a run that is cut short keeps what it measured.
+def measure(request: pytest.FixtureRequest, setting: Setting) -> Measure:
+    suite = request.path.stem.removeprefix("test_")
+    if setting.device.type == "cpu" and os.environ.get("THP_MEM_ALLOC_ENABLE") != "1":
+        suite += results.WITH_USUAL_PAGES
+    hardware, date = _hardware(setting.device), datetime.date.today().isoformat()
+
+    def run(case: str, contenders: dict[str, Contender]) -> None:
+        rows = [
+            results.Row(suite, case, name, *found, c.traffic, c.target, hardware, _versions(), date)
+            for (name, c), found in zip(
+                contenders.items(), harness.race([*contenders.values()], setting), strict=True
+            )
+        ]
+        request.config.stash[_ROWS] += rows
+        # After each case, so that a run that is cut short keeps what it measured.
         if folder := request.config.getoption("results"):
-            name = re.sub(r"\W+", "-", stamp[0].lower()) + ("-quick" if setting.quick else "")
-            results.write(folder / f"{name}.csv", rows)
+            name = re.sub(r"\W+", "-", hardware.lower()) + ("-quick" if setting.quick else "")
+            results.update(folder / f"{name}.csv", rows)
 
     return run

@@ -1,17 +1,18 @@
-"""Times one contender on one case, and measures its peak memory."""
+"""Times the contenders on one case in turns, and measures the peak memory of each."""
 
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import gc
 import re
 import resource
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
-import pytest
 import torch
 
 import fastfuzzy as ff
@@ -19,8 +20,12 @@ from fastfuzzy._backends import selection
 from fastfuzzy._ltn.finder import find_ltn
 
 Step = Callable[[], object]
-OURS, LTNTORCH, COMPILED, FLOOR, COPY = "fastfuzzy", "LTNtorch", "torch.compile", "floor", "copy"
-GPU_BACKENDS = [f"{OURS} triton", f"{OURS} cuda"]
+OURS, LTNTORCH, PLAIN, COMPILED = "fastfuzzy", "LTNtorch", "eager PyTorch", "torch.compile"
+
+_ROUNDS = 25
+_SECONDS_PER_TURN = 0.02  # a quick step is repeated for this long
+_SECONDS_PER_CONTENDER = {"cpu": 2.0, "cuda": 0.3}  # a slow one sits some rounds out
+_FEWEST_TURNS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,25 +37,77 @@ class Setting:
         return quick if self.quick else full
 
 
-def backend_of(contender: str, device: torch.device) -> contextlib.AbstractContextManager[None]:
-    if contender not in GPU_BACKENDS:
-        return contextlib.nullcontext()
-    name = contender.split()[1]
-    if reason := selection.load(name, device).problem:
-        pytest.skip(reason)
-    return ff.use_backend(name)
+class Contender(NamedTuple):
+    step: Step
+    target: float | None = None  # how many times faster than this one fastfuzzy should be
+    traffic: int = 0  # the fewest bytes that must move, where that is the yardstick
+    context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
-def require_ltn(device: torch.device) -> ModuleType:
-    ltn = find_ltn() or pytest.skip("LTNtorch is not installed")
-    ltn.device = device
+Measure = Callable[[str, dict[str, Contender]], None]
+
+
+class Timing(NamedTuple):
+    seconds: list[float | None]  # for a step in each round. Empty if memory ran out
+    peak_bytes: int | None
+
+
+def on_each_backend(ours: Contender, device: torch.device) -> dict[str, Contender]:
+    if device.type == "cpu":
+        return {OURS: ours}
+    return {
+        f"{OURS} {name}": ours._replace(context=functools.partial(ff.use_backend, name))
+        for name in ("cuda", "triton")
+        if selection.load(name, device).kernels
+    }
+
+
+def ltn_on(device: torch.device) -> ModuleType | None:
+    if ltn := find_ltn():
+        ltn.device = device
     return ltn
 
 
 def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Specialised afresh for each case, which is torch.compile at its best."""
-    torch.compiler.reset()
+    """Specialised for the one case, which is torch.compile at its best."""
     return torch.compile(function, dynamic=False)
+
+
+def race(contenders: Sequence[Contender], setting: Setting) -> list[Timing]:
+    """In each round they take turns, so that the machine's moods touch them all alike."""
+    clock, rounds = clock_for(setting.device), setting.size(_ROUNDS, 1)
+
+    def timed(step: Step, calls: int) -> float:
+        began = clock()
+        for _ in range(calls):
+            step()
+        return (clock() - began) / calls
+
+    timings, estimates = [], []
+    for step, _, _, context in contenders:
+        peak = estimate = None
+        with context(), unless_memory_ends(setting.device):
+            step()  # compiles, and fills the caches
+            peak = peak_extra_bytes(step, setting.device)
+            estimate = timed(step, 1)
+        timings.append(Timing([], peak))
+        estimates.append(estimate)
+
+    budget = _SECONDS_PER_CONTENDER[setting.device.type]
+    for number in range(rounds):
+        for contender, timing, estimate in zip(contenders, timings, estimates, strict=True):
+            if estimate is None:
+                continue
+            turns = max(_FEWEST_TURNS, int(budget / estimate))
+            if number * turns % rounds >= turns:
+                timing.seconds.append(None)
+                continue
+            calls = int(min(_SECONDS_PER_TURN, budget / rounds) / estimate) + 1
+            with contender.context():
+                if turns >= rounds:  # takes the caches over from the one before
+                    contender.step()
+                timing.seconds.append(timed(contender.step, calls))
+    return timings
 
 
 def forward_backward(function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> Step:
@@ -110,8 +167,8 @@ def peak_extra_bytes(step: Step, device: torch.device) -> int:
 
 
 @contextlib.contextmanager
-def failing_when_memory_ends(device: torch.device) -> Iterator[None]:
-    """Makes an allocation raise where the kernel would otherwise kill the process."""
+def unless_memory_ends(device: torch.device) -> Iterator[None]:
+    """Leaves the block where the kernel would otherwise kill the process."""
     limits = resource.getrlimit(resource.RLIMIT_AS)
     if device.type == "cpu":
         available = int(0.9 * _kernel_figure("/proc/meminfo", "MemAvailable"))
@@ -119,10 +176,10 @@ def failing_when_memory_ends(device: torch.device) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_AS, (mapped + available, limits[1]))
     try:
         yield
+    except (MemoryError, torch.OutOfMemoryError):
+        pass
+    except RuntimeError as error:
+        if "allocate memory" not in str(error):
+            raise
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    known = isinstance(error, (MemoryError, torch.OutOfMemoryError))
-    return known or "allocate memory" in str(error)

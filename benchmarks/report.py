@@ -9,35 +9,37 @@ import matplotlib.pyplot as plt
 from benchmarks import results
 
 DOCS = Path(__file__).parents[1] / "docs"
-SUITES = ("operators", "formulas", "modes", "programs")
+RIVALS = {"LTNtorch": "o", "torch.compile": "D", "algebra by hand": "s"}
 
 
 def with_tables(page: str, rows: list[results.Row]) -> str:
     """Replaces what stands between <!-- suite --> and <!-- end -->."""
-    for suite in SUITES:
+    for suite in dict.fromkeys(row.suite for row in rows):
         block = f"<!-- {suite} -->\n{results.table(rows, suite)}\n<!-- end -->"
         page = re.sub(rf"<!-- {suite} -->.*?<!-- end -->", block, page, flags=re.S)
     return page
 
 
 def draw(rows: list[results.Row], path: Path) -> None:
-    """The cases that have a target."""
-    cases = [
-        (ours, rivals)
-        for suite in SUITES
-        for ours, rivals in results.by_case(rows, suite)
-        if "LTNtorch" in rivals and any(rival.target for rival in rivals.values())
-    ]
-    figure, panel = plt.subplots(figsize=(9, 1.2 + 0.26 * len(cases)), layout="constrained")
-    for name, marker in (("LTNtorch", "o"), ("torch.compile", "D")):
-        points = [
-            (results.ratio(ours, rivals[name]), place)
+    """Every operator, formula and program, with huge pages for all."""
+    suites = ("operators", "formulas", "programs")
+    cases = [case for suite in suites for case in results.by_case(rows, suite)]
+    figure, panel = plt.subplots(figsize=(9, 1.2 + 0.22 * len(cases)), layout="constrained")
+    for name, marker in RIVALS.items():
+        ratios = {
+            place: results.ratio(ours, rivals[name])
             for place, (ours, rivals) in enumerate(cases)
             if name in rivals and rivals[name].seconds
-        ]
-        panel.plot(*zip(*points, strict=True), marker, label=f"against {name}")
-    panel.axvline(1, color="black", linewidth=0.8)
-    panel.set(xscale="log", xlabel="times faster, forward plus backward", title=rows[0].hardware)
+        }
+        spreads = [(r.median - r.low, r.high - r.median) for r in ratios.values()]
+        medians, errors = [r.median for r in ratios.values()], list(zip(*spreads, strict=True))
+        panel.errorbar(
+            medians, list(ratios), xerr=errors, fmt=marker, ms=4, label=f"against {name}"
+        )
+    panel.set(xscale="log", title=rows[0].hardware)
+    panel.set_xlabel("times faster, forward plus backward; in the shade we lose")
+    panel.set_xlim(panel.get_xlim())
+    panel.axvspan(panel.get_xlim()[0], 1, color="red", alpha=0.08)
     panel.set_yticks(range(len(cases)), [ours.case for ours, _ in cases])
     panel.set_ylim(len(cases) - 0.4, -0.6)
     panel.xaxis.set_major_formatter("{x:g}")

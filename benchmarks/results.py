@@ -1,30 +1,63 @@
 """Result files, and the tables that are made from them."""
 
 import csv
+import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-_OURS = "fastfuzzy"
+WITH_USUAL_PAGES = (
+    " with usual pages"  # ends the name of a suite that ran without torch's huge ones
+)
+_OURS, _SAT_OUT = "fastfuzzy", "-"
 
 
 class Row(NamedTuple):
     suite: str
     case: str
     contender: str
-    seconds: float | None  # the median; None if memory ran out
+    seconds: list[float | None]  # for a step in each round. Empty if memory ran out
     peak_bytes: int | None
     traffic_bytes: int  # the least that must move through memory, where that is the yardstick
-    target: str  # how many times faster than this contender fastfuzzy should be
+    target: float | None  # how many times faster than this contender fastfuzzy should be
     hardware: str
     versions: str
     date: str
 
 
-def write(path: Path, rows: list[Row]) -> None:
+class Figure(NamedTuple):
+    """A median, with the 20th and 80th percentiles."""
+
+    low: float
+    median: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: Iterable[float]) -> "Figure":
+        values = list(samples)
+        if len(values) == 1:
+            return cls(*values * 3)
+        low, *_, high = statistics.quantiles(values, n=5, method="inclusive")
+        return cls(low, statistics.median(values), high)
+
+    def __str__(self) -> str:
+        spread = (self.high - self.low) / 2 / self.median
+        return f"{float(f'{self.median:.3g}'):,g} ±{spread:.0%}"
+
+
+def update(path: Path, rows: list[Row]) -> None:
+    """Puts one case's rows into a file, in the place of any that it has for that case."""
+    cases: dict[tuple[str, str], list[Row]] = {}
+    for row in read(path) if path.exists() else []:
+        cases.setdefault((row.suite, row.case), []).append(row)
+    cases[rows[0].suite, rows[0].case] = rows
     path.parent.mkdir(parents=True, exist_ok=True)
-    rounded = [row._replace(seconds=row.seconds and float(f"{row.seconds:.4g}")) for row in rows]
     with path.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([Row._fields, *rounded])
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(Row._fields)
+        for row in [row for case in cases.values() for row in case]:
+            seconds = [_SAT_OUT if each is None else f"{each:.4g}" for each in row.seconds]
+            writer.writerow(row._replace(seconds=" ".join(seconds)))
 
 
 def read(path: Path) -> list[Row]:
@@ -32,9 +65,10 @@ def read(path: Path) -> list[Row]:
         rows = [Row(**fields) for fields in csv.DictReader(file)]
     return [
         row._replace(
-            seconds=float(row.seconds) if row.seconds else None,
+            seconds=[None if each == _SAT_OUT else float(each) for each in row.seconds.split()],
             peak_bytes=int(row.peak_bytes) if row.peak_bytes else None,
             traffic_bytes=int(row.traffic_bytes),
+            target=float(row.target) if row.target else None,
         )
         for row in rows
     ]
@@ -54,47 +88,49 @@ def by_case(rows: list[Row], suite: str) -> list[tuple[Row, dict[str, Row]]]:
     ]
 
 
-def ratio(ours: Row, rival: Row) -> float:
-    """The rival's time over ours, byte for byte where both state their traffic."""
+def ratio(ours: Row, rival: Row) -> Figure:
+    """The rival's time over ours in each round, byte for byte where both state their traffic."""
     per_byte = ours.traffic_bytes / rival.traffic_bytes if rival.traffic_bytes else 1
-    return rival.seconds / ours.seconds * per_byte
+    rounds = zip(ours.seconds, rival.seconds, strict=True)
+    return Figure.of(theirs / own * per_byte for own, theirs in rounds if own and theirs)
 
 
-def _figure(value: float) -> str:
-    return f"{float(f'{value:.3g}'):,g}"
+def _milliseconds(row: Row) -> str:
+    samples = [seconds * 1e3 for seconds in row.seconds if seconds]
+    return str(Figure.of(samples)) if samples else "out of memory"
 
 
 def _mebibytes(row: Row | None) -> str:
     return "" if row is None or row.peak_bytes is None else f"{row.peak_bytes / 2**20:,.0f}"
 
 
-def _comparison(ours: Row, rival: Row | None) -> str:
-    if rival is None or ours.seconds is None:
+def _comparison(ours: Row, rival: Row | None, with_target: bool) -> str:
+    if rival is None or not ours.seconds:
         return ""
-    if rival.seconds is None:
+    if not rival.seconds:
         return "out of memory"
     reached = ratio(ours, rival)
-    verdict = ", **missed**" if rival.target and reached < float(rival.target) else ""
-    return f"{_figure(reached)}x" + (f" ({rival.target}{verdict})" if rival.target else "")
+    if with_target and rival.target:
+        return f"{reached} ({'met' if reached.median >= rival.target else 'MISSED'} {rival.target})"
+    return f"**{reached}**" if reached.median < 1 else str(reached)
 
 
-def table(rows: list[Row], suite: str) -> str:
-    """Markdown: our time, each rival's as a multiple of it with the target, and peak memory."""
+def table(rows: list[Row], suite: str, with_targets: bool = False) -> str:
+    """Markdown: our time, each rival's as a multiple of it with losses in bold, and peak memory."""
     cases = by_case(rows, suite)
     rivals = list(dict.fromkeys(name for _, others in cases for name in others))
-    yardstick = "LTNtorch" if "LTNtorch" in rivals or not rivals else rivals[0]
     lines = [
-        ["Case", "ms", *rivals, "MiB", f"{yardstick}'s MiB"],
+        ["Case", "ms", *rivals, "MiB", f"{rivals[0]}'s MiB"],
         ["---"] + ["--:"] * (len(rivals) + 3),
     ]
     for ours, others in cases:
         lines.append(
             [
                 ours.case + ours.contender.removeprefix(_OURS).replace(" ", ": "),
-                "out of memory" if ours.seconds is None else _figure(ours.seconds * 1e3),
-                *[_comparison(ours, others.get(name)) for name in rivals],
+                _milliseconds(ours),
+                *[_comparison(ours, others.get(name), with_targets) for name in rivals],
                 _mebibytes(ours),
-                _mebibytes(others.get(yardstick)),
+                _mebibytes(others.get(rivals[0])),
             ]
         )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,16 +1,12 @@
 """Transitivity over 400 in each of torch's modes, against our own plain forward plus backward."""
 
-from collections.abc import Callable
-
 import pytest
 import torch
 from torch import Tensor
 
 from benchmarks import harness
-from benchmarks.harness import OURS, Setting, Step
-from benchmarks.test_formulas import TRANSITIVE, as_formula
-
-EAGER = "eager"
+from benchmarks.harness import OURS, Contender, Measure, Setting, Step
+from benchmarks.rules import TRANSITIVE, as_formula
 
 
 def rule(r: Tensor, p: float | Tensor) -> Tensor:
@@ -22,7 +18,6 @@ def eager(r: Tensor, p: float) -> Step:
 
 
 def compiled(r: Tensor, p: float, dynamic: bool = False) -> Step:
-    torch.compiler.reset()
     function = torch.compile(rule, fullgraph=True, dynamic=dynamic)
     return harness.forward_backward(lambda r: function(r, p), r)
 
@@ -55,22 +50,18 @@ def learnt_p(r: Tensor, p: float) -> Step:
 CASES = {
     "torch.compile, p = 2": (compiled, 2.0, 0.8),
     "torch.compile, p = 2.5": (compiled, 2.5, 0.8),
-    "the same with dynamic sizes and p, p = 2": (compiled_dynamically, 2.0, ""),
-    "the same with dynamic sizes and p, p = 2.5": (compiled_dynamically, 2.5, ""),
+    "the same with dynamic sizes and p, p = 2": (compiled_dynamically, 2.0, None),
+    "the same with dynamic sizes and p, p = 2.5": (compiled_dynamically, 2.5, None),
     "a learnt p of 2.5": (learnt_p, 2.5, 0.6),
-    "torch.func.grad, p = 2.5": (func_grad, 2.5, ""),
-    "vmap over two, p = 2.5": (vmap_over_two, 2.5, ""),
-    "double backward, p = 2.5": (double_backward, 2.5, ""),
+    "torch.func.grad, p = 2.5": (func_grad, 2.5, None),
+    "vmap over two, p = 2.5": (vmap_over_two, 2.5, None),
+    "double backward, p = 2.5": (double_backward, 2.5, None),
 }
 
 
-@pytest.mark.parametrize("contender", [OURS, EAGER])
 @pytest.mark.parametrize("case", CASES)
-def test_mode(case: str, contender: str, setting: Setting, measure: Callable) -> None:
+def test_mode(case: str, setting: Setting, measure: Measure) -> None:
     make_step, p, target = CASES[case]
     size = setting.size(400, 12)
     r = torch.rand(size, size, device=setting.device)
-    if contender == OURS:
-        measure(case, OURS, make_step(r, p))
-    else:
-        measure(case, EAGER, eager(r, p), str(target))
+    measure(case, {OURS: Contender(make_step(r, p)), "eager": Contender(eager(r, p), target)})

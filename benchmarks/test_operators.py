@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 import fastfuzzy as ff
-from benchmarks import harness
-from benchmarks.harness import COMPILED, COPY, FLOOR, GPU_BACKENDS, LTNTORCH, OURS, Setting
+from benchmarks import harness, plain
+from benchmarks.harness import COMPILED, LTNTORCH, PLAIN, Contender, Measure, Setting
 
 BRAIN = torch.bfloat16
+FLOOR, COPY = "floor", "copy"
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
     name: str
     shape: tuple[int, ...]
-    targets: tuple[float | None, float | None] = (None, None)  # LTNtorch, torch.compile
+    targets: dict[str, float] = dataclasses.field(default_factory=dict)
     dim: int | None = None
     p: float | None = 2  # None: the Reichenbach implication
     masked: bool = False
@@ -28,49 +29,53 @@ class Case:
 
 
 SQUARE, HUGE = (4096, 4096), (2**14, 2**14)
+# These are timed under both page settings.
+PAGED_CASES = [
+    Case("2^24, whole tensor", SQUARE, {COMPILED: 1.1, FLOOR: 0.95}),
+    Case("2^24, p = 2.5", SQUARE, {COMPILED: 3.5}, p=2.5),
+    Case("2^24, float16", SQUARE, {COMPILED: 1.1}, dtype=torch.float16),
+    Case("columns of 4,099 by 4,093, p = 6", (4099, 4093), {COMPILED: 1.1}, dim=0, p=6),
+    Case("2^24, rows of 10", (2**24 // 10, 10), {COMPILED: 1.5}, dim=1),
+    Case("Reichenbach, 2^24", SQUARE, {COMPILED: 1.05}, p=None),
+]
 CPU_CASES = [
-    Case("2^24, whole tensor", SQUARE, (10, 1.3)),
-    Case("2^24, whole tensor, p = 6", SQUARE, (10, 1.3), p=6),
-    Case("2^24, rows of 4,096", SQUARE, (10, 1.3), dim=1),
-    Case("2^24, columns of 4,096", SQUARE, (10, 1.3), dim=0),
-    Case("2^24, rows of 10", (2**24 // 10, 10), (8, 1.3), dim=1),
-    Case("2^24, p = 2.5", SQUARE, (7, 3), p=2.5),
-    Case("2^24, masked", SQUARE, (12, 1.3), masked=True),
-    Case("2^20", (2**20,), (5, 1.5)),
-    Case("64", (64,), (2, None)),
-    Case("Reichenbach, 2^24", SQUARE, (4, 1.3), p=None),
-    Case("Reichenbach, 2^24, broadcast", SQUARE, p=None, layout="broadcast"),
-    Case("2^24, middle axis of 256", (256, 256, 256), dim=1),
+    Case("2^24, whole tensor, p = 6", SQUARE, p=6),
+    Case("2^24, rows of 4,096", SQUARE, dim=1),
     Case("2^24, rows of 100", (2**24 // 100, 100), dim=1),
+    Case("2^24, columns of 4,096", SQUARE, dim=0),
+    Case("2^24, middle axis of 256", (256, 256, 256), dim=1),
     Case("2^24, transposed rows", SQUARE, dim=1, layout="transposed"),
+    Case("2^24, masked", SQUARE, masked=True),
     Case("2^24, float64", SQUARE, dtype=torch.float64),
-    Case("2^24, float16", SQUARE, dtype=torch.float16),
     Case("2^24, bfloat16", SQUARE, dtype=BRAIN),
+    Case("Reichenbach, 2^24, broadcast", SQUARE, p=None, layout="broadcast"),
     Case("10 times 2^24", (40960, 4096)),
+    Case("2^20", (2**20,), {COMPILED: 2}),
+    Case("64", (64,), {LTNTORCH: 2}),
 ]
+ON_AN_H100 = {LTNTORCH: 5, PLAIN: 5, COMPILED: 1, COPY: 0.9}
 GPU_CASES = [
-    *(
-        Case(f"2^28, {name}, {str(dtype)[6:]}", HUGE, (5, 1), dtype=dtype, **options)
-        for dtype in (torch.float32, BRAIN)
-        for name, options in {
-            "whole tensor": {},
-            "rows, p = 6": {"dim": 1, "p": 6},
-            "columns": {"dim": 0},
-            "whole tensor, p = 2.5": {"p": 2.5},
-            "masked rows": {"dim": 1, "masked": True},
-        }.items()
-    ),
-    Case("4,096", (4096,), (2.5, None)),
+    Case("2^28, whole tensor, float32", HUGE, ON_AN_H100),
+    Case("4,096", (4096,), {LTNTORCH: 2.5, PLAIN: 2.5}),
+    Case("2^28, whole tensor, p = 2.5, bfloat16", HUGE, ON_AN_H100, p=2.5, dtype=BRAIN),
+    Case("2^28, rows of 10, float32", (2**28 // 10, 10), ON_AN_H100, dim=1),
+    Case("2^28, rows of 100, float32", (2**28 // 100, 100), ON_AN_H100, dim=1),
+    Case("2^28, columns, bfloat16", HUGE, ON_AN_H100, dim=0, dtype=BRAIN),
     Case("Reichenbach, 2^28", HUGE, p=None),
+    Case("2^28, whole tensor, bfloat16", HUGE, ON_AN_H100, dtype=BRAIN),
+    Case("2^28, whole tensor, p = 2.5, float32", HUGE, ON_AN_H100, p=2.5),
+    Case("2^28, columns, float32", HUGE, ON_AN_H100, dim=0),
+    Case("2^28, rows, p = 6, float32", HUGE, ON_AN_H100, dim=1, p=6),
+    Case("2^28, masked rows, bfloat16", HUGE, ON_AN_H100, dim=1, masked=True, dtype=BRAIN),
 ]
-ROWS = [
-    pytest.param(case, contender, marks=pytest.mark.only_on(device), id=f"{case.name}-{contender}")
-    for device, cases, contenders in (
-        ("cpu", CPU_CASES, [OURS, LTNTORCH, COMPILED, FLOOR]),
-        ("cuda", GPU_CASES, [*GPU_BACKENDS, LTNTORCH, COMPILED, COPY]),
+CASES = [
+    pytest.param(case, marks=marks, id=case.name)
+    for cases, marks in (
+        (PAGED_CASES, [pytest.mark.only_on("cpu"), pytest.mark.paged]),
+        (CPU_CASES, [pytest.mark.only_on("cpu")]),
+        (GPU_CASES, [pytest.mark.only_on("cuda")]),
     )
     for case in cases
-    for contender in contenders
 ]
 
 
@@ -92,34 +97,32 @@ def operator_of(case: Case, library: object) -> Callable[..., Tensor]:
     return lambda x, mask=None: aggregator(x, case.dim, mask=mask)
 
 
-def read_then_read_and_write(x: Tensor) -> None:
-    x.sum()
-    x.mul(2)
+def fused_and_compiled(
+    case: Case, inputs: list[Tensor], device: torch.device
+) -> dict[str, Contender]:
+    # Each input is read twice and each gradient written. A connective's result moves twice too.
+    traffic = sum(t.nbytes * (2 + t.is_floating_point()) for t in inputs)
+    traffic += 2 * inputs[0].nbytes * (case.p is None)
+    ours = harness.forward_backward(operator_of(case, ff.fuzzy_ops), *inputs)
+    theirs = harness.forward_backward(harness.compiled(operator_of(case, plain)), *inputs)
+    return {
+        **harness.on_each_backend(Contender(ours, traffic=traffic), device),
+        COMPILED: Contender(theirs, case.targets.get(COMPILED)),
+    }
 
 
-@pytest.mark.parametrize(("case", "contender"), ROWS)
-def test_operator(case: Case, contender: str, setting: Setting, measure: Callable) -> None:
-    inputs = inputs_of(case, setting)
-    x = inputs[0]
-    if contender == FLOOR:
-        if case.p is None:
-            pytest.skip("the floor is that of a reduction")
-        measure(case.name, contender, lambda: read_then_read_and_write(x))
-    elif contender == COPY:
-        target, large = torch.empty_like(x), math.prod(case.shape) > 2**20 and case.p is not None
-        measure(case.name, COPY, lambda: target.copy_(x), "0.9" * large, 2 * x.nbytes)
-    elif contender in (LTNTORCH, COMPILED):
-        function = operator_of(case, harness.require_ltn(setting.device).fuzzy_ops)
-        function = harness.compiled(function) if contender == COMPILED else function
-        target = case.targets[contender == COMPILED]
-        measure(
-            case.name, contender, harness.forward_backward(function, *inputs), str(target or "")
-        )
-    else:
-        # Each input is read twice and each gradient written; a connective's result, and its
-        # gradient, move too.
-        traffic = sum(t.nbytes * (2 + t.is_floating_point()) for t in inputs)
-        traffic += 2 * x.nbytes * (case.p is None)
-        step = harness.forward_backward(operator_of(case, ff.fuzzy_ops), *inputs)
-        with harness.backend_of(contender, setting.device):
-            measure(case.name, contender, step, traffic=traffic)
+@pytest.mark.parametrize("case", CASES)
+def test_operator(case: Case, setting: Setting, measure: Measure) -> None:
+    inputs, ltn = inputs_of(case, setting), harness.ltn_on(setting.device)
+    name, library = (LTNTORCH, ltn.fuzzy_ops) if ltn else (PLAIN, plain)
+    eager = harness.forward_backward(operator_of(case, library), *inputs)
+    contenders = {name: Contender(eager, case.targets.get(name))}
+    contenders |= fused_and_compiled(case, inputs, setting.device)
+
+    x = inputs[0].detach()
+    if setting.device.type == "cuda" and math.prod(case.shape) > 2**20:
+        copy = torch.empty_like(x)
+        contenders[COPY] = Contender(lambda: copy.copy_(x), case.targets.get(COPY), 2 * x.nbytes)
+    elif case.p is not None and math.prod(case.shape) >= 2**20:
+        contenders[FLOOR] = Contender(lambda: (x.sum(), x * 2), case.targets.get(FLOOR))
+    measure(case.name, contenders)

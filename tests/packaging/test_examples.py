@@ -112,5 +112,6 @@ def test_links_lead_somewhere(page):
 def test_the_performance_page_shows_the_committed_results():
     page = (ROOT / "docs/performance.md").read_text()
     rows = results.read(ROOT / re.search(r"benchmarks\.report (\S+)", page)[1])
-    for suite in ("operators", "formulas", "modes", "programs"):
+    assert rows
+    for suite in {row.suite for row in rows}:
         assert results.table(rows, suite) in page
