@@ -105,7 +105,7 @@ def exponent_for(p: Any, device: torch.device) -> float | Tensor:
         return _as_graph_input(number) if changes else number
     if p.numel() != 1 or p.is_complex():
         raise ValueError(f"p must be one real number, not {p.dtype} of shape {tuple(p.shape)}")
-    if modes.is_eager() and modes.holds_values(p) and (p.is_cpu or torch.is_anomaly_enabled()):
+    if modes.seems_eager() and modes.holds_values(p) and (p.is_cpu or torch.is_anomaly_enabled()):
         number = exponent(p.item())
         if math.isinf(number) or not p.requires_grad:
             return number
@@ -160,7 +160,7 @@ def aligned_mask(mask: Any, x: Tensor) -> Tensor:
 
 def in_unit_range(values: Tensor, name: str) -> None:
     """Raises unless the values lie in [0, 1], or cannot be read."""
-    if modes.is_eager():
+    if modes.seems_eager():
         in_unit_range_now(values, name)
 
 

@@ -6,16 +6,18 @@ Forward and backward are both collectives: every rank must make the same calls i
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from fastfuzzy import _checks, _functional, fuzzy_ops
 from fastfuzzy._backends import moments
 from fastfuzzy._ir.program import Program, Reducer, widest_dtype
-from fastfuzzy._runtime import routing
+from fastfuzzy._runtime import modes, routing, torch_internals
 
 __all__ = ["AggregPMean", "AggregPMeanError", "pmean", "pmean_error"]
 
@@ -97,8 +99,11 @@ def _across_ranks(
         state.requires_grad_()
     m, s, n = _gather(state, group).unbind(1)
     p = moments.bounded(p)
-    total = moments.merge(moments.Moments(m.detach(), s, n.detach()), reducer, p, state.dtype)
-    return moments.finish(total, reducer, p).to(own.dtype)
+    # The user's saved-tensor hooks may round, and these sums can be far beyond float16.
+    is_hooked = modes.is_eager() and torch_internals.has_saved_tensor_hooks()
+    with saved_tensors_hooks(Tensor.detach, lambda kept: kept) if is_hooked else nullcontext():
+        total = moments.merge(moments.Moments(m.detach(), s, n.detach()), reducer, p, state.dtype)
+        return moments.finish(total, reducer, p).to(own.dtype)
 
 
 def _agree(reducer: Reducer, p: float | Tensor, state: Tensor, group: Any) -> bool:

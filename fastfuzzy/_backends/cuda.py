@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
+from fastfuzzy._ir.gradient import usually_given
 from fastfuzzy._ir.program import POWER_MEAN, Program
 from fastfuzzy._logic import connectives
 from fastfuzzy._runtime import torch_internals
@@ -50,7 +51,7 @@ def _operator(program: Program) -> _Mean | _Connective | None:
     """The single operator that a program computes, or whose first gradient it does."""
     if program.derivation is not None:
         origin, _, p_wanted, given = program.derivation
-        is_usual = origin.derivation is None and not p_wanted and given in ((True,), (True, False))
+        is_usual = origin.derivation is None and not p_wanted and given == usually_given(origin)
         return _operator(origin) if is_usual else None
     (output, *others), reducer = program.outputs, program.reducer
     ops, dtype = [step.op for step in program.steps], program.inputs[0].dtype

@@ -103,8 +103,10 @@ def count(mask: Tensor | None, shape: Sequence[int], dims: tuple[int, ...], like
     if mask is not None:
         n = n * mask.sum(dims, True)
     for dim in dims:
-        if mask is None or mask.shape[dim] == 1:
+        if mask is None:
             n = n * shape[dim]
+        elif mask.shape[dim] == 1:  # a tracer's 1 may stand for any size
+            n = n * (shape[dim] // mask.shape[dim])
     return n
 
 

@@ -30,7 +30,7 @@ class Formula:
     @property
     def value(self) -> Tensor:
         """The truth values. They are computed at the first read and kept."""
-        if not modes.is_eager():
+        if not modes.seems_eager():
             return evaluate.value_of(self._node)
         with_grad = torch.is_grad_enabled()
         dtype = self._node.dtype
@@ -74,6 +74,11 @@ class Formula:
             "a formula is not True or False. Write &, | and ~ in place of `and`, `or` and `not`, "
             "and read its truth from `.value`"
         )
+
+    def __copy__(self) -> "Formula":
+        twin = Formula(self._node)
+        twin._cached = self._cached
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         has_history = self._cached is not None and self._cached[1].requires_grad
@@ -124,9 +129,10 @@ def atom(tensor: Tensor, variables: Names = "", *, check: bool = True) -> Formul
             f"an atom needs one name for each axis, but got {len(names)} ({', '.join(names)}) "
             f"for the shape {tuple(tensor.shape)}"
         )
-    # Where the values cannot be read they are taken on trust, so that the plan stays the same.
-    node = tree.Atom(tensor, names, is_crisp or bool(check))
-    if modes.is_eager():
+    is_eager = modes.seems_eager()
+    # A CUDA graph's capture cannot read the values. It trusts them, to keep the warm-up's plan.
+    node = tree.Atom(tensor, names, is_crisp or (bool(check) and is_eager))
+    if is_eager:
         if check and not is_crisp:
             used = tensor if len(node.sizes) == len(names) else evaluate.value_of(node).detach()
             _checks.in_unit_range_now(used, "an atom's truth values")

@@ -82,16 +82,29 @@ class _Operand(NamedTuple):
     in_range: bool
 
 
+class _Entry(NamedTuple):
+    """One subformula of a form. tree.py says what the details of each kind's label are."""
+
+    kind: str
+    details: tuple[Any, ...]
+    number: int  # of its tensor or p
+    children: list[int]
+
+
 class _Lowering:
     def __init__(self, form: Form, dtype: torch.dtype, device: torch.device) -> None:
-        self.form, self.dtype, self.device = form, dtype, device
-        atoms = [(tensor, label[1]) for label, tensor, *_ in form if label[0] == ATOM]
-        self.uses = Counter([tensor for tensor, _ in atoms])
+        self.dtype, self.device = dtype, device
+        self.entries = [
+            _Entry(kind, tuple(details), number, children)
+            for (kind, *details), number, *children in form
+        ]
+        self.uses = Counter([entry.number for entry in self.entries if entry.kind == ATOM])
         self.instructions: list[Instruction] = []
+        self.next_source = len(self.uses)
         self.sources: dict[Instruction, int] = {}
         self.results: dict[int, _Operand] = {}  # R of each quantifier
         self.free: list[Names] = []
-        for (kind, *details), _, *children in form:
+        for kind, details, _, children in self.entries:
             names = details[0] if kind == ATOM else self._variables_of(children)
             bound = details[0] if kind in (FORALL, EXISTS) else ()
             self.free.append(tuple(dict.fromkeys([name for name in names if name not in bound])))
@@ -100,19 +113,19 @@ class _Lowering:
         return tuple(dict.fromkeys([name for place in places for name in self.free[place]]))
 
     def run(self) -> tuple[Instruction, ...]:
-        top, negated = len(self.form) - 1, False
-        while self.form[top][0][0] == connectives.NOT:
-            top, negated = self.form[top][2], not negated
-        for place, ((kind, *_), *_) in enumerate(self.form):
-            if kind in (FORALL, EXISTS):
+        root = len(self.entries) - 1
+        top, negated = root, False
+        while self.entries[top].kind == connectives.NOT:
+            (top,), negated = self.entries[top].children, not negated
+        for place, entry in enumerate(self.entries):
+            if entry.kind in (FORALL, EXISTS):
                 self._quantifier(place, place == top, negated)
         if top not in self.results:
-            root = len(self.form) - 1
             self._stage(root, None, self.free[root], (), Reducer(), self.dtype, None, False)
         return tuple(self.instructions)
 
     def _quantifier(self, place: int, is_result: bool, negated: bool) -> None:
-        (kind, bound, eps, reducer), exponent, *children = self.form[place]
+        kind, (bound, eps, reducer), exponent, children = self.entries[place]
         body, guard = children if len(children) == 2 else (children[0], None)
         # An inner quantifier hands over R itself, unrounded: 1 - R would lose a small falsity.
         complemented = is_result and negated != (kind == FORALL)
@@ -150,7 +163,7 @@ class _Lowering:
 
         values: dict[int, Value] = {}
         for place in self._connected_below(body):
-            (kind, *details), _, *children = self.form[place]
+            kind, details, _, children = self.entries[place]
             if kind == ATOM:
                 values[place] = b.load(number_of(self._truths(place)))
             elif kind in (FORALL, EXISTS):
@@ -175,13 +188,12 @@ class _Lowering:
         """Children first, down to the atoms and the inner quantifiers."""
         reached = {top}
         for place in range(top, -1, -1):
-            (kind, *_), _, *children = self.form[place]
-            if place in reached and kind in connectives.CONNECTIVES:
-                reached.update(children)
+            if place in reached and self.entries[place].kind in connectives.CONNECTIVES:
+                reached.update(self.entries[place].children)
         return sorted(reached)
 
     def _truths(self, place: int) -> _Operand:
-        (_, _, dtype, _), tensor = self.form[place]
+        _, (_, dtype, _), tensor, _ = self.entries[place]
         arithmetic = arithmetic_dtype(self.dtype)
         # Kernels read half types as they are, but several gradients would each be rounded.
         is_half = dtype in (torch.float16, torch.bfloat16)
@@ -189,7 +201,7 @@ class _Lowering:
         return self._atom(place, dtype if keeps else arithmetic)
 
     def _atom(self, place: int, dtype: torch.dtype) -> _Operand:
-        (_, own_names, own_dtype, in_range), source = self.form[place]
+        _, (own_names, own_dtype, in_range), source, _ = self.entries[place]
         if dtype != own_dtype:
             source = self._add(Conversion(source, dtype))
         names = list(own_names)
@@ -202,12 +214,14 @@ class _Lowering:
         return _Operand(source, tuple(names), dtype, in_range)
 
     def _add(self, instruction: Instruction) -> int:
-        source = len(self.uses) + len(self.instructions)
+        """The source of what it makes. A conversion or a diagonal is made once."""
         if not isinstance(instruction, Stage):
-            source = self.sources.setdefault(instruction, source)
-        if source == len(self.uses) + len(self.instructions):
-            self.instructions.append(instruction)
-        return source
+            if instruction in self.sources:
+                return self.sources[instruction]
+            self.sources[instruction] = self.next_source
+        self.instructions.append(instruction)
+        self.next_source += 1
+        return self.next_source - 1
 
 
 @modes.remembered

@@ -44,37 +44,40 @@ def _power_mean_shares(b: Builder, reducer: Reducer, u: Value, row: _Row) -> lis
     p, eps = b("p"), reducer.eps
     # Stepping over a negation here turns its sign once a row, not at every point.
     target, sign = (b.steps[u].arguments[0], -1) if b.steps[u].op == "not" else (u, 1)
-    weights, shares = [], []
+    weights, by_p = [], []
     if by_result is not None:
-        weights.append(
-            b("weight", by_result, s, n, p, eps, -sign if reducer.complemented else sign)
-        )
-        # p as the root adds -R log(s/n) / p^2, which the row's n points share evenly.
-        root_per_point = b("multiply", weights[0], b("multiply", m, b("divide", s, n)))
-        log_root = b("divide", b("log_ratio", s, n, 0.0), p)
-        by_root = b(
-            "divide", b("multiply", root_per_point, log_root), b.scaled(p, sign * (eps - 1))
-        )
-        shares.append((p, b.unless_zero(s, by_root)))
+        result_sign = -1 if reducer.complemented else 1
+        weights.append(b("weight", by_result, s, n, p, eps, sign * result_sign))
+        mean_root = b("multiply", b("weight", by_result, s, n, p, 0.0, result_sign), m)
+        by_p.append(_root_by_p(b, b("multiply", mean_root, b("divide", s, n)), u, row, eps))
     if by_total is not None:
         factor = b("divide", b.scaled(p, sign * (1 - eps)), b.divisor(m))
         weights.append(b("multiply", by_total, factor))
+        power = b("power", by_total, u, m, p, eps, 0)
+        by_p.append(b("multiply", power, b("log_ratio", u, m, eps)))
     weight = weights[0] if len(weights) == 1 else b("add", *weights)
-    slope = b("power", weight, u, m, p, eps, 1)
+    # Without a shift a row's scale can be 0. Its R is then 0 for any p.
+    by_p = by_p if eps else [b.unless_zero(m, share) for share in by_p]
+    return [(target, b("power", weight, u, m, p, eps, 1)), *[(p, share) for share in by_p]]
 
-    # p as the power adds the derivative by t, times t log(t/m) / p.
-    by_log_term = b("pull", slope, u, eps, sign)
-    by_log_term = by_log_term if eps else b.unless_zero(u, by_log_term)
-    log_term = b("divide", b("constant", (1 - eps) ** -2), p)
-    log_term = b("multiply", b("log_ratio", u, m, eps), log_term)
-    return [(target, slope), (p, b("multiply", by_log_term, log_term)), *shares]
+
+def _root_by_p(b: Builder, root_per_point: Value, u: Value, row: _Row, eps: float) -> Value:
+    """A point's share of dR/dp = R / (n p^2) sum x log x, where x = (t/R)^p.
+
+    The x average 1, so 1 - x may be added to each. Then no share is negative and nothing cancels.
+    """
+    p = b("p")
+    x = b("power", b("divide", row.n, b.divisor(row.s)), u, row.m, p, eps, 0)
+    share = b("add", b("multiply", x, b("log_ratio", x, b("constant", 1), 0.0)), b("not", x))
+    return b("multiply", b("divide", b("divide", root_per_point, p), p), share)
 
 
 def _extreme_shares(b: Builder, reducer: Reducer, u: Value, row: _Row) -> list[_Share]:
     """R = m + s/n, where s = sum (t - m) over the n terms that tie for the extreme m."""
     weights = [] if row.by_total is None else [row.by_total]
     if row.by_result is not None:
-        weights.append(b.scaled(b("divide", row.by_result, row.n), (-1) ** reducer.complemented))
+        share = b("divide", row.by_result, row.n)
+        weights.append(b.negative(share) if reducer.complemented else share)
     t = b("lo", u, reducer.eps)
     loses = b("exceeds", row.m, t) if reducer.kind == MAXIMUM else b("exceeds", t, row.m)
     return [(t, b("select", loses, b("constant", 0), weight)) for weight in weights]
@@ -85,6 +88,11 @@ _REDUCER_SHARES: dict[str, Callable[[Builder, Reducer, Value, _Row], list[_Share
     MAXIMUM: _extreme_shares,
     MINIMUM: _extreme_shares,
 }
+
+
+def usually_given(program: Program) -> tuple[bool, ...]:
+    """A gradient comes in for the one output, and none for any state."""
+    return (True, False) if program.reducer.has_state else (True,)
 
 
 def _incoming_shares(b: Builder, program: Program, given: tuple[bool, ...]) -> list[_Share]:

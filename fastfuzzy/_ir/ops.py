@@ -47,10 +47,12 @@ def _disjunction(u: Tensor, v: Tensor, not_u: Tensor, not_v: Tensor, eps: float)
     return high_u + (1 - high_u) * high_v + (falsity.detach() - falsity)
 
 
-def _select(condition: Tensor | float, chosen: Tensor, otherwise: Tensor | float) -> Any:
+def _select(condition: Tensor | float, chosen: Any, otherwise: Any) -> Any:
     if isinstance(condition, Tensor):
         return torch.where(condition != 0, chosen, otherwise)
-    return chosen if condition else otherwise
+    taken, other = (chosen, otherwise) if condition else (otherwise, chosen)
+    is_only_a_number = isinstance(other, Tensor) and not isinstance(taken, Tensor)
+    return torch.full_like(other, taken) if is_only_a_number else taken
 
 
 def _log_ratio(u: Tensor, m: Tensor, eps: float) -> Tensor:

@@ -95,18 +95,26 @@ class Program:
         """The steps that cost something at each point."""
         return sum(step.op != "not" for step in self.steps)
 
+    @property
+    def widens(self) -> bool:
+        """Whether it computes in float64 on narrower inputs, as an extreme does."""
+        kept = (torch.float64, torch.bool)
+        return self.dtype == torch.float64 and any(spec.dtype not in kept for spec in self.inputs)
+
     def sizes(self, shapes: Sequence[Sequence[int]]) -> Shape:
         """The grid for inputs of these shapes."""
-        sizes = [1] * self.rank
+        sizes: dict[int, int] = {}
         for spec, shape in zip(self.inputs, shapes, strict=True):
             for axis, size in zip(spec.axes, shape[1:] if spec.is_state else shape, strict=True):
                 if size == 1:
+                    if axis is not None:  # a tracer's 1 may stand for any size
+                        sizes.setdefault(axis, size)
                     continue
-                if axis is None or (sizes[axis] != 1 and sizes[axis] != size):
+                if axis is None or (sizes.get(axis, 1) != 1 and sizes[axis] != size):
                     listed = " and ".join([str(tuple(shape)) for shape in shapes])
                     raise RuntimeError(f"shapes {listed} do not broadcast")
                 sizes[axis] = size
-        return tuple(sizes)
+        return tuple([sizes.get(axis, 1) for axis in range(self.rank)])
 
     def shape_of(self, output: Output, sizes: Shape, shapes: Sequence[Sequence[int]]) -> Shape:
         if output.gradient_of is None or self.inputs[output.gradient_of].is_state:

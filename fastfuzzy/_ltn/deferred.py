@@ -89,7 +89,7 @@ def mark_checked(result: Any) -> Any:
 
 def check_range(operand: Any) -> None:
     """Reads each tensor once, however many connectives use it."""
-    if (type(operand) is Deferred and operand._node is not None) or not modes.is_eager():
+    if (type(operand) is Deferred and operand._node is not None) or not modes.seems_eager():
         return
     if _range_check_of(operand) is None:
         values = _checks.truth_tensor(operand.value, "a formula's value")

@@ -15,7 +15,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from fastfuzzy._runtime import torch_internals
 from fastfuzzy._runtime.torch_internals import has_tangents, is_plain, is_transforming, is_watched
 
-is_eager = torch_internals.is_eager
+is_eager, seems_eager = torch_internals.is_eager, torch_internals.seems_eager
 
 _Result = TypeVar("_Result")
 # Each tensor's shape, strides, dtype and device.
@@ -33,6 +33,11 @@ def suits_the_operator(tensors: Sequence[Tensor]) -> bool:
     return all(type(tensor) in torch_internals.PLAIN_TYPES for tensor in tensors)
 
 
+@torch_internals.constant_when_compiled
+def was_compiled_under_hooks() -> bool:
+    return torch_internals.has_saved_tensor_hooks()
+
+
 def suits_torch_func(tensors: Sequence[Tensor]) -> bool:
     """Whether nothing but `grad` and `vmap` lies between the call and plain tensors."""
     if is_compiling() or is_watched() or has_tangents() or not torch_internals.only_grad_and_vmap():
@@ -43,6 +48,8 @@ def suits_torch_func(tensors: Sequence[Tensor]) -> bool:
 def holds_values(tensor: Tensor) -> bool:
     """Whether a check in eager mode may branch on the tensor's values."""
     if tensor.is_meta or (type(tensor) is not Tensor and torch_internals.is_fake(tensor)):
+        return False
+    if torch.func.debug_unwrap(tensor) is not tensor:
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 

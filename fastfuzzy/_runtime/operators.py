@@ -13,9 +13,13 @@ from torch import Tensor
 
 from fastfuzzy._backends import selection
 from fastfuzzy._ir import text
-from fastfuzzy._ir.program import PLANES, Program
+from fastfuzzy._ir.gradient import usually_given
+from fastfuzzy._ir.program import PLANES, Program, Step
 from fastfuzzy._plan import contraction, planner
-from fastfuzzy._runtime import modes, prepared, rules, strategies
+from fastfuzzy._runtime import modes, prepared, rules, strategies, torch_internals
+
+# The programs whose state has gone through a saved-tensor hook, which may have rounded it.
+_hooked: set[tuple[Step, ...]] = set()
 
 
 def _arguments(
@@ -69,20 +73,34 @@ def _run(
     program: str, tensors: list[Tensor], fixed_p: float, p: Tensor | None, request: str
 ) -> list[Tensor]:
     decoded, exponent = text.decode(program), fixed_p if p is None else prepared.on_the_host(p)
-    results = _by_contraction(decoded, tensors, exponent, request)
-    if results is None:
-        kind, request = prepared.exponent_kind(exponent), request or selection.requested()
-        call = prepared.prepare(decoded, modes.signature(tensors), kind, request)
-        results = call.run(tensors, exponent)
-    return _as_promised(decoded, tensors, results)
+    if decoded.reducer.has_state and torch_internals.has_saved_tensor_hooks():
+        _hooked.add(decoded.steps)
+    operands = list(tensors)
+    if _hooked and decoded.derivation and (origin := decoded.derivation.program).steps in _hooked:
+        inputs = len(origin.inputs)
+        _, operands[inputs] = _results(origin, tensors[:inputs], exponent, request)
+    return _as_promised(decoded, tensors, _results(decoded, operands, exponent, request))
+
+
+def _results(
+    program: Program, tensors: list[Tensor], p: float | Tensor, request: str
+) -> list[Tensor]:
+    if results := _by_contraction(program, tensors, p, request):
+        return results
+    kind, request = prepared.exponent_kind(p), request or selection.requested()
+    return prepared.prepare(program, modes.signature(tensors), kind, request).run(tensors, p)
 
 
 def _by_contraction(
     program: Program, tensors: list[Tensor], p: float | Tensor, request: str
 ) -> list[Tensor] | None:
     """A quantifier or its first gradient, if that is the plan."""
-    origin, _, p_wanted, given = program.derivation or (program, (), False, (True, False))
-    if p_wanted or given != (True, False) or not origin.reducer.has_state:
+    origin = program
+    if program.derivation is not None:
+        origin, _, p_wanted, given = program.derivation
+        if p_wanted or given != usually_given(origin):
+            return None
+    if not origin.reducer.has_state:
         return None
     schedule = _plan(origin, tensors, p, request).schedule
     if schedule is None:
@@ -91,7 +109,7 @@ def _by_contraction(
     if program.derivation is None:
         return contraction.run(schedule, origin, p, *tensors, with_state=True)
     *inputs, _state, incoming = tensors
-    numbers = [output.gradient_of or 0 for output in program.outputs]
+    numbers = [output.gradient_of for output in program.outputs if output.gradient_of is not None]
 
     def result(*varied: Tensor) -> Tensor:
         operands = {**dict(enumerate(inputs)), **dict(zip(numbers, varied, strict=True))}

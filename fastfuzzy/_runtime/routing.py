@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import reference, selection
-from fastfuzzy._ir.gradient import gradient
+from fastfuzzy._ir.gradient import gradient, usually_given
 from fastfuzzy._ir.program import Derivation, Program
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime import modes, operators, rules, strategies, torch_internals
@@ -86,6 +86,9 @@ def evaluate(
         plan = planner.plan(program, shapes, whole_p, request, tensors[0].device, forced)
         return strategies.follow(plan, apply, program, tensors, p, request)
     if modes.suits_the_operator(everything):
+        is_hooked = not isinstance(p, Tensor) and modes.was_compiled_under_hooks()
+        # A tensor p keeps a contraction's sums inside the operator, where no hook can round them.
+        p = torch.tensor(p, dtype=torch.float64, device="cpu") if is_hooked else p
         return operators.evaluate(program, tensors, p, selection.in_use())
     return reference.run(program, tensors, p)[0]
 
@@ -105,6 +108,9 @@ class _Direct(torch.autograd.Function):
         # A hook may round what it is given, which the state cannot bear: n alone overflows float16.
         is_hooked = has_saved_tensor_hooks()
         ctx.setting = prepared, value, p, is_hooked
+        if is_hooked:
+            specs = enumerate(prepared.program.inputs)
+            ctx.states = {number: tensors[number] for number, spec in specs if spec.is_state}
         if prepared.has_state:
             state = outputs[-1] if with_state else outputs.pop()
             ctx.save_for_backward(*tensors, None if is_hooked else state)
@@ -135,7 +141,7 @@ def _prepare_gradient(
 ) -> tuple[Prepared, rules.Arrangement]:
     _check_unchanged(forward, found)
     _, p_wanted, *wanted = needs
-    given = (True, False) if forward.program.reducer.has_state else (True,)
+    given = usually_given(forward.program)
     program = gradient(Derivation(forward.program, tuple(wanted), p_wanted, given))
     return Prepared(program, found, forward.p_kind, forward.request), rules.arrangement(program)
 
@@ -148,7 +154,7 @@ def _differentiate_again(
     program = forward.program
     tensors = list(saved[: len(program.inputs)])
     if is_hooked:
-        tensors = [tensor.to(s.dtype) for tensor, s in zip(tensors, program.inputs, strict=True)]
+        tensors = [ctx.states.get(i, t).to(program.inputs[i].dtype) for i, t in enumerate(tensors)]
     _check_unchanged(
         forward, [(tensor.shape, None, tensor.dtype, tensor.device) for tensor in tensors]
     )
@@ -158,7 +164,8 @@ def _differentiate_again(
     if program.reducer.has_state:
         # The saved state has no history, and another route's arithmetic may round differently.
         tensors.append(route(program, tensors, p, forward.request)[-1])
-        incoming = (*incoming, None)[:2]
+        if len(incoming) == 1:  # the state was not among the outputs
+            incoming = (*incoming, None)
     wanted = ctx.needs_input_grad[1:]
     return rules.differentiate(route, program, tensors, p, forward.request, wanted, incoming)
 
@@ -195,7 +202,7 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         changing_p, *tensors = ctx.saved_tensors
-        p, wanted = ctx.fixed_p or changing_p, ctx.needs_input_grad[2:]
+        p, wanted = ctx.fixed_p if changing_p is None else changing_p, ctx.needs_input_grad[2:]
         found = rules.differentiate(
             _with_state, ctx.program, tensors, p, ctx.request, wanted, incoming
         )

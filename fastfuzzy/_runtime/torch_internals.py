@@ -70,6 +70,21 @@ def is_eager() -> bool:
     )
 
 
+def _is_eager_as_far_as_is_known() -> bool:
+    probes = [probe for probe in _MODE_PROBES if probe is not _perhaps]
+    return not (torch.compiler.is_compiling() or any(probe() for probe in probes))
+
+
+_MODE_PROBES = (is_transforming, _dispatch_modes, _is_tracing)
+_is_complete = _perhaps not in (*_MODE_PROBES, _is_key_included)
+# For checks of the user's input, where the cautious answer would skip them.
+seems_eager = (
+    is_eager
+    if _is_complete and hasattr(forward_ad, "_current_level")
+    else _is_eager_as_far_as_is_known
+)
+
+
 def only_grad_and_vmap() -> bool:
     """Whether every active transform of `torch.func` is one of these two."""
     if _interpreters is None:
@@ -110,7 +125,7 @@ def is_static(number: float) -> bool:
     """False for a number or a size that a compiler has made a symbol of."""
     from torch.fx.experimental import symbolic_shapes  # slow to import
 
-    return symbolic_shapes.has_static_value(number)
+    return hasattr(symbolic_shapes, "has_static_value") and symbolic_shapes.has_static_value(number)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

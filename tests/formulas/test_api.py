@@ -260,3 +260,12 @@ def test_the_range_check_sees_every_place(dtype, bad):
         values[place] = bad
         with pytest.raises(ValueError, match=r"\[0, 1\]"):
             ff.atom(values[:length], "x")
+
+
+def test_a_shallow_copy_stays_in_the_graph():
+    x, p = torch.rand(3, requires_grad=True), torch.tensor(1.5, requires_grad=True)
+    rule = ff.forall("x", ff.atom(x * 1, "x"), p + 1)
+    gradients = [
+        torch.autograd.grad(v, (x, p)) for v in (copy.copy(rule).value, ff.pmean_error(x, p + 1))
+    ]
+    torch.testing.assert_close(*gradients)

@@ -47,6 +47,35 @@ def test_those_hooks_around_a_formula(backend, strategy, hooks):
     assert_gradient(backend, *[torch.autograd.grad(v, a)[0] for v in (hooked, value())])
 
 
+def test_those_hooks_around_a_double_backward(backend):
+    x = exact_in_half(backend, 70_000)
+
+    def second_derivative():
+        (first,) = torch.autograd.grad(ff.pmean_error(x, 3), x, create_graph=True)
+        return torch.autograd.grad(first, x, x.detach())[0]
+
+    expected = second_derivative()
+    with torch.autograd.graph.saved_tensors_hooks(*HALVING_HOOKS["restored"]):
+        found = second_derivative()
+    assert_gradient(backend, found, expected)
+
+
+@pytest.mark.parametrize("shape", ["operator", "streamed", "contracted"])
+def test_those_hooks_around_compiled_code(shape):
+    def value(x):
+        if shape == "operator":
+            return ff.pmean_error(x)
+        body = ff.atom(x[:3000], "x") | ff.atom(x[-3000:], "y")
+        return ff.exists("x y", body, 2.5 if shape == "streamed" else 2).value
+
+    torch.compiler.reset()
+    x = torch.rand(70_000).half().float().requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(*HALVING_HOOKS["restored"]):
+        hooked = torch.compile(value, fullgraph=True, backend="aot_eager")(x)
+    gradients = [torch.autograd.grad(v, x)[0] for v in (hooked, value(x))]
+    torch.testing.assert_close(*gradients, rtol=1e-5, atol=0)
+
+
 def test_backward_is_consistent_with_the_values_that_a_hook_gives_back(backend):
     x = backend.tensor(1 - 1e-3 * torch.rand(50))
     with torch.autograd.graph.saved_tensors_hooks(*HALVING_HOOKS["restored"]):

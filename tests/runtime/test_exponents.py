@@ -115,3 +115,22 @@ def test_a_vanishing_p_gives_the_geometric_mean(backend, dtype, kind, p, monkeyp
 
 def test_a_zero_term_makes_the_geometric_mean_zero():
     assert ff.pmean(torch.tensor([0, 0.5, 1]), 1e-17, stable=False) == 0
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cpu-portable", "triton"], indirect=True)
+@pytest.mark.parametrize("p", [0.1, 0.5, 2])
+def test_the_gradient_of_p_on_values_that_lie_close_together(backend, p):
+    x, p = backend.tensor(0.9 + 0.01 * torch.rand(1, 1000)), backend.tensor(p)
+    (by_p,) = torch.autograd.grad(ff.pmean(x, p, 1), p)
+    *_, expected = exact(ff.pmean, x, p, x > 0)
+    torch.testing.assert_close(wide(by_p), expected, rtol=2e-4, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=label)
+def test_an_infinite_p_with_a_subformula_that_is_computed_ahead(dtype):
+    a, b, c = ((torch.randperm(400) / 512).to(dtype).requires_grad_() for _ in range(3))
+    rule = ff.forall("x y", (ff.atom(a, "x") & ff.atom(b, "x")).implies(ff.atom(c, "y")), math.inf)
+    assert "computed ahead" in ff.explain(rule)
+    grid = ff.implies_reichenbach(ff.and_prod(a.double(), b.double())[:, None], c.double())
+    values = rule.value, (0.9999 * grid.amin()).to(dtype)
+    torch.testing.assert_close(*[(v, *torch.autograd.grad(v, (a, b, c))) for v in values])

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -53,6 +54,21 @@ def test_ctrl_c_stops_hours_of_work(work, threads):
         assert pairs(1000).item() == pytest.approx(0.75, abs=1e-3)
     finally:
         torch.set_num_threads(before)
+
+
+def test_signals_are_looked_for_many_times_a_second():
+    """Counted in processor time, which a busy machine does not stretch."""
+    looks = []
+
+    def note(*_):
+        looks.append(time.thread_time())
+        if len(looks) == 3:
+            raise KeyboardInterrupt
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+
+    with signalled(note), pytest.raises(KeyboardInterrupt):
+        pairs(2**22)
+    assert looks[-1] - looks[0] < 1
 
 
 def test_a_handler_that_returns_lets_the_kernel_go_on():

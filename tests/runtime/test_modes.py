@@ -225,3 +225,43 @@ def test_calls_from_several_threads(backend):
     with ThreadPoolExecutor(1 if backend.interpreted else 4) as pool:
         for x, result in zip(inputs, pool.map(rule, inputs), strict=True):
             assert_value(backend, result, exact_rule(wide(x)))
+
+
+@pytest.mark.parametrize("p", [2, 2.5])
+@pytest.mark.parametrize("mode", ["func", "compile"])
+def test_a_guard_hides_a_nan_that_nothing_could_check(mode, p):
+    def rule(b, a, c, check=True):
+        both = ff.atom(a, "x", check=check) & ff.atom(b, "x")
+        return ff.forall("x y", both | ff.atom(c, "y"), p, where=ff.atom(a == a, "x")).value
+
+    a, b, c = torch.rand(1800), torch.rand(1800, requires_grad=True), torch.rand(1800)
+    a[1] = float("nan")
+    if mode == "func":
+        found = torch.func.grad(rule)(b, a, c)
+    else:
+        compiled = torch.compile(rule, fullgraph=True, backend="aot_eager", dynamic=True)
+        (found,) = torch.autograd.grad(compiled(b, a, c), b)
+    assert found[1] == 0
+    torch.testing.assert_close(found, *torch.autograd.grad(rule(b, a, c, check=False), b))
+
+
+def test_a_vectorised_hessian_of_the_plain_mean():
+    def squared_mean(x):
+        return ff.pmean(x, 1, stable=False) ** 2
+
+    hessian = torch.autograd.functional.hessian(squared_mean, torch.rand(2), vectorize=True)
+    torch.testing.assert_close(hessian, torch.full((2, 2), 0.5))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ff.pmean(x, dim=1),
+        lambda x: ff.pmean(x, dim=0, mask=x >= 0),
+        lambda x: ff.forall("y", ff.atom(x, "x y") & ff.atom(x[0], "y")).value,
+    ],
+)
+def test_a_trace_of_one_row_serves_more(function):
+    x = torch.rand(4, 3)
+    torch.testing.assert_close(torch.jit.trace(function, x[:1])(x), function(x))

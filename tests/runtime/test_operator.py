@@ -20,7 +20,7 @@ def truths(*shape):
 
 
 def masked_mean():
-    x, mask = torch.rand(5, 3).T.requires_grad_(), torch.rand(5) > -1
+    x, mask = torch.rand(5, 3).T.requires_grad_(), torch.arange(5) % 2 == 0
     return _functional.checked_aggregation(True, x, 2, 1, True, mask, True, 1e-4)[:2]
 
 

@@ -21,7 +21,15 @@ class Watcher(torch.overrides.TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.dtypes, self.largest = set(), 0
+        self.dtypes, self.largest, self.launches = set(), 0, set()
+
+    def watching(self, launch):
+        def watched(*arguments):
+            self.launches.add(launch.__name__)
+            with self:
+                launch(*arguments)
+
+        return watched
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **(options or {}))
@@ -37,6 +45,10 @@ class Watcher(torch.overrides.TorchFunctionMode):
 def test_blocks_one_warning_and_no_float64(device, p, monkeypatch):
     monkeypatch.setattr(blocks, "_DEVICE_VALUES", 1)
     forget_choices()
+    seen = Watcher()
+
+    for name in ("_reduce", "_sum"):  # autograd switches the mode off around backward
+        monkeypatch.setattr(blocks, name, seen.watching(getattr(blocks, name)))
 
     def outcome(a, b):
         inputs = a.requires_grad_(), b.requires_grad_()
@@ -44,11 +56,13 @@ def test_blocks_one_warning_and_no_float64(device, p, monkeypatch):
         return [t.cpu() for t in (value, *torch.autograd.grad(value + ff.pmean(a, p), inputs))]
 
     a, b = torch.rand(100), torch.rand(90)
-    with warnings.catch_warnings(record=True) as caught, Watcher() as seen:
+    with warnings.catch_warnings(record=True) as caught, seen:
         warnings.simplefilter("always")
         found = outcome(a.to(device), b.to(device))
     (warning,) = caught
     assert "slower reference back end on lazy:0" in str(warning.message)
+    assert seen.launches == {"_reduce", "_sum"}
     assert seen.dtypes <= {torch.float32, torch.bool, torch.int64}
     assert 100 < seen.largest < 100 * 90 / 2
     torch.testing.assert_close(found, outcome(a, b), rtol=1e-4, atol=1e-6)
+    forget_choices()

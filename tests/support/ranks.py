@@ -119,6 +119,16 @@ def check_the_gradient_is_the_same_with_a_graph():
                 torch.testing.assert_close(kept / dist.get_world_size(), own * 0 + 0.49995)
 
 
+def check_hooks_that_keep_activations_in_float16():
+    x = torch.rand(140_000).half().float()
+    halving = (lambda t: (t.dtype, t.detach().half()), lambda packed: packed[1].to(packed[0]))
+    own = shard(x).clone().requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(*halving):
+        hooked = ff.distributed.pmean_error(own)
+    gradients = [torch.autograd.grad(v, own)[0] for v in (hooked, ff.distributed.pmean_error(own))]
+    torch.testing.assert_close(*gradients, rtol=1e-5, atol=0)
+
+
 def check_a_vanishing_p_gives_the_geometric_mean():
     x = torch.rand(50, dtype=torch.float64)
     own = shard(x).clone().requires_grad_()
