@@ -35,9 +35,9 @@ def lo(u: Tensor, eps: float) -> Tensor:
     return (1 - eps) * u + eps
 
 
-def divisor(m: Tensor) -> Tensor:
+def divisor(m: Any) -> Any:
     """A row's scale m is taken as 1 while every term is 0."""
-    return torch.where(m == 0, 1.0, m)
+    return torch.where(m == 0, 1.0, m) if isinstance(m, Tensor) else m or 1.0
 
 
 def _disjunction(u: Tensor, v: Tensor, not_u: Tensor, not_v: Tensor, eps: float) -> Tensor:

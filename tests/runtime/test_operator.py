@@ -58,7 +58,8 @@ def test_opcheck(operator, case, p):
 def test_the_operators_own_batching_rule():
     (program, (_, mask)), x = masked_mean(), torch.rand(3, 4, 5)
     found = torch.vmap(lambda x: operators.apply(program, [x, mask], 3.0, "")[0], 1)(x)
-    torch.testing.assert_close(found, ff.pmean_error(x.transpose(0, 1), 3, 2, keepdim=True))
+    expected = ff.pmean_error(x.transpose(0, 1), 3, 2, keepdim=True, mask=mask)
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_contractions_state_serves_a_second_derivative():
