@@ -1,1 +1,1 @@
-"""Whole formulas: api -> evaluate -> planner -> (streaming, contraction, unfused) -> tree."""
+"""Whole formulas: their nodes, and the programs that they are lowered to."""
