@@ -1,9 +1,9 @@
-# Builds fastfuzzy._cpu, or fastfuzzy._cuda with -DFASTFUZZY_MODULE=cuda. setup.py configures each
-# on its own, so that a broken CUDA toolkit cannot cost the user the CPU kernels.
+# Builds the one extension module that FASTFUZZY_MODULE names. setup.py configures each on its own,
+# so that a broken CUDA toolkit cannot cost the user the CPU kernels.
 cmake_minimum_required(VERSION 3.24)
 project(fastfuzzy LANGUAGES CXX)
 
-set(FASTFUZZY_MODULE cpu CACHE STRING "The extension module to build: cpu or cuda")
+set(FASTFUZZY_MODULE cpu CACHE STRING "cpu, cpu_avx2, cpu_avx512 or cuda")
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -46,19 +46,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-fschedule-insns -fsched-pressure)
 endif()
 
-Python_add_library(_cpu MODULE WITH_SOABI csrc/cpu/module.cpp)
-
-function(add_cpu_kernels target)
-  add_library(${target} OBJECT csrc/cpu/kernels.cpp)
-  target_compile_definitions(${target} PRIVATE FF_TARGET=${target})
-  target_compile_options(${target} PRIVATE ${ARGN})
-  target_link_libraries(_cpu PRIVATE ${target})
-endfunction()
-
-# The portable kernels link first: of each inline function that both objects hold, such as those of
-# std::vector, the linker keeps the first copy, and that one must run on any processor.
-add_cpu_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
-  target_compile_definitions(_cpu PRIVATE FF_HAS_AVX2)
-endif()
+# Each instruction set is a module of its own. Within one, the linker could give portable code a
+# copy of an inline function that the processor cannot run.
+set(cpu_avx2_FLAGS -mavx2 -mfma -mf16c)
+set(cpu_avx512_FLAGS ${cpu_avx2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+                     -mprefer-vector-width=512)
+add_compile_options(${${FASTFUZZY_MODULE}_FLAGS})
+add_compile_definitions(FF_MODULE=_${FASTFUZZY_MODULE})
+Python_add_library(_${FASTFUZZY_MODULE} MODULE WITH_SOABI csrc/cpu/module.cpp csrc/cpu/kernels.cpp)

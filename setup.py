@@ -1,6 +1,7 @@
-"""Builds the native modules through CMake and ninja. The package works without either module."""
+"""Builds the native modules through CMake and ninja. The package works without any of them."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -65,7 +66,7 @@ class CMakeBuild(build_ext):
             "Python_EXECUTABLE": sys.executable,
         }
         if module == "cuda":
-            arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or "8.0 9.0+PTX"
+            arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or "7.5 8.0 9.0+PTX"
             options["CMAKE_CUDA_COMPILER"] = find_nvcc()
             options["CMAKE_CUDA_ARCHITECTURES"] = cuda_architectures(arch_list)
         # --fresh: a cache from an earlier isolated build points at tools that are gone.
@@ -76,9 +77,14 @@ class CMakeBuild(build_ext):
 def extensions() -> list[Extension]:
     with_cuda = os.environ.get("FASTFUZZY_BUILD_CUDA") != "0" and find_nvcc() is not None
     optional = os.environ.get("FASTFUZZY_STRICT_BUILD") != "1"
-    modules = ["cpu", "cuda"] if with_cuda else ["cpu"]
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    modules = ["cpu", *["cpu_avx2", "cpu_avx512"] * is_x86, *["cuda"] * with_cuda]
     return [Extension(f"fastfuzzy._{name}", sources=[], optional=optional) for name in modules]
 
 
 if __name__ == "__main__":
-    setup(ext_modules=extensions(), cmdclass={"build_ext": CMakeBuild})
+    setup(
+        ext_modules=extensions(),
+        cmdclass={"build_ext": CMakeBuild},
+        options={"build_ext": {"parallel": os.cpu_count()}},
+    )

@@ -16,12 +16,7 @@
 #define FF_INLINE inline __attribute__((always_inline))
 #endif
 
-// Each instruction set gets its own copy of these templates, which the linker cannot mix up.
-#ifndef FF_TARGET
-#define FF_TARGET cuda
-#endif
-
-namespace fastfuzzy::FF_TARGET {
+namespace fastfuzzy {
 
 template <class V, class T>
 FF_INLINE V splat(T value) {
@@ -380,4 +375,4 @@ struct PowerMean {
   }
 };
 
-}  // namespace fastfuzzy::FF_TARGET
+}  // namespace fastfuzzy

@@ -20,7 +20,9 @@ def pytest_addoption(parser):
         "--backends",
         help=f"run only the tests that take a back end, on these of {','.join(backends.NAMES)}",
     )
-    parser.addoption("--native-modules", help="import _cpu or _cuda from this folder instead")
+    parser.addoption(
+        "--native-modules", help="import the compiled modules from this folder instead"
+    )
 
 
 def pytest_configure(config):

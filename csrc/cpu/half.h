@@ -1,9 +1,9 @@
 // float16 and bfloat16 storage. Both round to nearest, ties to even.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/elementary.h"
 
-namespace fastfuzzy::FF_TARGET {
+namespace fastfuzzy {
 
 struct BFloat16 {
   std::uint16_t bits;
@@ -45,20 +45,35 @@ struct Float16 {
 #endif
 };
 
-// Converts contiguous values. The compiler vectorises this loop for every type but float16.
+// One vector of T from its storage.
+template <class T, class Stored>
+FF_INLINE Vec<T> load_as(const Stored* source) {
+  if constexpr (std::is_same_v<T, Stored>) return load(source);
+#ifdef __AVX2__
+  if constexpr (sizeof(Stored) == 2) {
+    typename VectorOf<long long, kVectorBytes / 16>::type bits;
+    std::memcpy(&bits, source, sizeof bits);
+    if constexpr (std::is_same_v<Stored, Float16>) return FF_VECTOR(cvtph_ps)(bits);
+    return Vec<T>(FF_VECTOR(slli_epi32)(FF_VECTOR(cvtepu16_epi32)(bits), 16));
+  }
+#endif
+  Vec<T> values;
+  for (int lane = 0; lane < kLanes<T>; ++lane) values[lane] = T(source[lane]);
+  return values;
+}
+
+// Converts contiguous values. The compiler vectorises the last loop for every type but float16.
 template <class From, class To>
 FF_INLINE void convert(const From* __restrict source, To* __restrict target, int length) {
   int i = 0;
-#ifdef __F16C__
-  if constexpr (std::is_same_v<From, Float16>) {
-    for (; i + 8 <= length; i += 8) {
-      const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + i));
-      _mm256_storeu_ps(target + i, _mm256_cvtph_ps(halves));
-    }
+#ifdef __AVX2__
+  constexpr int kStep = kLanes<float>;
+  if constexpr (sizeof(From) == 2) {
+    for (; i + kStep <= length; i += kStep) store(target + i, load_as<To>(source + i));
   } else if constexpr (std::is_same_v<To, Float16>) {
-    for (; i + 8 <= length; i += 8) {
-      const __m128i halves = _mm256_cvtps_ph(load(source + i), _MM_FROUND_TO_NEAREST_INT);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(target + i), halves);
+    for (; i + kStep <= length; i += kStep) {
+      const auto halves = FF_VECTOR(cvtps_ph)(load(source + i), _MM_FROUND_TO_NEAREST_INT);
+      std::memcpy(static_cast<void*>(target + i), &halves, sizeof halves);
     }
   }
 #endif
@@ -75,4 +90,4 @@ FF_INLINE void with_storage(const Operand& operand, Body&& body) {
   body(static_cast<T*>(operand.data));
 }
 
-}  // namespace fastfuzzy::FF_TARGET
+}  // namespace fastfuzzy

@@ -5,10 +5,11 @@
 #include "cpu/listing.h"
 #include "cpu/runs.h"
 
-namespace fastfuzzy::FF_TARGET {
+namespace fastfuzzy {
 
 // What all threads of one call share.
 struct Call {
+  const Walk& walk;
   const Listing& listing;
   const Operands& operands;
   double p;
@@ -24,13 +25,31 @@ class Interpreter {
       : call_(call),
         memory_(new V[call.listing.vectors]),
         values_(call.listing.steps),
-        upcoming_(call.listing.steps) {}
+        upcoming_(call.listing.steps),
+        tiles_(call.walk.tile_depth ? call.operands.size() : 0) {
+    for (const Instruction& line : call.listing.code) {
+      if (line.operand < 0 || !call.listing.streams[line.operand].is_tiled) continue;
+      if (!tiles_[line.operand]) tiles_[line.operand].emplace(call.walk.tile_depth, call.walk.run);
+    }
+  }
 
-  // A reader of a p-mean's argument. Whether that is still to be negated, the listing says.
-  FF_INLINE auto reduced_values(const Cursor& cursor) {
+  // A run of a p-mean's argument. Whether that is still to be negated, the listing says.
+  struct Reduced {
+    const T* values;
+    std::uintptr_t upcoming;  // worth prefetching
+    bool lasts;               // as long as its tensor or tile, and not just until the next run
+
+    FF_INLINE V operator()(int i) const { return load(values + i); }
+    FF_INLINE void prefetch_next(int i) const { prefetch(upcoming + i * sizeof(T)); }
+  };
+
+  FF_INLINE Reduced reduced_values(const Cursor& cursor) {
     execute_stale(cursor);
     const Source source = call_.listing.reduced;
-    return streaming(source, counted(source, cursor.length(), nullptr, scratch()));
+    const T* run = counted(source, cursor.length(), nullptr, scratch());
+    const auto address = reinterpret_cast<std::uintptr_t>(run), upcoming = upcoming_[source.step];
+    const auto own = reinterpret_cast<std::uintptr_t>(memory_.get());
+    return {run, upcoming ? upcoming : address, address - own >= call_.listing.vectors * sizeof(V)};
   }
 
   // Stores the run of each output, or adds it to `totals[operand]` where that is not null.
@@ -56,13 +75,11 @@ class Interpreter {
     for (const Instruction* line = listing.first_stale(cursor.moved()); line != end; ++line) {
       T* out = reinterpret_cast<T*>(memory_.get() + line->memory);
       if (line->op == Op::kEmit) {
-        emit(*line, span_of(*line));
+        emit(*line, cursor, span_of(*line));
       } else if (line->op == Op::kLoad) {
-        values_[line->step] = fetch(*line, span_of(*line), out);
+        values_[line->step] = fetch(*line, cursor, span_of(*line), out);
       } else {
-        if (line->operand >= 0 && !mask_) {
-          out = run_target(call_.operands[line->operand], span_of(*line), out);
-        }
+        if (line->operand >= 0 && !mask_) out = target_of(*line, cursor, span_of(*line), out);
         compute(*line, line->uniform ? 1 : run_length, out);
         values_[line->step] = out;
       }
@@ -71,7 +88,7 @@ class Interpreter {
 
   FF_NOINLINE void check_for_interruption() { call_.team.check(); }
 
-  FF_INLINE const T* fetch(const Instruction& line, Span span, T* buffer) {
+  FF_INLINE const T* fetch(const Instruction& line, const Cursor& cursor, Span span, T* buffer) {
     const Operand& operand = call_.operands[line.operand];
     if (line.uniform) {
       with_storage<T>(operand,
@@ -79,6 +96,12 @@ class Interpreter {
       return buffer;
     }
     const Stream stream = call_.listing.streams[line.operand];
+    if (stream.is_tiled) {
+      const int place = cursor.place_in_tile();
+      if (place == 0) tiles_[line.operand]->read(operand, span);
+      if (stream.next_run) upcoming_[line.step] = share_of_tile(operand, span, place, 1);
+      return tiles_[line.operand]->run(place);
+    }
     // The lanes past a ragged run's end never count, so they may hold the tensor's next values.
     if (span.step == 1 && size_of(operand.dtype) == sizeof(T) &&
         span.offset + padded<T>(span.length) <= stream.extent) {
@@ -86,9 +109,24 @@ class Interpreter {
         upcoming_[line.step] = address_of(operand, span.offset + stream.next_run);
       return static_cast<const T*>(operand.data) + span.offset;
     }
-    prefetch_after(operand, span, stream.next_run);
-    copy_in(operand, span, buffer);
+    copy_in(operand, span, buffer, stream.next_run);
     return buffer;
+  }
+
+  // The memory of this tile or a later one, in as many shares as the tile has runs.
+  static FF_INLINE std::uintptr_t share_of_tile(const Operand& operand, Span span, int place,
+                                                int tiles_ahead) {
+    const Index tile = span.offset - place + tiles_ahead * span.length * span.step;
+    return address_of(operand, tile + place * span.length);
+  }
+
+  // Where to compute an output's run.
+  FF_INLINE T* target_of(const Instruction& line, const Cursor& cursor, Span span,
+                         T* buffer) const {
+    if (!call_.listing.streams[line.operand].is_tiled) {
+      return run_target(call_.operands[line.operand], span, buffer);
+    }
+    return tiles_[line.operand]->run(cursor.place_in_tile());
   }
 
   // Reads the vector at an index, and prefetches that of a large input's next run. Spread over a
@@ -243,27 +281,36 @@ class Interpreter {
     return buffer;
   }
 
-  FF_INLINE void emit(const Instruction& line, Span span) {
+  FF_INLINE void emit(const Instruction& line, const Cursor& cursor, Span span) {
     const Operand& output = call_.operands[line.operand];
     if (double* totals = totals_[line.operand]) {
       const T* run = counted(line.sources[0], span.length, mask_, scratch());
       return add_run(run, span.length, totals + span.offset, span.step);
     }
-    T* target = run_target(output, span, scratch());
+    const Stream stream = call_.listing.streams[line.operand];
+    T* target = target_of(line, cursor, span, scratch());
     const T* run = counted(line.sources[0], span.length, mask_, target);
-    deliver_run(output, span, run);
-    if (span.step != 1) prefetch_after(output, span, call_.listing.streams[line.operand].next_run);
+    if (!stream.is_tiled) return deliver_run(output, span, run);
+    if (run != target) map_vectors(target, span.length, [run](int i) { return load(run + i); });
+    const int place = cursor.place_in_tile();
+    if (stream.next_run) {
+      prefetch_all(share_of_tile(output, span, place, 0), span.length * size_of(output.dtype));
+    }
+    if (place + 1 == call_.walk.tile_depth) {
+      tiles_[line.operand]->write(output, {span.offset - place, span.step, span.length});
+    }
   }
 
   const Call& call_;
   const Root<T> root_{call_.p};
   std::unique_ptr<V[]> memory_;
-  std::vector<const T*> values_;          // each step's run: in `memory_`, or in a tensor
-  std::vector<std::uintptr_t> upcoming_;  // for a load of a large input, its next run
+  std::vector<const T*> values_;               // each step's run: in `memory_`, or in a tensor
+  std::vector<std::uintptr_t> upcoming_;       // for a load of a large input, its next run
+  std::vector<std::optional<Tile<T>>> tiles_;  // by operand
   double* const* totals_ = nullptr;
   const std::uint8_t* mask_ = nullptr;
   Buffer<std::uint8_t> mask_buffer_;
   unsigned runs_ = 0;
 };
 
-}  // namespace fastfuzzy::FF_TARGET
+}  // namespace fastfuzzy

@@ -1,10 +1,9 @@
-// Compiled once for each instruction set, with FF_TARGET naming it.
 #include "cpu/kernels.h"
 
 #include "cpu/pmean.h"
 #include "cpu/sums.h"
 
-namespace fastfuzzy::FF_TARGET {
+namespace fastfuzzy {
 namespace {
 
 template <class T>
@@ -13,36 +12,49 @@ std::unique_ptr<Kernel> prepare_in(const Program& program, const Grid& grid) {
   return std::make_unique<SumKernel<T>>(program, grid);
 }
 
-std::unique_ptr<Kernel> prepare(const Program& program, const Grid& grid) {
-  return program.in_double ? prepare_in<double>(program, grid) : prepare_in<float>(program, grid);
-}
-
-template <class T>
-bool in_unit_range_of(const Operand& values, Index count, Team& team) {
+// As unsigned integers, the floats from 0 to 1 are those up to 1's bits. That leaves out -0.
+template <class Bits>
+bool has_bits_within(const void* values, Index count, Bits one, Team& team) {
+  constexpr Bits kMinusZero = Bits{1} << (8 * sizeof(Bits) - 1);
+  constexpr int kStep = kLanes<Bits>;
   std::atomic<bool> inside = true;
-  parallel_ranges(ceil_div(count, kMaxRun), count, team, [&](Index first_run, Index end_run) {
-    Buffer<T> buffer;
-    Flags<T> all = Vec<T>{} == T(0);
-    for (Index offset = first_run * kMaxRun; offset < end_run * kMaxRun; offset += kMaxRun) {
-      const int length = static_cast<int>(std::min<Index>(kMaxRun, count - offset));
-      const T* run = read_run<T>(values, {offset, 1, length}, buffer);
+  parallel_ranges(ceil_div(count, kElementsPerBatch), count, team, [&](Index first, Index end) {
+    // Last first, so that the kernel that follows starts on what the caches still hold.
+    while (end-- > first) {
+      const Bits* batch = static_cast<const Bits*>(values) + end * kElementsPerBatch;
+      const Index length = std::min(kElementsPerBatch, count - end * kElementsPerBatch);
+      Vec<Bits> largest{};
+      const auto take = [&](Vec<Bits> v) { largest = larger(largest, v == kMinusZero ? 0 : v); };
+      Index i = 0;
 #pragma GCC unroll 4
-      for (int i = 0; i < length; i += kLanes<T>) {
-        all &= (load(run + i) >= T(0)) & (load(run + i) <= T(1));
+      for (; i + kStep <= length; i += kStep) {
+        prefetch(reinterpret_cast<std::uintptr_t>(batch + i) + kMaxRun * sizeof(float));
+        take(load(batch + i));
       }
+      Vec<Bits> rest{};
+      std::memcpy(&rest, batch + i, (length - i) * sizeof(Bits));
+      take(rest);
+      if (max_lanes(largest) > one) inside = false;
     }
-    if (!fold(all, [](auto a, auto b) { return a & b; })) inside = false;
   });
   return inside;
 }
 
-bool in_unit_range(const Operand& values, Index count, Team& team) {
-  return values.dtype == DType::kFloat64 ? in_unit_range_of<double>(values, count, team)
-                                         : in_unit_range_of<float>(values, count, team);
-}
-
 }  // namespace
 
-const InstructionSet kernels = {prepare, in_unit_range};
+std::unique_ptr<Kernel> prepare(const Program& program, const Grid& grid) {
+  return program.in_double ? prepare_in<double>(program, grid) : prepare_in<float>(program, grid);
+}
 
-}  // namespace fastfuzzy::FF_TARGET
+bool in_unit_range(const Operand& values, Index count, Team& team) {
+  if (values.dtype == DType::kFloat64) {
+    return has_bits_within(values.data, count, bit_cast<std::uint64_t>(1.0), team);
+  }
+  if (values.dtype == DType::kFloat32) {
+    return has_bits_within(values.data, count, bit_cast<std::uint32_t>(1.0f), team);
+  }
+  const auto one = values.dtype == DType::kFloat16 ? Float16(1.0f).bits : BFloat16(1.0f).bits;
+  return has_bits_within(values.data, count, one, team);
+}
+
+}  // namespace fastfuzzy

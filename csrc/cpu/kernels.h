@@ -1,4 +1,4 @@
-// What the CPU module's binding knows of the kernels, which exist once for each instruction set.
+// What the CPU module's binding knows of the kernels.
 #pragma once
 
 #include <memory>
@@ -42,6 +42,7 @@ struct Program {
   std::vector<int> outputs;   // the step that each one reduces
   std::optional<PMean> mean;  // without one, the outputs are sums
   bool in_double;
+  bool is_gradient;  // its forward has just gone through the inputs
 
   int first_output() const { return mean ? kResult : kMask + 1; }
   int first_load() const { return first_output() + static_cast<int>(outputs.size()); }
@@ -53,16 +54,7 @@ struct Kernel {
   virtual void run(const Operands& operands, double p, Team& team) const = 0;
 };
 
-struct InstructionSet {
-  std::unique_ptr<Kernel> (*prepare)(const Program&, const Grid&);
-  bool (*in_unit_range)(const Operand& contiguous, Index count, Team&);
-};
-
-namespace portable {
-extern const InstructionSet kernels;
-}
-namespace avx2 {
-extern const InstructionSet kernels;
-}
+std::unique_ptr<Kernel> prepare(const Program& program, const Grid& grid);
+bool in_unit_range(const Operand& contiguous, Index count, Team& team);
 
 }  // namespace fastfuzzy

@@ -5,9 +5,9 @@
 #include <array>
 
 #include "cpu/kernels.h"
-#include "cpu/walk.h"
+#include "cpu/tiles.h"
 
-namespace fastfuzzy::FF_TARGET {
+namespace fastfuzzy {
 
 // Where an instruction finds an argument.
 struct Source {
@@ -37,6 +37,7 @@ inline int run_length_for(const Program& program) {
 struct Stream {
   Index next_run;  // how far ahead it usually starts, or 0 if it is not worth prefetching
   Index extent;    // from the operand's first element to the end of its last
+  bool is_tiled;
 };
 
 class Listing {
@@ -59,7 +60,10 @@ class Listing {
     assign_memory(ceil_div(std::min<Index>(walk.run, walk.run_axis_size), lanes) + 4);
     for (int operand = 0; operand < walk.operands; ++operand) {
       const bool is_large = walk.elements > kCachedElements && walk.is_stored(operand);
-      streams.push_back({is_large ? walk.stride(innermost_, operand) : 0, walk.extent(operand)});
+      const bool is_tiled = walk.tile_depth && walk.stride(innermost_, operand) == 1 &&
+                            can_tile(walk.tile_depth, walk.steps[operand], lanes);
+      const Index next_run = is_large ? walk.stride(innermost_, operand) : 0;
+      streams.push_back({next_run, walk.extent(operand), is_tiled});
     }
     for (int axis = -1; axis < static_cast<int>(walk.sizes.size()); ++axis) {
       const auto is_current = [axis](const Instruction& line) { return line.level < axis; };
@@ -176,4 +180,4 @@ class Listing {
   std::vector<std::ptrdiff_t> first_stale_;
 };
 
-}  // namespace fastfuzzy::FF_TARGET
+}  // namespace fastfuzzy

@@ -1,4 +1,4 @@
-// fastfuzzy._cpu: one submodule of kernels for each instruction set that this processor has.
+// The binding of fastfuzzy._cpu, and of its twins for wider instruction sets.
 #include <map>
 #include <string>
 
@@ -36,8 +36,8 @@ using PyStep = std::tuple<std::string, std::vector<int>, std::vector<double>>;
 using PyMean = std::tuple<double, bool, double>;  // eps, complemented, an empty row's result
 
 Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
-                   std::optional<PyMean> mean, bool in_double) {
-  Program program{{}, std::move(outputs), std::nullopt, in_double};
+                   std::optional<PyMean> mean, bool in_double, bool is_gradient) {
+  Program program{{}, std::move(outputs), std::nullopt, in_double, is_gradient};
   for (const auto& [name, arguments, parameters] : steps) {
     const auto found = kOps.find(name);
     if (found == kOps.end() || found->second.arguments != arguments.size() ||
@@ -86,8 +86,8 @@ using Binding = std::optional<std::tuple<std::size_t, Index, int>>;
 
 class Launcher {
  public:
-  Launcher(const InstructionSet& kernels, const Program& program, const Grid& grid,
-           std::vector<Binding> bindings, py::function thread_count)
+  Launcher(const Program& program, const Grid& grid, std::vector<Binding> bindings,
+           py::function thread_count)
       : bindings_(std::move(bindings)),
         thread_count_(std::move(thread_count)),
         elements_(grid.elements()) {
@@ -98,7 +98,7 @@ class Launcher {
         throw py::value_error("an operand's dtype does not suit the program's arithmetic");
       }
     }
-    kernel_ = kernels.prepare(program, grid);
+    kernel_ = prepare(program, grid);
   }
 
   // A tensor is anything with a `data_ptr` method.
@@ -123,34 +123,39 @@ class Launcher {
   std::unique_ptr<Kernel> kernel_;
 };
 
-void bind_kernels(py::module_ module, const InstructionSet& kernels) {
-  module.def("prepare", [&](const Program& program, const Grid& grid, std::vector<Binding> all,
-                            py::function thread_count) {
-    return Launcher(kernels, program, grid, std::move(all), std::move(thread_count));
-  });
-  module.def("in_unit_range", [&](std::uintptr_t address, int dtype, Index count, int threads) {
-    if (!count) return true;
-    const Operand values{checked_address(address), static_cast<DType>(dtype)};
-    return with_team(threads, count,
-                     [&](Team& team) { return kernels.in_unit_range(values, count, team); });
-  });
+bool lies_in_unit_range(std::uintptr_t address, int dtype, Index count, int threads) {
+  if (!count) return true;
+  const Operand values{checked_address(address), static_cast<DType>(dtype)};
+  return with_team(threads, count, [&](Team& team) { return in_unit_range(values, count, team); });
+}
+
+// Those that this processor has, widest first. CMakeLists.txt gives each one's flags.
+std::vector<std::string> instruction_sets() {
+#ifdef __x86_64__
+  // Every processor with these two has F16C as well.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool has_avx512 =
+        __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    if (has_avx512) return {"avx512", "avx2", "portable"};
+    return {"avx2", "portable"};
+  }
+#endif
+  return {"portable"};
 }
 
 }  // namespace
 }  // namespace fastfuzzy
 
-PYBIND11_MODULE(_cpu, module) {
+PYBIND11_MODULE(FF_MODULE, module) {
   using namespace fastfuzzy;
   bind_grid(module);
   py::class_<Program>(module, "Program", py::module_local()).def(py::init(&to_program));
-  py::class_<Launcher>(module, "Launcher", py::module_local()).def("launch", &Launcher::launch);
-  bind_kernels(module.def_submodule("portable"), portable::kernels);
-#ifdef FF_HAS_AVX2
-  // Every processor with these two has F16C as well.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    bind_kernels(module.def_submodule("avx2"), avx2::kernels);
-  }
-#endif
+  py::class_<Launcher>(module, "Launcher", py::module_local())
+      .def(py::init<const Program&, const Grid&, std::vector<Binding>, py::function>())
+      .def("launch", &Launcher::launch);
+  module.def("in_unit_range", &lies_in_unit_range);
+  module.def("instruction_sets", &instruction_sets);
 #ifdef _OPENMP
   module.attr("threaded") = true;
 #else

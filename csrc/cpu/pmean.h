@@ -5,12 +5,11 @@
 
 #include "cpu/interpreter.h"
 
-namespace fastfuzzy::FF_TARGET {
+namespace fastfuzzy {
 
 template <class T>
 struct PMeanCall : Call {
   PowerMean<T> mean;
-  const Walk& walk;
   Index rows;
 
   // For p under 1 the root magnifies the rounding of s, so both are taken in double.
@@ -95,7 +94,10 @@ class RowReducer {
       return;
     }
     with_power(mean.p, [&](auto power) {
-      total.s += sum_vectors<T>(end, [&](int i, int) { return power(load(terms + i), scale); });
+      total.s += sum_vectors<T>(end, [&](int i, int) {
+        values.prefetch_next(i);
+        return power(load(terms + i), scale);
+      });
     });
   }
 
@@ -110,6 +112,7 @@ class RowReducer {
       T sum;
       with_mask<T>(mask, [&](auto keep) {
         sum = sum_vectors<T>(padded<T>(length), [&](int i, int chain) {
+          values.prefetch_next(i);
           const V t = keep(i, mean.term(values(i)));
           peaks[chain] = larger(peaks[chain], Elementary<V>::abs(t));
           return power(t, Unscaled{});
@@ -141,12 +144,12 @@ class RowReducer {
 template <class T>
 class ColumnReducer {
   using V = Vec<T>;
-  static constexpr int kBlock = 16;
+  static constexpr int kBlock = 32;
 
   struct Scratch {
-    Buffer<T> terms[kBlock], m, block_m, block_s, block_n, result;
+    Buffer<T> copies[kBlock], m, block_m, block_s, block_n, result;
     Buffer<double> s, n;
-    Buffer<std::uint8_t> mask;
+    Buffer<std::uint8_t> masks[kBlock];
     Scratch() {}
   };
 
@@ -161,12 +164,11 @@ class ColumnReducer {
     std::fill_n(scratch.block_m.values, end, T(0));
     for (Index done = 0; done < task.runs; done += kBlock) {
       const int runs = static_cast<int>(std::min<Index>(kBlock, task.runs - done));
-      read_block(cursor, runs, end);
       if (call_.needs_double()) {
-        add_block_in_double(done == 0, runs, end);
+        add_block_in_double(read_block(cursor, runs), done == 0, end);
         continue;
       }
-      sum_block(runs, end);
+      sum_block(read_block(cursor, runs), end);
       // Rows that fit in one block need no running totals.
       if (call_.walk.depth <= kBlock) return finish(state, result);
       add_block(done == 0, end);
@@ -187,37 +189,72 @@ class ColumnReducer {
   }
 
  private:
-  // Raises block_m to cover `runs` more runs, and sets terms and block_n from them alone.
-  FF_FLATTEN void read_block(Cursor& cursor, int runs, int end) {
-    Scratch& scratch = *scratch_;
-    const PowerMean<T> mean = call_.mean;
-    T *m = scratch.block_m, *n = scratch.block_n;
-    std::fill_n(n, end, call_.operands[kMask].data ? T(0) : T(runs));
+  struct Block {
+    int runs;
+    typename Interpreter<T>::Reduced values[kBlock];
+    const std::uint8_t* masks[kBlock];  // all null without a mask
+  };
+
+  FF_FLATTEN Block read_block(Cursor& cursor, int runs) {
+    Block block;
+    block.runs = runs;
+    // A later tile would overwrite the runs of this one.
+    const int depth = call_.walk.tile_depth;
+    const bool spans_tiles = depth && cursor.place_in_tile() + runs > depth;
     for (int run = 0; run < runs; ++run, cursor.advance()) {
-      const auto values = interpreter_.reduced_values(cursor);
-      const auto* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), scratch.mask);
-      T* terms = scratch.terms[run];
-      with_mask<T>(mask, [&](auto keep) {
-        for (int i = 0; i < end; i += kLanes<T>) {
-          const V t = keep(i, mean.term(values(i)));
-          store(terms + i, t);
-          store(m + i, larger(load(m + i), Elementary<V>::abs(t)));
-          if (mask) store(n + i, load(n + i) + keep(i, splat<V>(T(1))));
-        }
-      });
+      auto& values = block.values[run] = interpreter_.reduced_values(cursor);
+      if (!values.lasts || spans_tiles) {
+        map_vectors<T>(scratch_->copies[run], cursor.length(), values);
+        values.values = scratch_->copies[run];
+      }
+      const Operand& mask = call_.operands[kMask];
+      block.masks[run] = read_mask<T>(mask, cursor.span(kMask), scratch_->masks[run]);
     }
+    return block;
   }
 
-  FF_FLATTEN void sum_block(int runs, int end) {
+  // Sets the terms of one vector of rows, raises block_m to cover them and counts them in block_n.
+  FF_INLINE Scale<T, V> take_terms(const Block& block, const PowerMean<T>& mean, int i, V* terms) {
     Scratch& scratch = *scratch_;
-    const T* m = scratch.block_m;
-    with_power(call_.mean.p, [&](auto power) {
+    V m = load(&scratch.block_m[i]), other{}, n = splat<V>(T(block.runs));
+    const auto take = [&](int run, V t) {
+      terms[run] = t;
+      m = larger(m, Elementary<V>::abs(t));
+      std::swap(m, other);  // two chains hide the latency
+    };
+    if (block.masks[0]) {
+      n = V{};
+      for (int run = 0; run < block.runs; ++run) {
+        take(run, kept<T>(block.masks[run] + i, mean.term(block.values[run](i))));
+        n += kept<T>(block.masks[run] + i, splat<V>(T(1)));
+      }
+    } else {
+#pragma GCC unroll 2
+      for (int run = 0; run < block.runs; ++run) take(run, mean.term(block.values[run](i)));
+    }
+    m = larger(m, other);
+    store(&scratch.block_m[i], m);
+    store(&scratch.block_n[i], n);
+    return Scale<T, V>::of(m);
+  }
+
+  FF_FLATTEN void sum_block(const Block& block, int end) {
+    const PowerMean<T> mean = call_.mean;
+    // A tile's runs each name their share of the next tile. Other runs name the run that follows.
+    const auto& first = block.values[0];
+    const std::uintptr_t step = first.upcoming - reinterpret_cast<std::uintptr_t>(first.values);
+    const std::uintptr_t further = first.lasts && !call_.walk.tile_depth ? step * (kBlock - 1) : 0;
+    with_power(mean.p, [&](auto power) {
       for (int i = 0; i < end; i += kLanes<T>) {
-        const auto scale = Scale<T, V>::of(load(m + i));
-        V sum{};
-        for (int run = 0; run < runs; ++run)
-          sum += power(load(scratch.terms[run].values + i), scale);
-        store(scratch.block_s.values + i, sum);
+        V terms[kBlock], sum{}, other{};
+        const auto scale = take_terms(block, mean, i, terms);
+#pragma GCC unroll 2
+        for (int run = 0; run < block.runs; ++run) {
+          prefetch(block.values[run].upcoming + further + i * sizeof(T));
+          sum += power(terms[run], scale);
+          std::swap(sum, other);
+        }
+        store(&scratch_->block_s[i], sum + other);
       }
     });
   }
@@ -237,15 +274,17 @@ class ColumnReducer {
     }
   }
 
-  void add_block_in_double(bool first, int runs, int end) {
+  void add_block_in_double(const Block& block, bool first, int end) {
     Scratch& scratch = *scratch_;
+    V terms[kBlock];
+    for (int i = 0; i < end; i += kLanes<T>) take_terms(block, call_.mean, i, terms);
     std::fill_n(scratch.block_s.values, end, T(0));
     add_block(first, end);
     const RealPower<T, false> power{call_.mean.p.value};
     for (int i = 0; i < end; i += kLanes<T>) {
-      const auto scale = Scale<T, V>::of(load(&scratch.m[i]));
-      for (int run = 0; run < runs; ++run) {
-        add_lanes<T>(&scratch.s[i], power(load(&scratch.terms[run][i]), scale));
+      const auto scale = take_terms(block, call_.mean, i, terms);
+      for (int run = 0; run < block.runs; ++run) {
+        add_lanes<T>(&scratch.s[i], power(terms[run], scale));
       }
     }
   }
@@ -302,14 +341,14 @@ class PMeanKernel : public Kernel {
   void run(const Operands& operands, double p, Team& team) const override {
     PMean spec = spec_;
     spec.p = p;
-    const PMeanCall<T> call{{listing_, operands, p, team}, PowerMean<T>(spec), walk_, rows_};
+    const PMeanCall<T> call{{walk_, listing_, operands, p, team}, PowerMean<T>(spec), rows_};
     prepare_output(operands[kState], 3 * rows_);
     prepare_output(operands[kResult], rows_);
     SplitTotals<Moments<T>> totals(walk_);
     if (walk_.across) {
-      for_each_task(walk_, team, [&] { return ColumnReducer<T>(call, totals); });
+      for_each_task(walk_, team, false, [&] { return ColumnReducer<T>(call, totals); });
     } else {
-      for_each_task(walk_, team, [&] { return RowReducer<T>(call, totals); });
+      for_each_task(walk_, team, false, [&] { return RowReducer<T>(call, totals); });
     }
     totals.merge(
         team, [&](Moments<T> a, Moments<T> b) { return call.mean.template merge<double>(a, b); },
@@ -326,4 +365,4 @@ class PMeanKernel : public Kernel {
   Index rows_;
 };
 
-}  // namespace fastfuzzy::FF_TARGET
+}  // namespace fastfuzzy

@@ -11,7 +11,7 @@
 #include "cpu/half.h"
 #include "cpu/walk.h"
 
-namespace fastfuzzy::FF_TARGET {
+namespace fastfuzzy {
 
 template <class T>
 struct alignas(64) Buffer {
@@ -37,31 +37,6 @@ FF_INLINE bool usable_in_place(const Operand& operand, Span span) {
   return span.step == 1 && span.length % kLanes<T> == 0 && size_of(operand.dtype) == sizeof(T);
 }
 
-template <class T>
-FF_NOINLINE void copy_in(const Operand& operand, Span span, T* __restrict buffer) {
-  with_storage<T>(operand, [&](const auto* data) {
-    const auto* source = data + span.offset;
-    if (span.step == 0) {
-      const Vec<T> value = splat<Vec<T>>(T(*source));
-      for (int i = 0; i < span.length; i += kLanes<T>) store(buffer + i, value);
-    } else if (span.step == 1) {
-      convert(source, buffer, span.length);
-    } else {
-#pragma GCC unroll 8
-      for (int i = 0; i < span.length; ++i) buffer[i] = T(source[i * span.step]);
-    }
-  });
-  // Repeating the last value leaves the run's maximum as it is.
-  fill_padding(buffer, span.length, buffer[span.length - 1]);
-}
-
-template <class T>
-FF_INLINE const T* read_run(const Operand& operand, Span span, T* buffer) {
-  if (usable_in_place<T>(operand, span)) return static_cast<const T*>(operand.data) + span.offset;
-  copy_in(operand, span, buffer);
-  return buffer;
-}
-
 // The hardware stops prefetching at each page's end, and while a program works in the cache.
 FF_INLINE void prefetch(std::uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
@@ -72,15 +47,33 @@ FF_INLINE std::uintptr_t address_of(const Operand& operand, Index offset) {
   return reinterpret_cast<std::uintptr_t>(operand.data) + offset * size_of(operand.dtype);
 }
 
-// Prefetches what follows a span, given the distance to the next one.
-FF_INLINE void prefetch_after(const Operand& operand, Span span, Index next_run) {
-  // Runs across short rows are interleaved. Each takes its share of the rows that come next.
-  const bool is_interleaved = next_run == 1 && span.step < kShortAxis;
-  if (!next_run || (span.step != 1 && !is_interleaved)) return;
-  const Index share = is_interleaved ? span.offset % span.step : 0;
-  const Index first = span.offset + (is_interleaved ? span.length * (span.step + share) : next_run);
-  const std::uintptr_t end = address_of(operand, first + span.length);
-  for (std::uintptr_t line = address_of(operand, first); line < end; line += 64) prefetch(line);
+FF_INLINE void prefetch_all(std::uintptr_t address, Index bytes) {
+  for (Index line = 0; line < bytes; line += 64) prefetch(address + line);
+}
+
+// If it converts a contiguous run, it prefetches the one that starts `next_run` later.
+template <class T>
+FF_NOINLINE void copy_in(const Operand& operand, Span span, T* __restrict buffer, Index next_run) {
+  with_storage<T>(operand, [&](const auto* data) {
+    const auto* source = data + span.offset;
+    if (span.step == 0) {
+      const Vec<T> value = splat<Vec<T>>(T(*source));
+      for (int i = 0; i < span.length; i += kLanes<T>) store(buffer + i, value);
+    } else if (span.step == 1) {
+      const std::uintptr_t upcoming = address_of(operand, span.offset + next_run);
+      const int whole = span.length / kLanes<T> * kLanes<T>;
+      map_vectors(buffer, whole, [=](int i) {
+        prefetch(upcoming + i * sizeof(*source));
+        return load_as<T>(source + i);
+      });
+      convert(source + whole, buffer + whole, span.length - whole);
+    } else {
+#pragma GCC unroll 8
+      for (int i = 0; i < span.length; ++i) buffer[i] = T(source[i * span.step]);
+    }
+  });
+  // Repeating the last value leaves the run's maximum as it is.
+  fill_padding(buffer, span.length, buffer[span.length - 1]);
 }
 
 // Null without a mask. The padding is masked out.
@@ -115,7 +108,7 @@ FF_INLINE const std::uint8_t* leading_ones(int length) {
 template <class T, class Body>
 FF_INLINE void with_mask(const std::uint8_t* mask, Body&& body) {
   if (mask) {
-    body([mask](int i, Vec<T> values) { return load_flags<T>(mask + i) ? values : Vec<T>{}; });
+    body([mask](int i, Vec<T> values) { return kept<T>(mask + i, values); });
   } else {
     body([](int, Vec<T> values) { return values; });
   }
@@ -186,4 +179,4 @@ inline void prepare_output(const Operand& operand, Index elements) {
   advise_huge_pages(operand.data, elements * size_of(operand.dtype));
 }
 
-}  // namespace fastfuzzy::FF_TARGET
+}  // namespace fastfuzzy

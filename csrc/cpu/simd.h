@@ -1,12 +1,16 @@
-// SIMD vectors from the GCC and Clang vector extension: 32 bytes with AVX2, else 16, which the
-// compiler maps to SSE2, NEON or whatever the target has.
+// SIMD vectors from the GCC and Clang vector extension: 64 bytes with AVX-512, 32 with AVX2, and
+// else 16, which the compiler maps to SSE2, NEON or whatever the target has.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 
 #ifdef __AVX2__
+// GCC 12 warns of the values that its own header leaves undefined on purpose.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #include "fuzzy_math.h"
@@ -15,10 +19,14 @@
 #define FF_FLATTEN __attribute__((flatten))
 #define FF_NOINLINE __attribute__((noinline))
 
-namespace fastfuzzy::FF_TARGET {
+namespace fastfuzzy {
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#define FF_VECTOR(intrinsic) _mm512_##intrinsic
+#elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;
+#define FF_VECTOR(intrinsic) _mm256_##intrinsic
 #else
 constexpr int kVectorBytes = 16;
 #endif
@@ -58,29 +66,38 @@ FF_INLINE void store(T* target, Vec<T> vector) {
   *reinterpret_cast<Unaligned*>(target) = vector;
 }
 
+// Zeroes the lanes whose bytes are 0.
 template <class T>
-FF_INLINE Flags<T> load_flags(const std::uint8_t* bytes) {
-  Flags<T> wide;
+FF_INLINE Vec<T> kept(const std::uint8_t* bytes, Vec<T> values) {
 #ifdef __AVX2__
-  std::int64_t packed = 0;
-  std::memcpy(&packed, bytes, kLanes<T>);
-  const __m128i narrow = _mm_cvtsi64_si128(packed);
-  wide = Flags<T>(sizeof(T) == 4 ? _mm256_cvtepu8_epi32(narrow) : _mm256_cvtepu8_epi64(narrow));
-#else
-  for (int lane = 0; lane < kLanes<T>; ++lane) wide[lane] = bytes[lane];
+  __m128i narrow{};
+  std::memcpy(&narrow, bytes, kLanes<T>);
 #endif
-  return wide > 0;
+#if defined(__AVX512F__)
+  const __mmask16 mask = _mm_test_epi8_mask(narrow, narrow);
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_mov_ps(mask, values);
+  if constexpr (sizeof(T) == 8) return _mm512_maskz_mov_pd(mask, values);
+#elif defined(__AVX2__)
+  const auto wide = sizeof(T) == 4 ? _mm256_cvtepu8_epi32(narrow) : _mm256_cvtepu8_epi64(narrow);
+  return Flags<T>(wide) > 0 ? values : Vec<T>{};
+#else
+  Flags<T> wide;
+  for (int lane = 0; lane < kLanes<T>; ++lane) wide[lane] = bytes[lane];
+  return wide > 0 ? values : Vec<T>{};
+#endif
 }
 
-// Folds the lanes pairwise.
-template <int kFirst = 0, int kCount = 0, class V, class Combine>
+// Combines a vector's two halves until one lane is left.
+template <class V, class Combine>
 FF_INLINE auto fold(V vector, Combine combine) {
-  constexpr int kWidth = kCount ? kCount : int(sizeof(V) / sizeof(vector[0]));
-  if constexpr (kWidth == 1) {
-    return vector[kFirst];
+  using T = std::decay_t<decltype(vector[0])>;
+  constexpr int kCount = sizeof(V) / sizeof(T);
+  if constexpr (kCount == 2) {
+    return combine(vector[0], vector[1]);
   } else {
-    return combine(fold<kFirst, kWidth / 2>(vector, combine),
-                   fold<kFirst + kWidth / 2, kWidth / 2>(vector, combine));
+    typename VectorOf<T, kCount / 2>::type halves[2];
+    std::memcpy(halves, &vector, sizeof halves);
+    return fold(combine(halves[0], halves[1]), combine);
   }
 }
 
@@ -133,98 +150,4 @@ FF_INLINE T sum_vectors(int length, Term term) {
   return sum_lanes(total);
 }
 
-template <class T>
-struct VectorElementary {
-  using V = Vec<T>;
-  using Bits = typename VectorOf<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>,
-                                 kLanes<T>>::type;
-  using Limits = std::numeric_limits<T>;
-  static constexpr int kMantissa = Limits::digits - 1;
-  static constexpr double kLn2 = 0.693147180559945309417;
-  // Adding this to a small number leaves its nearest integer in the low bits.
-  static constexpr T kRounder = T(3) * T(Index{1} << (kMantissa - 1));
-
-  static FF_INLINE V abs(V x) { return V(Bits(x) & ~Bits(splat<V>(T(-0.0)))); }
-
-  static FF_INLINE V sqrt(V x) {
-    for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = std::sqrt(x[lane]);
-    return x;
-  }
-
-  static FF_INLINE V multiply_add(V a, V b, V c) {
-#ifdef __FMA__
-    if constexpr (sizeof(T) == 4) return _mm256_fmadd_ps(a, b, c);
-    if constexpr (sizeof(T) == 8) return _mm256_fmadd_pd(a, b, c);
-#endif
-    return a * b + c;
-  }
-
-  // For positive numbers up to 2^63. Others give NaN.
-  static FF_INLINE V log(V x) {
-    return x > T(0) ? T(kLn2) * log2(x) : splat<V>(Limits::quiet_NaN());
-  }
-
-  // For bases up to 1, which is all that a ratio to the maximum needs. Negative ones give NaN.
-  static FF_INLINE V pow(V base, T exponent) {
-    const V at_zero = splat<V>(exponent > 0 ? T(0) : Limits::infinity());
-    const V irregular = base == T(0) ? at_zero : splat<V>(Limits::quiet_NaN());
-    return base > T(0) ? exp2(exponent * log2(base)) : irregular;
-  }
-  static FF_INLINE V rough_pow(V base, T exponent) { return pow(base, exponent); }
-
- private:
-  // x = 2^e f with f within a factor sqrt(2) of 1, and ln f = 2 atanh((f - 1) / (f + 1)).
-  static FF_INLINE V log2(V x) {
-    constexpr int kBias = Limits::max_exponent - 1;
-    const Bits one = Bits(splat<V>(T(1))), low = Bits(splat<V>(T(0.707106781186547524401)));
-    const Bits bits = Bits(x * T(0x1p64));  // lifts subnormal numbers
-    const Bits biased = (bits + (one - low)) >> kMantissa;
-    const V f = V(bits + one - (biased << kMantissa));
-    const V e = V(biased + Bits(splat<V>(kRounder))) - (kRounder + T(kBias + 64));
-    const V z = (f - T(1)) / (f + T(1));
-    return e + z * atanh_series<0>(z * z);
-  }
-
-  static FF_INLINE V exp2(V y) {
-    // At the lower bound the exponent field is zero, and so is the result.
-    const V lowest = splat<V>(T(Limits::min_exponent - 2)),
-            highest = splat<V>(T(Limits::max_exponent));
-    y = larger(y, lowest);
-    y = y > highest ? highest : y;
-    const V rounded = y + kRounder;
-    const V whole_power = V((Bits(rounded) << kMantissa) + Bits(splat<V>(T(1))));
-    return whole_power * exp_series<0>(y - (rounded - kRounder));
-  }
-
-  // Both Taylor series stop where the next term is under half an ulp.
-  template <int k>
-  static FF_INLINE V atanh_series(V z_squared) {
-    constexpr T kCoefficient = T(2 / (kLn2 * (2 * k + 1)));
-    if constexpr (k == (sizeof(T) == 4 ? 4 : 10)) {
-      return splat<V>(kCoefficient);
-    } else {
-      return kCoefficient + z_squared * atanh_series<k + 1>(z_squared);
-    }
-  }
-
-  static constexpr double exp_coefficient(int k) {
-    return k ? exp_coefficient(k - 1) * kLn2 / k : 1;
-  }
-
-  template <int k>
-  static FF_INLINE V exp_series(V r) {
-    constexpr T kCoefficient = T(exp_coefficient(k));
-    if constexpr (k == (sizeof(T) == 4 ? 7 : 13)) {
-      return splat<V>(kCoefficient);
-    } else {
-      return kCoefficient + r * exp_series<k + 1>(r);
-    }
-  }
-};
-
-template <>
-struct Elementary<Vec<float>> : VectorElementary<float> {};
-template <>
-struct Elementary<Vec<double>> : VectorElementary<double> {};
-
-}  // namespace fastfuzzy::FF_TARGET
+}  // namespace fastfuzzy

@@ -6,7 +6,7 @@
 
 #include "cpu/interpreter.h"
 
-namespace fastfuzzy::FF_TARGET {
+namespace fastfuzzy {
 
 // Threads take slices of one axis of the walk. They share the totals of an output that has this
 // axis, and each slice keeps its own for the other outputs.
@@ -89,6 +89,7 @@ class Totals {
     Slicing steady, per_thread;
     Index least_own = 0;
     for (int axis = 0; axis < static_cast<int>(walk_.sizes.size()) && worthwhile > 1; ++axis) {
+      if (walk_.tile_depth && axis + 1 == static_cast<int>(walk_.sizes.size())) break;
       Index own = 1;
       for (int operand = 0; operand < count(); ++operand) {
         if (!walk_.stride(axis, operand)) own += elements_[operand];
@@ -122,7 +123,8 @@ class SumKernel : public Kernel {
   SumKernel(const Program& program, const Grid& grid)
       : walk_(grid, run_length_for(program)),
         listing_(program, walk_, kLanes<T>),
-        summed_(program.first_load()) {
+        summed_(program.first_load()),
+        is_gradient_(program.is_gradient) {
     for (int output = program.first_output(); output < program.first_load(); ++output) {
       if (walk_.is_stored(output)) {
         stored_.push_back(output);
@@ -138,14 +140,14 @@ class SumKernel : public Kernel {
 
   void run(const Operands& operands, double p, Team& team) const override {
     for (const int output : stored_) prepare_output(operands[output], walk_.elements);
-    const Call call{listing_, operands, p, team};
+    const Call call{walk_, listing_, operands, p, team};
     has_sums_ ? sum_in_slices(call) : store_in_tasks(call);
   }
 
  private:
   void store_in_tasks(const Call& call) const {
     const std::vector<double*> no_totals(summed_.size());
-    for_each_task(walk_, call.team, [&] {
+    for_each_task(walk_, call.team, is_gradient_, [&] {
       return [&, interpreter = Interpreter<T>(call)](Cursor& cursor, Task task) mutable {
         for (Index run = 0; run < task.runs; ++run, cursor.advance()) {
           interpreter.emit_run(cursor, no_totals.data());
@@ -176,7 +178,7 @@ class SumKernel : public Kernel {
   Listing listing_;
   std::vector<int> stored_;
   std::vector<Index> summed_;  // by operand
-  bool has_sums_ = false;
+  bool is_gradient_, has_sums_ = false;
 };
 
-}  // namespace fastfuzzy::FF_TARGET
+}  // namespace fastfuzzy

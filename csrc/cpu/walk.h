@@ -15,14 +15,16 @@
 #include "cpu/team.h"
 #include "fuzzy_math.h"
 
-namespace fastfuzzy::FF_TARGET {
+namespace fastfuzzy {
 
 constexpr int kMaxRun = 1024;
 // Strided runs are shorter, so that their cache lines last until the neighbouring runs want them.
 constexpr int kStridedRun = 256;
 // Under this length a run's fixed costs outweigh gathering along a longer axis.
 constexpr Index kShortAxis = 32;
-constexpr Index kElementsPerThread = 1 << 15;
+// Rows up to this length are turned into tiles, if there are enough of them.
+constexpr Index kDeepestTile = 128;
+constexpr Index kElementsPerThread = 1 << 15, kElementsPerBatch = 1 << 16;
 
 struct Walk {
   int operands, run_axis, run;
@@ -32,6 +34,7 @@ struct Walk {
   std::vector<Index> steps;    // [operand], along the run axis
   std::vector<Index> origins;  // [operand]
   bool across;
+  int tile_depth = 0;  // if memory runs along the last axis and the runs do not, its size
   Index elements;
   Index groups = 1;  // a group is one row, or one run's worth of rows
   Index depth = 1;   // runs in a group
@@ -54,6 +57,10 @@ struct Walk {
         strides.push_back(operand[axis] * (axis == run_axis ? run : 1));
       }
     }
+    const int last = grid.rank() - 1;
+    if (run_axis != last && grid.fastest_first[0] == last && sizes[last] <= kDeepestTile) {
+      tile_depth = sizes[last] > 1 ? static_cast<int>(sizes[last]) : 0;
+    }
     steps.reserve(operands);
     for (const auto& operand : grid.strides) steps.push_back(operand[run_axis]);
 
@@ -61,6 +68,7 @@ struct Walk {
     const Index wanted = ceil_div(across ? 64 : 256, groups);
     const Index worthwhile = across ? depth / 256 : elements / groups / kElementsPerThread;
     runs_per_split = ceil_div(depth, std::max<Index>(1, std::min(wanted, worthwhile)));
+    if (tile_depth) runs_per_split = ceil_div(runs_per_split, tile_depth) * tile_depth;
     splits = ceil_div(depth, runs_per_split);
   }
 
@@ -97,8 +105,18 @@ struct Walk {
   // The most rows in a group.
   int width() const { return across ? static_cast<int>(std::min<Index>(run, run_axis_size)) : 1; }
 
+  // A mask cannot be tiled, but is cheap if it runs across the rows or not at all.
+  static bool has_many_short_rows(const Grid& grid) {
+    const int along = grid.kept, across = along - 1;
+    const std::vector<Index>& mask = grid.strides[kMask];
+    return grid.rank() == along + 1 && grid.sizes[along] <= kDeepestTile &&
+           grid.sizes[across] >= kStridedRun && grid.fastest_first[0] == along &&
+           grid.fastest_first[1] == across && mask[across] <= 1;
+  }
+
   static int choose_run_axis(const Grid& grid) {
     int longest = grid.fastest_first[0];
+    if (has_many_short_rows(grid)) return grid.kept - 1;
     for (int axis : grid.fastest_first) {
       if (grid.sizes[axis] >= kShortAxis) return axis;
       if (grid.sizes[axis] > grid.sizes[longest]) longest = axis;
@@ -142,6 +160,7 @@ class Cursor {
     const Index rest = walk_.run_axis_size - digits_[walk_.run_axis] * walk_.run;
     return static_cast<int>(std::min<Index>(walk_.run, rest));
   }
+  FF_INLINE int place_in_tile() const { return static_cast<int>(digits_.back()); }
   FF_INLINE Index offset(int operand) const { return offsets_[operand]; }
   FF_INLINE Span span(int operand) const {
     return {offsets_[operand], walk_.steps[operand], length()};
@@ -205,18 +224,24 @@ struct Task {
 };
 
 // Each thread makes a worker and calls worker(cursor, task), which must advance `task.runs` times.
+// With `last_first` it takes its batches of tasks in reverse, to meet what the caches still hold.
 template <class MakeWorker>
-void for_each_task(const Walk& walk, Team& team, MakeWorker&& make_worker) {
-  parallel_ranges(walk.groups * walk.splits, walk.elements, team, [&](Index begin, Index end) {
+void for_each_task(const Walk& walk, Team& team, bool last_first, MakeWorker&& make_worker) {
+  const Index tasks = walk.groups * walk.splits;
+  parallel_ranges(tasks, walk.elements, team, [&](Index begin, Index end) {
     auto worker = make_worker();
     Cursor cursor(walk);
-    Index group = begin % walk.groups, split = begin / walk.groups;
-    for (Index task = begin; task < end; ++task) {
-      const Index first_run = split * walk.runs_per_split;
-      if (task == begin || walk.splits > 1) cursor.seek(group * walk.depth + first_run);
-      worker(cursor, Task{group, split, std::min(walk.runs_per_split, walk.depth - first_run)});
-      if (++group == walk.groups) group = 0, ++split;
-    }
+    const auto run_tasks = [&](Index first, Index stop) {
+      Index group = first % walk.groups, split = first / walk.groups;
+      for (Index task = first; task < stop; ++task) {
+        const Index first_run = split * walk.runs_per_split;
+        if (task == first || walk.splits > 1) cursor.seek(group * walk.depth + first_run);
+        worker(cursor, Task{group, split, std::min(walk.runs_per_split, walk.depth - first_run)});
+        if (++group == walk.groups) group = 0, ++split;
+      }
+    };
+    const Index batch = last_first ? ceil_div(kElementsPerBatch, walk.elements / tasks) : tasks;
+    for (; end > begin; end -= batch) run_tasks(std::max(begin, end - batch), end);
   });
 }
 
@@ -254,4 +279,4 @@ class SplitTotals {
   std::vector<Total> totals_;
 };
 
-}  // namespace fastfuzzy::FF_TARGET
+}  // namespace fastfuzzy

@@ -1,28 +1,39 @@
 """The CPU back end: csrc/cpu interprets any program a run at a time, and needs no compiler."""
 
 import functools
-from types import ModuleType
+import importlib.util
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastfuzzy._backends import native
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
 from fastfuzzy._ir.program import POWER_MEAN, SUM, Program
+
+MODULES = {"portable": "_cpu", "avx2": "_cpu_avx2", "avx512": "_cpu_avx512"}
+_REMEDY = "GCC or Clang"
+
+
+def instruction_sets() -> list[str]:
+    """Those that the processor has and that were built, widest first."""
+    supported = native.import_module(MODULES["portable"], _REMEDY).instruction_sets()
+    return [name for name in supported if importlib.util.find_spec(f"fastfuzzy.{MODULES[name]}")]
 
 
 def _binding(operand: Operand | None) -> tuple[int, int, int] | None:
     if operand is None:
         return None
-    return operand.tensor, (operand.plane or 0) * operand.plane_stride, DTYPE_CODES[operand.dtype]
+    return operand.tensor, operand.first, DTYPE_CODES[operand.dtype]
 
 
 class CpuKernels:
-    def __init__(self, module: ModuleType, instruction_set: str | None = None) -> None:
-        instruction_set = instruction_set or ("avx2" if hasattr(module, "avx2") else "portable")
-        self.description = f"{instruction_set}, {'OpenMP' if module.threaded else 'one thread'}"
-        self._module, self._instruction_set = module, getattr(module, instruction_set)
+    def __init__(self, instruction_set: str | None = None) -> None:
+        instruction_set = instruction_set or instruction_sets()[0]
+        self._module = native.import_module(MODULES[instruction_set], _REMEDY)
+        threads = "OpenMP" if self._module.threaded else "one thread"
+        self.description = f"{instruction_set}, {threads}"
         self._native = functools.lru_cache(maxsize=1024)(self._translate)
 
     def accepts(self, program: Program, p_on_device: bool) -> bool:
@@ -32,9 +43,9 @@ class CpuKernels:
         reducer = program.reducer
         mean = (reducer.eps, reducer.complemented, reducer.empty_result)
         results = [output.value for output in program.outputs]
-        in_double = program.dtype == torch.float64
+        in_double, is_gradient = program.dtype == torch.float64, program.derivation is not None
         return self._module.Program(
-            program.steps, results, mean if reducer.has_state else None, in_double
+            program.steps, results, mean if reducer.has_state else None, in_double, is_gradient
         )
 
     def prepare(self, job: Job) -> Launch:
@@ -43,10 +54,10 @@ class CpuKernels:
         grid = self._module.Grid(*job.grid(operands, job.along_rows))
         bindings = [_binding(operand) for operand in operands]
         program = self._native(job.program)
-        return self._instruction_set.prepare(program, grid, bindings, torch.get_num_threads).launch
+        return self._module.Launcher(program, grid, bindings, torch.get_num_threads).launch
 
     def in_unit_range(self, values: Tensor) -> bool:
         """For a contiguous tensor of floats."""
-        return self._instruction_set.in_unit_range(
+        return self._module.in_unit_range(
             values.data_ptr(), DTYPE_CODES[values.dtype], values.numel(), torch.get_num_threads()
         )

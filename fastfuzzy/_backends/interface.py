@@ -26,6 +26,10 @@ class Operand(NamedTuple):
     plane_stride: int = 0
     plane: int | None = None  # the plane of a state that is meant
 
+    @property
+    def first(self) -> int:
+        return (self.plane or 0) * self.plane_stride
+
 
 class Job(NamedTuple):
     """A program on tensors of known layouts. The outputs are dense, and the grid is not empty."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends import moments
+from fastfuzzy._backends import moments, products
 from fastfuzzy._backends.moments import Exponent, Moments
 from fastfuzzy._ir.ops import OPS, lo
 from fastfuzzy._ir.program import PLANES, Axes, Input, Output, Program, Shape, Step, widest_dtype
@@ -135,6 +135,8 @@ def result_and_state(
 def run(
     program: Program, tensors: Sequence[Tensor], p: Exponent, with_state: bool = False
 ) -> list[Tensor]:
+    if products.terms_of(program):
+        return products.by_einsum(program, tensors)
     inputs, p = on_the_grid(program, tensors), moments.bounded(p)
     values, mask = results_at_each_point(program, inputs, p)
     shapes = [tensor.shape for tensor in tensors]

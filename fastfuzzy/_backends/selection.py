@@ -47,7 +47,7 @@ _requests: list[_Request] = []
 def _load_cpu(device: torch.device) -> Kernels:
     if device.type != "cpu":
         raise RuntimeError("it takes CPU tensors. Move the tensor, or choose another back end")
-    return CpuKernels(native.import_module("_cpu", "GCC or Clang"))
+    return CpuKernels()
 
 
 def _load_cuda(device: torch.device) -> Kernels:
@@ -160,7 +160,7 @@ def serving(request: str, device: torch.device, program: Program, p_kind: str) -
 def range_check() -> Callable[[torch.Tensor], bool]:
     """Whether contiguous floats on the CPU lie in [0, 1]. With no kernels to tell, it says no."""
     try:
-        return CpuKernels(native.import_module("_cpu", "")).in_unit_range
+        return CpuKernels().in_unit_range
     except RuntimeError:
         return lambda _: False
 

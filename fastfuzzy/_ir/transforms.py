@@ -81,13 +81,13 @@ def hoisted(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
             available += 2
         steps[value] = Step("load", (), (taken[value], 0))
     rest = dataclasses.replace(program, inputs=tuple(inputs), steps=tuple(steps))
-    return (*parts, _without_unread_inputs(rest))
+    return (*parts, without_unread_inputs(rest))
 
 
 def _stored(program: Program, b: Builder, values: tuple[Value, ...], axes: tuple[int, ...]) -> Part:
     outputs = tuple([Output(value, axes, program.dtype) for value in values])
     whole = Program(program.rank, program.dtype, program.inputs, tuple(b.steps), outputs, Reducer())
-    part = _without_unread_inputs(whole)
+    part = without_unread_inputs(whole)
     if program.mask is None or all(spec.in_range for spec in part.program.inputs):
         return part
     # A NaN that the mask hides would reach the other inputs' gradients, as NaN times zero.
@@ -97,7 +97,7 @@ def _stored(program: Program, b: Builder, values: tuple[Value, ...], axes: tuple
     return Part(masked, (*part.operands, program.mask))
 
 
-def _without_unread_inputs(program: Program) -> Part:
+def without_unread_inputs(program: Program) -> Part:
     steps, values = pruned(program.steps, [output.value for output in program.outputs])
     read = {int(step.parameters[0]) for step in steps if step.op == "load"}
     unread_but_needed = {program.mask, *[program.inputs[number].complement for number in read]}

@@ -2,17 +2,19 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends import selection
+from fastfuzzy._backends import products, selection
 from fastfuzzy._ir import transforms
 from fastfuzzy._ir.program import POWER_MEAN, Program, Shape
 from fastfuzzy._ir.transforms import AxisSet, Part
-from fastfuzzy._plan import contraction
-from fastfuzzy._plan.contraction import Action, Schedule
+from fastfuzzy._plan import contraction, elimination, rates
+from fastfuzzy._plan.contraction import Contraction
+from fastfuzzy._plan.elimination import MAX_P, Action, Schedule
 from fastfuzzy._plan.expansion import NoContractionError
 
 STREAMING, CONTRACTION = "streaming", "contraction"
@@ -23,35 +25,23 @@ MAX_STREAMED_GROUNDINGS = 2**48
 _CONTRACTION_VALUES = 2**26
 # A subformula is computed ahead if the grid repays a launch, and would repeat it this often.
 _HOISTING_GROUNDINGS, _HOISTING_REPEATS = 2**17, 4
-
-
-class _Rates(NamedTuple):
-    """Seconds for each."""
-
-    streamed_step: float  # at one grounding
-    dense_value: float  # of a float64 intermediate
-    multiply_add: float  # in a float64 matrix product
-
-
-_CPU = _Rates(1.5e-10, 1.5e-9, 1.9e-10)  # fitted to two AVX2 cores
-_GPU = _Rates(2e-12, 2e-11, 2e-12)  # not measured: the CPU's, scaled by typical throughput
-_TORCH_OPERATION = 3e-5
-_STREAMING_CALL = 1e-4
 _REDUCTION_STEPS = 6  # what the reduction costs at each grounding
 _BLOCKS_SLOWDOWN = 60
+_SMALLEST_FLOAT32_TERM = 1e-20  # beside which whatever underflows cannot matter
+_FINISHING_PARTS = 3  # what a contraction's root costs
 
 
 class Plan(NamedTuple):
     strategy: str
     reason: str
     seconds: float
-    schedule: Schedule | None = None  # of a contraction
+    contraction: Contraction | None = None
     parts: tuple[Part, ...] = ()  # if subformulas are computed ahead of the streaming
 
 
 def whole_exponent(p: float | Tensor) -> int | None:
     """All that a plan needs to know of p."""
-    return int(p) if type(p) is float and p.is_integer() and 1 <= p <= contraction.MAX_P else None
+    return int(p) if type(p) is float and p.is_integer() and 1 <= p <= MAX_P else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -65,10 +55,10 @@ def plan(
 ) -> Plan:
     """`request` names the back end. Tests force each strategy."""
     sizes = program.sizes(shapes)
-    groundings, rates = math.prod(sizes), _CPU if device.type == "cpu" else _GPU
+    groundings, rate = math.prod(sizes), rates.of(device, program.dtype)
     backend = selection.serving(request, device, program, selection.SERVED_P)
-    work = groundings * (program.work + _REDUCTION_STEPS) * rates.streamed_step
-    by_streaming = _STREAMING_CALL + work * (1 if backend.kernels else _BLOCKS_SLOWDOWN)
+    work = groundings * (program.work + _REDUCTION_STEPS) * rate.streamed_step
+    by_streaming = rate.call + work * (1 if backend.kernels else _BLOCKS_SLOWDOWN)
     try:
         if forced == STREAMING:
             raise NoContractionError("streaming was asked for")
@@ -76,13 +66,13 @@ def plan(
             raise NoContractionError("the grid is empty")
         if forced is None and not any(program.lacking(spec.axes) for spec in program.inputs):
             raise NoContractionError("every atom is as large as the grid")
-        if forced is None and by_streaming < 10 * _TORCH_OPERATION:
+        if forced is None and by_streaming < 3 * rate.call:
             raise NoContractionError("the grid is too small to repay it")
         if whole_p is None or program.reducer.kind != POWER_MEAN:
-            raise NoContractionError(f"p is not a whole number from 1 to {contraction.MAX_P}")
+            raise NoContractionError(f"p is not a whole number from 1 to {MAX_P}")
         if device.type not in ("cpu", "cuda"):
             raise NoContractionError("it needs float64, which this device may lack")
-        seconds, schedule = _cheapest_contraction(program, shapes, whole_p, rates)
+        seconds, terms, contracted = _cheapest_contraction(program, shapes, whole_p, device)
         if forced is None and seconds >= by_streaming:
             raise NoContractionError(f"it would take about {milliseconds(seconds)}")
     except NoContractionError as objection:
@@ -98,10 +88,8 @@ def plan(
             hoisting(program, frozenset(long_axes)) if groundings >= _HOISTING_GROUNDINGS else ()
         )
         return Plan(STREAMING, f"no contraction: {objection}", by_streaming, parts=parts)
-    reason = (
-        f"{len(schedule.summands)} terms; streaming would take about {milliseconds(by_streaming)}"
-    )
-    return Plan(CONTRACTION, reason, seconds, schedule)
+    reason = f"{terms} terms; streaming would take about {milliseconds(by_streaming)}"
+    return Plan(CONTRACTION, reason, seconds, contracted)
 
 
 def hoisting(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
@@ -111,30 +99,60 @@ def hoisting(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
 
 
 def _cheapest_contraction(
-    program: Program, shapes: tuple[Shape, ...], p: int, rates: _Rates
-) -> tuple[float, Schedule]:
+    program: Program, shapes: tuple[Shape, ...], p: int, device: torch.device
+) -> tuple[float, int, Contraction]:
+    """With its seconds, and its number of terms."""
     sizes = program.sizes(shapes)
-
-    def size(axes: AxisSet) -> int:
-        return math.prod([sizes[axis] for axis in axes])
-
-    rows = size(transforms.axis_set(program.outputs[0].axes))
+    rows = _points(program.outputs[0].axes, sizes)
     atoms = [shape for number, shape in enumerate(shapes) if number != program.mask]
-    given = sum(map(math.prod, atoms)) + rows
+    most_values = max(_CONTRACTION_VALUES, 8 * (sum(map(math.prod, atoms)) + rows))
     options = []
-    for schedule in contraction.schedules(program, sizes, p):
-        operations = schedule.operations
-        stored = sum(size(operation.axes) for operation in operations)
-        read = sum(size(operations[i].axes) for operation in operations for i in operation.sources)
-        products = sum(size(o.axes | o.detail) for o in operations if o.action is Action.DOT)
-        calls = len(operations) + len(schedule.summands) + program.work + 4
-        dense = stored + read + len(schedule.summands) * rows + given * 3
-        seconds = calls * _TORCH_OPERATION + dense * rates.dense_value
-        if stored <= max(_CONTRACTION_VALUES, 8 * given):
-            options.append((seconds + products * rates.multiply_add, schedule))
+    for schedule in elimination.schedules(program, sizes, p):
+        is_narrow = device.type == "cpu" and _suits_float32(program, schedule, sizes, p)
+        found = contraction.of(program, schedule, torch.float32 if is_narrow else torch.float64)
+        rate = rates.of(device, found.dtype)
+        converted = [spec for spec in program.inputs if spec.dtype != found.dtype]
+        stored = sum(_points(spec.axes, sizes) for spec in converted) + len(found.totals) * rows
+        seconds = _FINISHING_PARTS * rate.part
+        for part, _ in found.parts:
+            points = _points({axis for spec in part.inputs for axis in spec.axes}, sizes)
+            if products.terms_of(part):
+                seconds += points * rate.multiply_add
+            else:
+                seconds += part.work * (rate.part_step + points * rate.fused_step)
+                stored += 0 if device.type == "cpu" else part.work * points
+            read = sum(_points(spec.axes, sizes) for spec in part.inputs)
+            seconds += rate.part + read * rate.stored_value
+            stored += sum(_points(output.axes, sizes) for output in part.outputs)
+        if stored <= most_values:
+            options.append((seconds + stored * rate.stored_value, schedule.terms, found))
     if not options:
         raise NoContractionError("it would take too much memory")
     return min(options, key=lambda option: option[0])
+
+
+def _points(axes: Iterable[int | None], sizes: Shape) -> int:
+    return math.prod([sizes[axis] for axis in axes if axis is not None])
+
+
+def _suits_float32(program: Program, schedule: Schedule, sizes: Shape, p: int) -> bool:
+    """Where matrix products gain by it, nothing leaves its range, and errors do not pile up."""
+    operations, lengths = schedule.operations, []
+    follows_a_product: list[bool] = []
+    for action, sources, _, axes in operations:
+        follows = any(follows_a_product[source] for source in sources)
+        if action is Action.PRODUCT:
+            lengths.append(
+                math.inf if follows else _points(operations[sources[0]].axes - axes, sizes)
+            )
+        follows_a_product.append(follows or action is Action.PRODUCT)
+    return (
+        program.dtype == torch.float32
+        and max(lengths, default=math.inf) <= products.longest_float32_sum(p)
+        and schedule.smallest_monomial > torch.finfo(torch.float32).tiny
+        and program.reducer.eps**p > _SMALLEST_FLOAT32_TERM
+        and math.prod(sizes) <= MAX_STREAMED_GROUNDINGS
+    )
 
 
 def milliseconds(seconds: float) -> str:

@@ -5,6 +5,7 @@ operations. `run` stays opaque. With symbolic sizes or a changing p it is `run` 
 call, so one graph serves them all.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from fastfuzzy._backends import selection
 from fastfuzzy._ir import text
 from fastfuzzy._ir.gradient import usually_given
 from fastfuzzy._ir.program import PLANES, Program, Step
-from fastfuzzy._plan import contraction, planner
+from fastfuzzy._plan import planner
 from fastfuzzy._runtime import modes, prepared, rules, strategies, torch_internals
 
 # The programs whose state has gone through a saved-tensor hook, which may have rounded it.
@@ -102,18 +103,24 @@ def _by_contraction(
             return None
     if not origin.reducer.has_state:
         return None
-    schedule = _plan(origin, tensors, p, request).schedule
-    if schedule is None:
+    contraction = _plan(origin, tensors, p, request).contraction
+    if contraction is None:
         return None
+    from fastfuzzy._runtime import routing  # which imports this module
+
     assert isinstance(p, float)
+    request = request or selection.requested()
+    contract = functools.partial(
+        strategies.contracted, contraction, routing.apply, origin, p, request
+    )
     if program.derivation is None:
-        return contraction.run(schedule, origin, p, *tensors, with_state=True)
+        return contract(*tensors, with_state=True)
     *inputs, _state, incoming = tensors
     numbers = [output.gradient_of for output in program.outputs if output.gradient_of is not None]
 
     def result(*varied: Tensor) -> Tensor:
         operands = {**dict(enumerate(inputs)), **dict(zip(numbers, varied, strict=True))}
-        return contraction.run(schedule, origin, p, *operands.values())[0]
+        return contract(*operands.values())[0]
 
     return list(torch.func.vjp(result, *[inputs[number] for number in numbers])[1](incoming))
 

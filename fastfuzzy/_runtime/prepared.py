@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fastfuzzy import _checks
-from fastfuzzy._backends import blocks, selection
+from fastfuzzy._backends import blocks, products, selection
 from fastfuzzy._backends.interface import MIN_KERNEL_P
 from fastfuzzy._backends.selection import SERVED_P, UNREAD_P, UNSERVED_P
 from fastfuzzy._ir.program import Program
@@ -43,7 +43,10 @@ class Prepared:
         points = math.prod(job.sizes)
         backend = selection.serving(request, job.device, program, p_kind)
         kernels = backend.kernels if points else None
-        self._launch = blocks.prepare(job) if kernels is None else kernels.prepare(job)
+        if points and products.terms_of(program):
+            self._launch = products.prepare(job)
+        else:
+            self._launch = blocks.prepare(job) if kernels is None else kernels.prepare(job)
         tensors = (*layouts, *self._allocations[: len(program.outputs)])
         stored = max([math.prod(tensor.shape) for tensor in tensors])
         # Where blocks would save no memory, autograd differentiates the reference.

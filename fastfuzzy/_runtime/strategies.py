@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fastfuzzy._backends import reference
 from fastfuzzy._ir.program import Program
 from fastfuzzy._ir.transforms import Part
 from fastfuzzy._plan import contraction
+from fastfuzzy._plan.contraction import Contraction
 from fastfuzzy._plan.planner import Plan
 from fastfuzzy._runtime import modes, torch_internals
 from fastfuzzy._runtime.rules import Apply
@@ -22,14 +24,32 @@ def follow(
     p: float | Tensor,
     request: str,
 ) -> Tensor:
-    if plan.schedule is None:
+    if plan.contraction is None:
         return stream(plan.parts, apply, program, tensors, p, request)
     assert isinstance(p, float)
-    contract = functools.partial(contraction.run, plan.schedule, program, p)
+    contract = functools.partial(contracted, plan.contraction, apply, program, p, request)
     if modes.is_eager() and torch_internals.has_saved_tensor_hooks():
         # A hook may round what it is given, and these sums can be far beyond float16.
         return checkpoint(contract, *tensors, use_reentrant=False, preserve_rng_state=False)[0]
     return contract(*tensors)[0]
+
+
+def contracted(
+    plan: Contraction,
+    apply: Apply,
+    program: Program,
+    p: float,
+    request: str,
+    *tensors: Tensor,
+    with_state: bool = False,
+) -> list[Tensor]:
+    def apply_part(part: Program, operands: list[Tensor]) -> Sequence[Tensor]:
+        # The parts depend on p, and on a GPU each new one would cost a compilation.
+        if operands[0].is_cpu and request != "triton":
+            return apply(part, operands, p, request)
+        return reference.run(part, operands, p)
+
+    return contraction.run(plan, apply_part, program, p, *tensors, with_state=with_state)
 
 
 def stream(

@@ -23,7 +23,7 @@ def module():
     return spec.origin
 
 
-@pytest.fixture(scope="module", params=["sm_80", "sm_90"])
+@pytest.fixture(scope="module", params=["sm_75", "sm_80", "sm_90"])
 def kernels(module, request):
     return sass.kernels_in(module, "-arch", request.param)
 

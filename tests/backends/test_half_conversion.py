@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.support.backends import running_on
+from tests.support.backends import CPU_NAMES, running_on
 from tests.support.oracle import label
 
 pytestmark = [
@@ -14,7 +14,7 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(params=["cpu", "cpu-portable"], autouse=True)
+@pytest.fixture(params=CPU_NAMES, autouse=True)
 def _on_cpu_kernels(request):
     with running_on(request.param) as backend:
         yield

@@ -10,6 +10,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._formula import evaluate
+from tests.support.backends import CPU_NAMES
 from tests.support.oracle import CONNECTIVES, DTYPES
 
 
@@ -165,7 +166,7 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cpu-portable", "triton"], indirect=True)
+@pytest.mark.parametrize("backend", [*CPU_NAMES, "triton"], indirect=True)
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize("name", FORMULAS)
 def test_streamed_formulas(backend, name, dtype):

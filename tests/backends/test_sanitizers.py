@@ -4,7 +4,6 @@ The CUDA kernels run on the CPU, one thread for each of a block's: see support/c
 """
 
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -12,6 +11,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+
+from fastfuzzy._backends import cpu
 
 pybind11 = pytest.importorskip("pybind11")
 pytestmark = [
@@ -25,6 +26,11 @@ SHIM = "tests/support/cuda_shim"
 MEMORY = "address,undefined"
 # pybind11 is slow to instrument, so only one of the builds checks the shared binding code.
 UNCHECKED = "-fno-sanitize=all"
+INSTRUCTION_FLAGS = {
+    "portable": [],
+    "avx2": ["-march=x86-64-v3"],
+    "avx512": ["-march=x86-64-v4"],
+}
 
 
 def library(name):
@@ -68,14 +74,16 @@ def run_tests(folder, runtime, *arguments):
     assert subprocess.run(command, env=environment, cwd=ROOT, timeout=900).returncode == 0
 
 
-def test_cpu_kernels_under_asan_and_ubsan(tmp_path):
-    runtime = library("libasan.so")
-    units = [["csrc/cpu/module.cpp", UNCHECKED], ["csrc/cpu/kernels.cpp", "-DFF_TARGET=portable"]]
-    if platform.machine() == "x86_64":
-        units[0].append("-DFF_HAS_AVX2")
-        units.append(["csrc/cpu/kernels.cpp", "-DFF_TARGET=avx2", "-mavx2", "-mfma", "-mf16c"])
-    build(tmp_path / "_cpu.so", MEMORY, units, "-std=c++17", "-fopenmp")
-    run_tests(tmp_path, runtime, "--backends=cpu,cpu-portable", PATHS)
+@pytest.mark.parametrize("instruction_set", cpu.MODULES)
+def test_cpu_kernels_under_asan_and_ubsan(tmp_path, instruction_set):
+    runtime, available = library("libasan.so"), cpu.instruction_sets()
+    if instruction_set not in available:
+        pytest.skip(f"this processor has no {instruction_set}")
+    module, flags = cpu.MODULES[instruction_set], INSTRUCTION_FLAGS[instruction_set]
+    units = [["csrc/cpu/module.cpp", UNCHECKED, f"-DFF_MODULE={module}"], ["csrc/cpu/kernels.cpp"]]
+    build(tmp_path / f"{module}.so", MEMORY, units, "-std=c++17", "-fopenmp", *flags)
+    label = "cpu" if instruction_set == available[0] else f"cpu-{instruction_set}"
+    run_tests(tmp_path, runtime, f"--backends={label}", PATHS)
 
 
 def test_cuda_kernels_under_asan_and_ubsan(tmp_path):

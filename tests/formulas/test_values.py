@@ -13,6 +13,7 @@ import fastfuzzy as ff
 from fastfuzzy._backends import blocks
 from fastfuzzy._formula import evaluate
 from fastfuzzy._plan import planner
+from tests.support.backends import CPU_NAMES
 from tests.support.formulas import (
     CONNECTIVES,
     EPS,
@@ -112,7 +113,7 @@ def test_nearly_satisfied_formulas_keep_each_atoms_gradient(backend, strategy, c
 @pytest.mark.parametrize("guard", ["", "xy", "xyc"])
 @pytest.mark.parametrize(
     "backend",
-    ["reference", "cpu", "cpu-portable", pytest.param("triton", marks=pytest.mark.slow)],
+    ["reference", *CPU_NAMES, pytest.param("triton", marks=pytest.mark.slow)],
     indirect=True,
 )
 def test_streaming_grids_that_split_across_threads_and_runs(backend, bound, guard):
@@ -193,7 +194,7 @@ def test_contraction_ignores_autocast_and_reduced_matmul_precision():
 
 
 # Triton leaves so long a body to the reference.
-@pytest.mark.parametrize("backend", ["reference", "cpu", "cpu-portable"], indirect=True)
+@pytest.mark.parametrize("backend", ["reference", *CPU_NAMES], indirect=True)
 def test_a_conjunction_of_2000_atoms(backend):
     values = backend.tensor(1 - 1e-3 * torch.rand(2000, 70))
     atoms = values.unbind()

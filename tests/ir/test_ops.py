@@ -9,13 +9,12 @@ from fastfuzzy._ir.gradient import gradient
 from fastfuzzy._ir.ops import OPS
 from fastfuzzy._ir.program import Derivation, Input, Output, Program, Reducer, Step
 from fastfuzzy._runtime import routing
+from tests.support.backends import CPU_NAMES
 from tests.support.oracle import uniform
 
 PARAMETERS = {"eps": 0.125, "sign": -1, "order": 1}
 COMPUTED = [name for name, op in OPS.items() if op.value is not None]
-on_each_general_backend = pytest.mark.parametrize(
-    "backend", ["cpu", "cpu-portable", "triton"], indirect=True
-)
+on_each_general_backend = pytest.mark.parametrize("backend", [*CPU_NAMES, "triton"], indirect=True)
 
 
 def alone(name):

@@ -5,6 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fastfuzzy as ff
+from tests.support.backends import CPU_NAMES
 from tests.support.memory import needs_resident_memory, peak_mebibytes
 from tests.support.oracle import label, random_like, random_mask, uniform
 
@@ -91,7 +92,7 @@ def test_results_and_gradients_keep_a_permuted_layout(fused):
 
 
 @needs_resident_memory
-@pytest.mark.parametrize("backend", ["cpu", "cpu-portable"], indirect=True)
+@pytest.mark.parametrize("backend", CPU_NAMES, indirect=True)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_kernels_own_allocations_are_small_too(backend, layout):
     view, dim = LAYOUTS[layout]

@@ -112,10 +112,15 @@ def test_a_misspelt_architecture_is_named(arch_list):
 
 
 @pytest.mark.parametrize(
-    ("has_nvcc", "switch", "modules"),
-    [(True, "", ["_cpu", "_cuda"]), (False, "", ["_cpu"]), (True, "0", ["_cpu"])],
+    ("machine", "has_nvcc", "switch", "modules"),
+    [
+        ("aarch64", True, "", ["_cpu", "_cuda"]),
+        ("aarch64", True, "0", ["_cpu"]),
+        ("x86_64", False, "", ["_cpu", "_cpu_avx2", "_cpu_avx512"]),
+    ],
 )
-def test_cuda_is_built_when_nvcc_is_found(tmp_path, monkeypatch, has_nvcc, switch, modules):
+def test_the_modules_suit_the_machine(tmp_path, monkeypatch, machine, has_nvcc, switch, modules):
+    monkeypatch.setattr("platform.machine", lambda: machine)
     (tmp_path / "bin").mkdir()
     if has_nvcc:
         (tmp_path / "bin/nvcc").touch(mode=0o755)

@@ -8,6 +8,7 @@ import torch
 import fastfuzzy as ff
 from fastfuzzy._backends import blocks
 from fastfuzzy._runtime import routing
+from tests.support.backends import CPU_NAMES
 from tests.support.oracle import MEANS, assert_gradient, assert_value, label, uniform, wide
 
 
@@ -117,7 +118,7 @@ def test_a_zero_term_makes_the_geometric_mean_zero():
     assert ff.pmean(torch.tensor([0, 0.5, 1]), 1e-17, stable=False) == 0
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cpu-portable", "triton"], indirect=True)
+@pytest.mark.parametrize("backend", [*CPU_NAMES, "triton"], indirect=True)
 @pytest.mark.parametrize("p", [0.1, 0.5, 2])
 def test_the_gradient_of_p_on_values_that_lie_close_together(backend, p):
     x, p = backend.tensor(0.9 + 0.01 * torch.rand(1, 1000)), backend.tensor(p)

@@ -9,13 +9,13 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy import _functional
-from fastfuzzy._backends import native, selection
-from fastfuzzy._backends.cpu import CpuKernels
+from fastfuzzy._backends import cpu, native, selection
 from fastfuzzy._backends.cuda import CudaKernels
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime import prepared
 
-NAMES = ["reference", "cpu", "cpu-portable", "triton", "cuda"]
+CPU_NAMES = ["cpu", "cpu-avx2", "cpu-portable"]  # the first has the widest instruction set
+NAMES = ["reference", *CPU_NAMES, "triton", "cuda"]
 
 
 class Backend:
@@ -71,7 +71,7 @@ def prefer_modules_in(folder):
 
 
 def _load(label):
-    name = label.partition("-")[0]
+    name, _, instruction_set = label.partition("-")
     if name == "cuda" and "_cuda" in _preferred_modules:
         return Backend(name, torch.device("cpu"), ShimKernels(native.import_module("_cuda", "")))
     on_gpu = name in ("triton", "cuda") and torch.cuda.is_available()
@@ -84,8 +84,10 @@ def _load(label):
         pytest.importorskip("triton")
     _, kernels, problem = selection.load(name, device)
     assert kernels, problem
-    if label == "cpu-portable":
-        kernels = CpuKernels(native.import_module("_cpu", ""), "portable")
+    if instruction_set:
+        if instruction_set not in cpu.instruction_sets()[1:]:
+            pytest.skip(f"{instruction_set} is missing here, or is what `cpu` runs")
+        kernels = cpu.CpuKernels(instruction_set)
     return Backend(name, device, kernels)
 
 

@@ -8,16 +8,17 @@ import torch
 import fastfuzzy as ff
 from fastfuzzy._formula import evaluate
 from fastfuzzy._plan import planner
+from tests.support.backends import CPU_NAMES
 
 EPS = 1e-4
-# A contraction is torch operations, whatever the back end. CUDA C++ leaves formulas to Triton.
-STREAMING_BACKENDS = ["reference", "cpu", "cpu-portable", "triton"]
+# A contraction on a GPU is torch operations. CUDA C++ leaves formulas to Triton.
+STREAMING_BACKENDS = ["reference", *CPU_NAMES, "triton"]
 on_each_streaming_backend = pytest.mark.parametrize("backend", STREAMING_BACKENDS, indirect=True)
 on_each_strategy = pytest.mark.parametrize(
     ("backend", "strategy"),
     [
         *[(name, planner.STREAMING) for name in STREAMING_BACKENDS],
-        ("reference", planner.CONTRACTION),
+        *[(name, planner.CONTRACTION) for name in ("reference", "cpu")],
         pytest.param("triton", planner.CONTRACTION, marks=pytest.mark.may_fall_back),  # on a GPU
     ],
     indirect=["backend"],

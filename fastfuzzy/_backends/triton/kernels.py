@@ -1,173 +1,149 @@
 """The three skeletons that every operator and formula runs in: map, sum and p-mean.
 
-A *body* takes the tile of each input operand, p and eps, and returns a tile for each output.
+A *body* takes the tile of each input operand, p and eps, and returns a tile for each output. A
+block takes one tile of rows, and steps through one *split* of the tiles along them. access.py
+describes operands and tiles.
 
-A block works on tiles of ROWS rows by COLS places along them. Both numbers are flat indices
-over any number of axes. An operand is (pointer, row strides, column strides); strides are ()
-where it does not vary, which shrinks its tile, and the whole operand is () where it is absent.
+Reductions add tile to tile, element by element, so that no thread waits for another in the loop.
 
-Triton 3.6 cannot compile a None inside a tuple, and its interpreter cannot run `for` over a
-run-time bound with NumPy 2.4. Hence the empty tuples, and the `while` loops.
+The interpreter cannot run `for` over a run-time bound with NumPy 2.4, hence the `while` loops.
 """
 
 import triton
 import triton.language as tl
 
-from fastfuzzy._backends.triton import maths
+from fastfuzzy._backends.triton import access, maths
+
+# After this many tiles the sums move to float64, because equal terms all round the same way.
+CHAIN = tl.constexpr(32)
+_SCHEDULE = ["row_count", "col_count", "row_tiles", "col_tiles", "splits", "tiles_per_split"]
 
 
 @triton.jit
-def _offsets(index, sizes, strides):
-    offsets = tl.zeros(index.shape, tl.int64)
-    for axis in tl.static_range(len(sizes) - 1, 0, -1):
-        offsets += (index % sizes[axis]).to(tl.int64) * strides[axis]
-        index //= sizes[axis]
-    return offsets + index.to(tl.int64) * strides[0]
-
-
-@triton.jit
-def _locate(operand, rows, cols, ROW_AXES: tl.constexpr, COL_AXES: tl.constexpr):
-    """An operand's pointers and which are in bounds. A side is (index, in bounds, sizes).
-
-    Triton 3.6 tells a function's instances apart by their flattened arguments alone. Without the
-    axis counts, (pointer, (stride,), ()) would silently get the code of (pointer, (), (stride,)).
-    """
-    pointers, inside = operand[0] + tl.zeros((1, 1), tl.int64), tl.full((1, 1), True, tl.int1)
-    if ROW_AXES > 0:
-        pointers += _offsets(rows[0], rows[2], operand[1])[:, None]
-        inside &= rows[1][:, None]
-    if COL_AXES > 0:
-        pointers += _offsets(cols[0], cols[2], operand[2])[None, :]
-        inside &= cols[1][None, :]
-    return pointers, inside
-
-
-@triton.jit
-def _load(inputs, NUMBER: tl.constexpr, rows, cols, DTYPE: tl.constexpr):
-    pointers, inside = _locate(
-        inputs[NUMBER], rows, cols, len(inputs[NUMBER][1]), len(inputs[NUMBER][2])
-    )
-    tile = tl.load(pointers, inside, other=0)
-    if tile.dtype.is_floating():
-        return tile.to(DTYPE)
-    else:
-        return tile != 0
-
-
-@triton.jit
-def _load_all(inputs, rows, cols, DTYPE: tl.constexpr):
-    tiles = ()
-    for i in tl.static_range(len(inputs)):
-        if len(inputs[i]) == 0:
-            tiles += (tl.full((1, 1), True, tl.int1),)
-        else:
-            tiles += (_load(inputs, i, rows, cols, DTYPE),)
-    return tiles
-
-
-@triton.jit
-def _store(outputs, NUMBER: tl.constexpr, rows, cols, tile):
-    pointers, inside = _locate(
-        outputs[NUMBER], rows, cols, len(outputs[NUMBER][1]), len(outputs[NUMBER][2])
-    )
-    pointers, tile = tl.broadcast(pointers, tile)
-    tl.store(pointers, tile, inside)
-
-
-@triton.jit
-def _side(tile_number, count, sizes, LENGTH: tl.constexpr):
-    index = tile_number * LENGTH + tl.arange(0, LENGTH)
-    return index, index < count, sizes
-
-
-@triton.jit
-def _place(row_tiles, splits, ACROSS: tl.constexpr, INDEX: tl.constexpr):
-    """This block's row tile and split. Neighbouring blocks get neighbouring memory."""
+def _share(
+    row_tiles, col_tiles, splits, tiles_per_split, ACROSS: tl.constexpr, INDEX: tl.constexpr
+):
+    """This block's row tile, its split and that split's tiles. Neighbours get adjacent memory."""
     block = tl.program_id(0).to(INDEX)
     if ACROSS:
-        return block % row_tiles, block // row_tiles
+        row_tile, split = block % row_tiles, block // row_tiles
     else:
-        return block // splits, block % splits
+        row_tile, split = block // splits, block % splits
+    first = split * tiles_per_split
+    return row_tile, split, first, tl.minimum(first + tiles_per_split, col_tiles)
 
 
 @triton.jit
 def _exponent(pointer, p):
-    """p within float32's range. One that the host has not read may be 0, which gives NaN."""
-    p = tl.full((), p, tl.float64) if pointer is None else tl.load(pointer).to(tl.float64)
-    size = tl.abs(p)
-    size = tl.where(size > 1e30, 1e30, tl.where(size < 1e-20, 1e-20, size))
-    return tl.where(p == 0, float("nan"), tl.where(p < 0, -size, size))
+    """As `moments.bounded`, which the host has applied to any p that it has read."""
+    if pointer is None:
+        return tl.full((), p, tl.float64)
+    else:
+        unread = tl.load(pointer).to(tl.float64)
+        size = tl.abs(unread)
+        size = tl.where(size > 1e30, 1e30, tl.where(size < 1e-20, 1e-20, size))
+        return tl.where(unread == 0, float("nan"), tl.where(unread < 0, -size, size))
 
 
-_SCHEDULE = ["row_tiles", "splits", "tiles_per_split"]
+@triton.jit
+def _each(COUNT: tl.constexpr, value):
+    values = ()
+    for _ in tl.static_range(COUNT):
+        values += (value,)
+    return values
+
+
+@triton.jit
+def _store_rows(outputs, NUMBER: tl.constexpr, rows, split, values, ACROSS: tl.constexpr):
+    """One value for each row. The output's columns are the splits."""
+    place = access.side(split, split + 1, (), 1, not ACROSS, 1)
+    access.store(outputs, NUMBER, rows, place, values, ACROSS, 1)
 
 
 @triton.jit(do_not_specialize=_SCHEDULE)
 def map_kernel(
-    inputs, outputs, row_sizes, col_sizes, row_count, col_count, row_tiles, splits, tiles_per_split,
+    inputs, outputs, row_sizes, col_sizes,
+    row_count, col_count, row_tiles, col_tiles, splits, tiles_per_split,
     p_pointer, p: tl.float64, eps: tl.float64,
     BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, ACROSS: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr,
 ):  # fmt: skip
-    """Stores each of the body's results. A split is one tile."""
+    """Stores each of the body's results."""
     p, eps = _exponent(p_pointer, p), tl.full((), eps, tl.float64)
-    row_tile, col_tile = _place(row_tiles, splits, ACROSS, INDEX)
-    rows = _side(row_tile, row_count, row_sizes, ROWS)
-    cols = _side(col_tile, col_count, col_sizes, COLS)
-    results = BODY(_load_all(inputs, rows, cols, DTYPE), p, eps, DTYPE)
-    for i in tl.static_range(len(outputs)):
-        if len(outputs[i]) > 0:
-            _store(outputs, i, rows, cols, results[i])
+    row_tile, _split, tile, end = _share(
+        row_tiles, col_tiles, splits, tiles_per_split, ACROSS, INDEX
+    )
+    rows = access.side(row_tile, row_count, row_sizes, ROWS, ACROSS, PACK)
+    held = access.hold(inputs, rows, DTYPE, ACROSS, PACK)
+    while tile < end:
+        cols = access.side(tile, col_count, col_sizes, COLS, not ACROSS, PACK)
+        results = BODY(access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK), p, eps, DTYPE)
+        for i in tl.static_range(len(outputs)):
+            access.store(outputs, i, rows, cols, results[i], ACROSS, PACK)
+        tile += 1
 
 
 @triton.jit(do_not_specialize=_SCHEDULE)
 def sum_kernel(
-    inputs, outputs, row_sizes, col_sizes, row_count, col_count, row_tiles, splits, tiles_per_split,
+    inputs, outputs, row_sizes, col_sizes,
+    row_count, col_count, row_tiles, col_tiles, splits, tiles_per_split,
     p_pointer, p: tl.float64, eps: tl.float64,
     BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, ACROSS: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr,
 ):  # fmt: skip
-    """Sums each of the body's results along the rows. The outputs' columns are the splits."""
+    """Sums each of the body's results over each split of each row."""
     p, eps = _exponent(p_pointer, p), tl.full((), eps, tl.float64)
-    row_tile, split = _place(row_tiles, splits, ACROSS, INDEX)
-    rows = _side(row_tile, row_count, row_sizes, ROWS)
-    totals = ()
-    for _ in tl.static_range(len(outputs)):
-        totals += (tl.zeros((ROWS, 1), tl.float64),)
-
-    col_tile = split * tiles_per_split
-    end = tl.minimum(col_tile + tiles_per_split, tl.cdiv(col_count, COLS))
-    while col_tile < end:
-        cols = _side(col_tile, col_count, col_sizes, COLS)
-        results = BODY(_load_all(inputs, rows, cols, DTYPE), p, eps, DTYPE)
-        totals = _add_rows(totals, results, cols[1][None, :])
-        col_tile += 1
-
+    row_tile, split, tile, end = _share(
+        row_tiles, col_tiles, splits, tiles_per_split, ACROSS, INDEX
+    )
+    rows = access.side(row_tile, row_count, row_sizes, ROWS, ACROSS, PACK)
+    held = access.hold(inputs, rows, DTYPE, ACROSS, PACK)
+    totals = _each(len(outputs), tl.zeros(rows[1].shape, tl.float64))
+    while tile < end:
+        sums = _each(len(outputs), tl.zeros((COLS, ROWS) if ACROSS else (ROWS, COLS), DTYPE))
+        chain_end = tl.minimum(tile + CHAIN, end)
+        while tile < chain_end:
+            cols = access.side(tile, col_count, col_sizes, COLS, not ACROSS, PACK)
+            tiles = access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK)
+            sums = _added(sums, BODY(tiles, p, eps, DTYPE), cols[1])
+            tile += 1
+        totals = _added_along_rows(totals, sums, ACROSS)
     for i in tl.static_range(len(outputs)):
-        if len(outputs[i]) > 0:
-            _store(outputs, i, rows, _side(split, splits, (splits,), 1), totals[i].to(DTYPE))
+        _store_rows(outputs, i, rows, split, totals[i].to(DTYPE), ACROSS)
 
 
 @triton.jit
-def _add_rows(totals, tiles, inside):
+def _added(sums, terms, inside):
+    updated = ()
+    for i in tl.static_range(len(sums)):
+        updated += (tl.where(inside, sums[i] + terms[i], sums[i]),)
+    return updated
+
+
+@triton.jit
+def _added_along_rows(totals, sums, ACROSS: tl.constexpr):
     updated = ()
     for i in tl.static_range(len(totals)):
-        updated += (totals[i] + tl.sum(tl.where(inside, tiles[i], 0), 1, keep_dims=True),)
+        updated += (totals[i] + tl.sum(sums[i], 0 if ACROSS else 1, keep_dims=True),)
     return updated
 
 
 @triton.jit(do_not_specialize=[*_SCHEDULE, "complemented"])
 def pmean_kernel(
-    inputs, outputs, row_sizes, col_sizes, row_count, col_count, row_tiles, splits, tiles_per_split,
+    inputs, outputs, row_sizes, col_sizes,
+    row_count, col_count, row_tiles, col_tiles, splits, tiles_per_split,
     p_pointer, p: tl.float64, eps: tl.float64,
     term_eps: tl.float64, complemented, empty: tl.float32, GENTLE: tl.constexpr,
     BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, ACROSS: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr,
 ):  # fmt: skip
-    """Stores m, s and n of each split of each row, and the result if there is a fourth output.
+    """Stores m, s and n of each split of each row, and the result if there is only one split.
 
     The inputs are a mask and what the body reads. With no body they are the m, s and n of an
     earlier launch's splits, which this one merges.
+
+    A first sweep finds m and sums the unscaled powers. Only if m shows that these have lost digits
+    does a second one sum them again, scaled by m.
 
     The GENTLE kernel serves p under 1, in float64, since the root magnifies the rounding of the
     sum. For a p that the host has not read both are launched, and one returns at once.
@@ -176,56 +152,70 @@ def pmean_kernel(
     if (p < 1) != GENTLE:
         return
     WIDE: tl.constexpr = tl.float64 if GENTLE else DTYPE
+    ALONG: tl.constexpr = 0 if ACROSS else 1
+    IS_COUNTED: tl.constexpr = len(inputs[0]) > 0
     # Nearer to 0 the mean moves by less than the root would magnify float64's rounding.
-    exponent = tl.cast(tl.where(tl.abs(p) < 1e-8, 1e-8, tl.abs(p)), WIDE)
+    exponent = tl.cast(tl.where(tl.abs(p) < 1e-8, 1e-8, tl.abs(p)) if GENTLE else p, WIDE)
     shift = maths.shift_of(tl.full((), term_eps, tl.float64), DTYPE)
-    row_tile, split = _place(row_tiles, splits, ACROSS, INDEX)
-    rows = _side(row_tile, row_count, row_sizes, ROWS)
-    m = tl.zeros((ROWS, 1), WIDE)
-    s = tl.zeros((ROWS, 1), tl.float64)
-    n = tl.zeros((ROWS, 1), tl.float64)
+    row_tile, split, first, end = _share(
+        row_tiles, col_tiles, splits, tiles_per_split, ACROSS, INDEX
+    )
+    rows = access.side(row_tile, row_count, row_sizes, ROWS, ACROSS, PACK)
+    held = access.hold(inputs, rows, DTYPE, ACROSS, PACK)
+    zeros = tl.zeros((COLS, ROWS) if ACROSS else (ROWS, COLS), WIDE)
 
-    col_tile = split * tiles_per_split
-    end = tl.minimum(col_tile + tiles_per_split, tl.cdiv(col_count, COLS))
-    while col_tile < end:
-        cols = _side(col_tile, col_count, col_sizes, COLS)
-        if BODY is None:
-            t, part_s, part_n = _load_all(inputs, rows, cols, WIDE)
-            n += tl.sum(part_n.to(tl.float64), 1, keep_dims=True)
-        else:
-            tiles = _load_all(inputs, rows, cols, DTYPE)
-            counted = tiles[0] & cols[1][None, :]
-            t = maths.lo(BODY(tiles, p, eps, DTYPE)[0], shift).to(WIDE)
-            if GENTLE:
-                t = _inverted_if_negative(t, p)
-            t = tl.where(counted, t, 0)
-            if len(inputs[0]) == 0:
-                n += tl.minimum(col_count - col_tile * COLS, COLS)
-            else:
-                n += tl.sum(counted.to(tl.int32), 1, keep_dims=True)
-        # A compiled max drops NaN. The sum does not, so the result is NaN all the same.
-        new_m = tl.maximum(m, tl.max(tl.abs(t), 1, keep_dims=True))
-        powers = maths.power(t, new_m, exponent)
-        if BODY is None:
-            powers *= part_s
-        s *= tl.where(m == new_m, 1, maths.power(m, new_m, exponent))
-        s += tl.sum(powers, 1, keep_dims=True)
-        m = new_m
-        col_tile += 1
+    m = tl.zeros(rows[1].shape, WIDE)
+    s, n = m, m
+    sweeps_left = tl.full((), 2, tl.int32)
+    while sweeps_left > 0:
+        scale, peaks, tile = m, zeros, first
+        total = tl.zeros(m.shape, tl.float64)
+        count = total
+        while tile < end:
+            powers, counts = zeros, zeros
+            chain_end = tl.minimum(tile + CHAIN, end)
+            while tile < chain_end:
+                cols = access.side(tile, col_count, col_sizes, COLS, not ACROSS, PACK)
+                if BODY is None:
+                    t, part_s, part_n = access.load(inputs, held, rows, cols, WIDE, ACROSS, PACK)
+                    powers += maths.power(t, scale, exponent) * part_s
+                    counts += part_n
+                else:
+                    tiles = access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK)
+                    counted = tiles[0] & cols[1]
+                    t = maths.lo(BODY(tiles, p, eps, DTYPE)[0], shift).to(WIDE)
+                    if GENTLE:
+                        t = _inverted_if_negative(t, p)
+                    t = tl.where(counted, t, 0)
+                    powers += maths.power(t, scale, exponent)
+                    if IS_COUNTED:
+                        counts += counted.to(WIDE)
+                # A compiled max drops NaN. The sum does not, so the result is NaN all the same.
+                peaks = tl.maximum(peaks, tl.abs(t))
+                tile += 1
+            total += tl.sum(powers, ALONG, keep_dims=True)
+            if IS_COUNTED:
+                count += tl.sum(counts, ALONG, keep_dims=True)
+        m = tl.max(peaks, ALONG, keep_dims=True)
+        top = maths.power(tl.where(m == 0, 1, m), scale, exponent)
+        s, n = maths.divide(total.to(WIDE), top), count.to(WIDE)
+        is_sound = maths.keeps_its_digits(top, exponent) | (rows[1] == 0)
+        sweeps_left = tl.where(tl.min(is_sound.to(tl.int32)) == 1, 0, sweeps_left - 1)
 
-    place = _side(split, splits, (splits,), 1)
-    total, count = s.to(WIDE), n.to(WIDE)
-    if len(outputs) == 4:
-        root = m * maths.root(total, count, exponent)
+    if not IS_COUNTED:
+        n += (tl.minimum(end * COLS, col_count) - first * COLS).to(WIDE)
+    s = tl.where(s > n, n, s)  # or rounding could take the result out of [0, 1]
+    if splits == 1:
+        root = m * maths.root(s, n, exponent)
         if GENTLE:
-            root, m, total = _gentle_state(root, m, total, count, p, DTYPE)
-        result = tl.where(count == 0, empty, tl.where(complemented != 0, 1 - root, root))
+            root, m, s = _gentle_state(root, m, s, n, p, DTYPE)
+        result = tl.where(n == 0, empty, tl.where(complemented != 0, 1 - root, root))
         if outputs[3][0].dtype.element_ty != tl.float64:
             result = result.to(tl.float32)  # the interpreter turns float64 into bfloat16 as 0
-        _store(outputs, 3, rows, place, result)
-    _store(outputs, 0, rows, place, m)
-    _store(outputs, 1, rows, place, total)
-    _store(outputs, 2, rows, place, count)
+        _store_rows(outputs, 3, rows, split, result, ACROSS)
+    _store_rows(outputs, 0, rows, split, m, ACROSS)
+    _store_rows(outputs, 1, rows, split, s, ACROSS)
+    _store_rows(outputs, 2, rows, split, n, ACROSS)
 
 
 @triton.jit

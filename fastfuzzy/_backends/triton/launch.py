@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,150 +10,166 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastfuzzy._backends import moments
 from fastfuzzy._backends.grid import Grid, Strides
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.triton import codegen, kernels, maths, tiling
+from fastfuzzy._backends.triton.access import BIAS, disguised
 from fastfuzzy._ir.program import PLANES, POWER_MEAN, SUM, Program
-
-# A tensor, its strides over the rows and its strides along them, as kernels.py describes.
-Bound = tuple[Tensor, Strides, Strides] | tuple[()]
 
 # Larger bodies spill registers and take long to compile.
 MAX_STEPS = 48
 _LARGEST_AREA = 4096
-_BARE_BODY, _LONG_BODY = 2, 40  # in steps
-_WARPS = 8
+_BARE_BODY, _LONG_BODY = 9, 40  # in steps
 
 
-class _Pass(NamedTuple):
-    """One skeleton over the grid, and over its splits if it has any."""
+class _Access(NamedTuple):
+    """An operand on a kernel's grid."""
 
-    job: Job
-    body: codegen.Body
-    grid: Grid
-    operands: list[Operand | None]  # the mask, the loads, the outputs
-    output_count: int
-    area: int  # elements in a tile
+    tensor: int  # its place in the launch's list
+    first: int
+    row_strides: Strides
+    col_strides: Strides
 
-    def bound(self, tensors: Sequence[Tensor]) -> tuple[list[Bound], list[Bound]]:
-        """The inputs and the outputs."""
+    def extent(self, sizes: Sequence[int]) -> int:
+        """The offset of its last element."""
+        pairs = zip(sizes, (*self.row_strides, *self.col_strides), strict=True)
+        return self.first + sum((size - 1) * stride for size, stride in pairs)
 
-        def tensor_of(operand: Operand) -> Tensor:
-            tensor = tensors[operand.tensor]
-            return tensor if operand.plane is None else tensor[operand.plane]
-
-        found = _bind(self.grid, [operand and tensor_of(operand) for operand in self.operands])
-        return found[: -self.output_count], found[-self.output_count :]
-
-
-def _pass(job: Job, numbers: tuple[int, ...], along_rows: tuple[int, ...] | None) -> _Pass:
-    body = codegen.body_for(job.program, numbers)
-    state = [] if job.state is None else [job.state._replace(plane=plane) for plane in PLANES]
-    outputs = [*state, *[job.outputs[number] for number in numbers]]
-    operands = [job.mask, *job.loads(body.steps), *outputs]
-    is_reduced = job.state is not None or bool(job.summed_over(outputs[0]))
-    area = _area(len(body.steps), is_reduced)
-    return _Pass(job, body, job.grid(operands, along_rows), operands, len(outputs), area)
+    def argument(self, is_output: bool) -> tuple[int, tuple[Any, ...]]:
+        """Its tensor's place, and the rest of an operand as access.py describes it."""
+        sides = [
+            tuple(map(disguised, strides)) if is_output or any(strides) else ()
+            for strides in (self.row_strides, self.col_strides)
+        ]
+        return self.tensor, (disguised(self.first + BIAS.value), *sides)
 
 
-def _area(steps: int, is_reduced: bool) -> int:
-    """Longer bodies keep more values alive for each element, and reductions float64 totals too."""
-    if steps > _LONG_BODY:
-        return _LARGEST_AREA // 16
-    if is_reduced:
-        return _LARGEST_AREA if steps <= _BARE_BODY else _LARGEST_AREA // 4
-    return _LARGEST_AREA // 2
+class _Pass:
+    """One launch of a skeleton, with every argument ready but the tensors and p."""
+
+    def __init__(
+        self,
+        skeleton: Any,
+        grid: Grid,
+        tiles: tiling.Tiles,
+        inputs: Sequence[_Access | None],
+        outputs: Sequence[_Access],
+        **arguments: Any,
+    ) -> None:
+        self._start = skeleton[(tiles.row_tiles * tiles.splits,)]
+        self._inputs = [access and access.argument(False) for access in inputs]
+        self._outputs = [access.argument(True) for access in outputs]
+        self._geometry = (
+            tuple(map(disguised, grid.sizes[1 : grid.kept])),
+            tuple(map(disguised, grid.sizes[grid.kept + 1 :])),
+            *(grid.rows, grid.row_length),
+            *(tiles.row_tiles, tiles.col_tiles, tiles.splits, tiles.tiles_per_split),
+        )
+        reduced_sizes = (*grid.sizes[: grid.kept], tiles.splits)
+        output_sizes = grid.sizes if skeleton is kernels.map_kernel else reduced_sizes
+        extents = [access.extent(grid.sizes) for access in inputs if access]
+        extents += [access.extent(output_sizes) for access in outputs]
+        is_wide = max(grid.rows, grid.row_length, *extents) >= 2**31 - 2 * _LARGEST_AREA
+        rows, cols, across, pack = tiles.shape
+        self._arguments = dict(
+            arguments,
+            INDEX=tl.int64 if is_wide else tl.int32,
+            ROWS=rows,
+            COLS=cols,
+            ACROSS=across,
+            PACK=pack,
+            num_warps=tiling.THREADS // 32,
+            enable_fp_fusion=True,
+        )
+
+    def __call__(self, tensors: Sequence[Tensor], pointer: Tensor | None, p: float) -> None:
+        inputs = tuple([(tensors[each[0]], *each[1]) if each else () for each in self._inputs])
+        outputs = tuple([(tensors[place], *rest) for place, rest in self._outputs])
+        self._start(inputs, outputs, *self._geometry, pointer, p, **self._arguments)
 
 
-def _bind(grid: Grid, tensors: Sequence[Tensor | None]) -> list[Bound]:
-    def side(strides: Strides) -> Strides:
-        return strides if any(strides) else ()
+class _Work(NamedTuple):
+    """A pass over the grid. If that splits the rows, a second one merges the partial results."""
 
-    return [
-        () if tensor is None else (tensor, side(strides[: grid.kept]), side(strides[grid.kept :]))
-        for tensor, strides in zip(tensors, grid.strides, strict=True)
+    passes: list[_Pass]
+    partials: tuple[int, torch.dtype] | None = None  # their number and dtype
+
+    def __call__(self, tensors: Sequence[Tensor], pointer: Tensor | None, p: float) -> None:
+        if self.partials is not None:
+            count, dtype = self.partials
+            tensors = [*tensors, tensors[0].new_empty(count, dtype=dtype)]
+        for each in self.passes:
+            each(tensors, pointer, p)
+
+
+_PARTIALS = -1  # their place among a launch's tensors
+
+
+def _area(steps: int, grid: Grid, dtype: torch.dtype) -> int:
+    """Longer bodies, wider numbers and more axes all keep more registers for each element."""
+    cost = 1 if steps <= _BARE_BODY else 2 if steps <= _LONG_BODY else 16
+    cost *= (4 if dtype == torch.float64 else 1) * (2 if len(grid.sizes) > 2 else 1)
+    return max(_LARGEST_AREA // cost, tiling.THREADS)
+
+
+def _access(operand: Operand, strides: Strides, kept: int) -> _Access:
+    return _Access(operand.tensor, operand.first, strides[:kept], strides[kept:])
+
+
+def _work(
+    job: Job, numbers: tuple[int, ...], along_rows: tuple[int, ...] | None, **arguments: Any
+) -> _Work:
+    """For these of the job's outputs, which all lack the same axes."""
+    body, state = codegen.body_for(job.program, numbers), job.state
+    planes = [] if state is None else [state._replace(plane=plane) for plane in PLANES]
+    targets = [*planes, *[job.outputs[number] for number in numbers]]
+    operands = [job.mask, *job.loads(body.steps), *targets]
+    grid = job.grid(operands, along_rows)
+    accesses = [
+        operand and _access(operand, strides, grid.kept)
+        for operand, strides in zip(operands, grid.strides, strict=True)
     ]
+    inputs, outputs = accesses[: -len(targets)], [a for a in accesses[-len(targets) :] if a]
 
+    in_double = job.program.dtype == torch.float64
+    arguments.update(eps=body.eps, DTYPE=tl.float64 if in_double else tl.float32)
+    dtype = torch.float64 if arguments.get("GENTLE") else job.program.dtype
+    reduces = bool(planes or job.summed_over(targets[0]))
+    tiles = tiling.choose(grid, _area(len(body.steps), grid, dtype), reduces)
+    if not reduces:
+        skeleton = kernels.map_kernel
+        return _Work(
+            [_Pass(skeleton, grid, tiles, inputs, outputs, BODY=body.function, **arguments)]
+        )
 
-@functools.lru_cache(maxsize=4096)
-def _tiles(grid: Grid, area: int, dtype: torch.dtype, reduces: bool) -> tiling.Tiles:
-    # With several axes to a side, each element needs an offset of its own in registers.
-    cost = (4 if dtype == torch.float64 else 1) * (2 if len(grid.sizes) > 2 else 1)
-    return tiling.choose(grid, max(area // cost, 32 * _WARPS), reduces)
-
-
-def _launch(
-    kernel: Any,
-    work: _Pass,
-    body: Any,
-    grid: Grid,
-    tiles: tiling.Tiles,
-    inputs: Sequence[Bound],
-    outputs: Sequence[Bound],
-    p: float | Tensor,
-    *extra: float,
-) -> None:
-    wide = max(grid.rows, grid.row_length) >= 2**31 - 2 * _LARGEST_AREA
-    pointer, number = (p, 1.0) if isinstance(p, Tensor) else (None, p)
-    device = work.job.device
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
-        kernel[(tiles.row_tiles * tiles.splits,)](
-            tuple(inputs), tuple(outputs),
-            # The slowest axis's size is never read, so Triton should not specialise on it.
-            (0, *grid.sizes[1 : grid.kept]), (0, *grid.sizes[grid.kept + 1 :]),
-            grid.rows, grid.row_length, tiles.row_tiles, tiles.splits, tiles.tiles_per_split,
-            pointer, number, work.body.eps, *extra,
-            BODY=body,
-            DTYPE=tl.float64 if work.job.program.dtype == torch.float64 else tl.float32,
-            INDEX=tl.int64 if wide else tl.int32,
-            ROWS=tiles.rows, COLS=tiles.cols, ACROSS=tiles.across,
-            num_warps=_WARPS, enable_fp_fusion=True,
-        )  # fmt: skip
-
-
-def _map(work: _Pass, tensors: Sequence[Tensor], p: float | Tensor) -> None:
-    tiles = _tiles(work.grid, work.area, work.job.program.dtype, False)
-    _launch(kernels.map_kernel, work, work.body.function, work.grid, tiles, *work.bound(tensors), p)
-
-
-def _reduce(
-    kernel: Any,
-    work: _Pass,
-    tensors: Sequence[Tensor],
-    p: float | Tensor,
-    dtype: torch.dtype,
-    partial_count: int,
-    merging_body: Any,
-    *extra: float,
-) -> None:
-    """If the rows are split, a second launch merges `partial_count` values for each split."""
-    body, grid, (inputs, outputs) = work.body.function, work.grid, work.bound(tensors)
-    tiles = _tiles(grid, work.area, dtype, True)
-    if tiles.splits > 1:
-        sizes = (*grid.sizes[: grid.kept], tiles.splits)
-        planes = tensors[0].new_empty((partial_count, *sizes), dtype=dtype)
-        strides, order = (planes.stride()[1:],) * partial_count, tuple(range(grid.kept, -1, -1))
-        merge = Grid(sizes, grid.kept, strides, order)
-        partials = _bind(merge, planes.unbind())
-        _launch(kernel, work, body, grid, tiles, inputs, partials, p, *extra)
-        tiles = _tiles(merge, work.area, dtype, True)
-        tiles = tiles._replace(splits=1, tiles_per_split=tiles.splits * tiles.tiles_per_split)
-        body, grid, inputs = merging_body, merge, partials
-    _launch(kernel, work, body, grid, tiles, inputs, outputs, p, *extra)
-
-
-def _sum(work: _Pass, tensors: Sequence[Tensor], p: float | Tensor) -> None:
-    dtype = work.job.program.dtype
-    _reduce(kernels.sum_kernel, work, tensors, p, dtype, work.output_count, maths.unchanged)
-
-
-def _pmean(work: _Pass, tensors: Sequence[Tensor], p: float | Tensor) -> None:
-    program, reducer = work.job.program, work.job.program.reducer
-    for gentle in (False, True) if isinstance(p, Tensor) else (p < 1,):
-        dtype = torch.float64 if gentle else program.dtype
-        extra = reducer.eps, int(reducer.complemented), reducer.empty_result, gentle
-        _reduce(kernels.pmean_kernel, work, tensors, p, dtype, len(PLANES), None, *extra)
+    # A reduction's columns are its splits, each laid out as the output is.
+    rows, splits = grid.rows, tiles.splits
+    skeleton = kernels.pmean_kernel if planes else kernels.sum_kernel
+    outputs = [output._replace(col_strides=(rows,)) for output in outputs]
+    if splits == 1:
+        return _Work(
+            [_Pass(skeleton, grid, tiles, inputs, outputs, BODY=body.function, **arguments)]
+        )
+    partials = [
+        output._replace(tensor=_PARTIALS, first=number * splits * rows)
+        for number, output in enumerate(outputs[: len(planes)] if planes else outputs)
+    ]
+    unwritten = outputs[len(partials) :]
+    first = _Pass(
+        skeleton, grid, tiles, inputs, partials + unwritten, BODY=body.function, **arguments
+    )
+    flat = Grid((rows, splits), 1, ((1, rows),), (0, 1) if rows > 1 else (1, 0))
+    second = _Pass(
+        skeleton,
+        flat,
+        tiling.choose(flat, _area(len(body.steps), flat, dtype), True, may_split=False),
+        [partial._replace(row_strides=(1,)) for partial in partials],
+        [output._replace(row_strides=(1,)) for output in outputs],
+        BODY=None if planes else maths.unchanged,
+        **arguments,
+    )
+    return _Work([first, second], (len(partials) * splits * rows, dtype))
 
 
 class TritonKernels:
@@ -167,19 +183,45 @@ class TritonKernels:
         return program.reducer.kind in (SUM, POWER_MEAN) and program.work <= MAX_STEPS
 
     def prepare(self, job: Job) -> Launch:
-        if job.state is not None:
-            return functools.partial(_pmean, _pass(job, (0,), job.along_rows))
-        # Without atomics a sum must run along rows: one pass for each set of axes summed over.
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for number, output in enumerate(job.outputs):
-            groups.setdefault(job.summed_over(output), []).append(number)
-        passes = [
-            (_sum if summed else _map, _pass(job, tuple(numbers), summed or job.along_rows))
-            for summed, numbers in groups.items()
-        ]
+        works_for = _sums(job) if job.state is None else _power_mean(job)
+        device = job.device
 
         def launch(tensors: Sequence[Tensor], p: float | Tensor) -> None:
-            for skeleton, work in passes:
-                skeleton(work, tensors, p)
+            pointer, number = (
+                (p, 1.0) if isinstance(p, Tensor) else (None, float(moments.bounded(p)))
+            )
+            elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+            with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
+                for work in works_for(p):
+                    work(tensors, pointer, number)
 
         return launch
+
+
+def _sums(job: Job) -> Callable[[float | Tensor], list[_Work]]:
+    """Without atomics a sum must run along rows: one pass for each set of axes summed over."""
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for number, output in enumerate(job.outputs):
+        groups.setdefault(job.summed_over(output), []).append(number)
+    works = [
+        _work(job, tuple(numbers), summed or job.along_rows) for summed, numbers in groups.items()
+    ]
+    return lambda p: works
+
+
+def _power_mean(job: Job) -> Callable[[float | Tensor], list[_Work]]:
+    reducer = job.program.reducer
+
+    @functools.cache
+    def work(gentle: bool) -> _Work:
+        return _work(
+            job,
+            (0,),
+            job.along_rows,
+            term_eps=reducer.eps,
+            complemented=int(reducer.complemented),
+            empty=reducer.empty_result,
+            GENTLE=gentle,
+        )
+
+    return lambda p: [work(False), work(True)] if isinstance(p, Tensor) else [work(p < 1)]

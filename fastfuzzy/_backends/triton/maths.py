@@ -4,11 +4,13 @@ Tiles broadcast: a value that is one a row has one column. p is never a compile-
 the branches on it are taken by whole blocks, at run time.
 """
 
+import torch
 import triton
 import triton.language as tl
 
 # Whole exponents up to this are multiplied out.
 MAX_MULTIPLIED_POWER = tl.constexpr(8)
+_HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret and torch.version.hip is None)
 
 
 @triton.jit
@@ -56,27 +58,69 @@ def unchanged(tiles, p, eps, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def _rough_log2(x):
+    """One instruction, where `tl.log2` takes 25. It may err by 2^-22, and takes subnormals as 0."""
+    if _HAS_PTX and x.dtype == tl.float32:
+        return tl.inline_asm_elementwise(
+            "lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
+    else:
+        return tl.log2(x)
+
+
+@triton.jit
+def _is_multiplied_out(exponent):
+    return (exponent >= 0) & (exponent <= MAX_MULTIPLIED_POWER) & (exponent == tl.floor(exponent))
+
+
+@triton.jit
+def whole_power(base, exponent):
+    result = tl.where((exponent & 1) != 0, base, 1)
+    if exponent > 1:
+        square = base * base
+        if (exponent & 2) != 0:
+            result *= square
+        if exponent > 3:
+            fourth = square * square
+            result *= tl.where(exponent == 8, fourth * fourth, fourth)
+    return result
+
+
+@triton.jit
+def rough_power(base, exponent):
+    return tl.exp2(exponent * _rough_log2(base))
+
+
+@triton.jit
+def careful_power(t, divisor, exponent):
+    base = divide(t, divisor)  # exactly 1 at the maximum, which a large exponent needs
+    odd = exponent - 2 * tl.floor(exponent * 0.5)
+    minus_one_to_the = tl.where(odd == 0, 1.0, tl.where(odd == 1, -1.0, float("nan")))
+    return tl.exp2(exponent * tl.log2(tl.abs(base))) * tl.where(base < 0, minus_one_to_the, 1.0)
+
+
+@triton.jit
 def power(t, m, exponent):
     """(t / m)^exponent, with m taken as 1 while every term is 0."""
     divisor = tl.where(m == 0, 1, m)
     # The inverse of a subnormal number overflows.
     boost = tl.where(divisor < 2.0**-100, 2.0**64, 1.0).to(m.dtype)
-    ratio = t * boost * divide(tl.full((), 1, m.dtype), divisor * boost)
-    if (exponent >= 0) & (exponent <= MAX_MULTIPLIED_POWER) & (exponent == tl.floor(exponent)):
-        bits = exponent.to(tl.int32)
-        result = tl.where((bits & 1) == 1, ratio, 1)
-        while bits > 1:
-            bits >>= 1
-            ratio *= ratio
-            if (bits & 1) == 1:
-                result *= ratio
+    ratio = t * boost * (1 / (divisor * boost))
+    if _is_multiplied_out(exponent):
+        result = whole_power(ratio, exponent.to(tl.int32))
+    # A smaller exponent would show a subnormal ratio, and a larger one the logarithm's error.
+    elif (exponent >= 0.25) & (exponent < 12) & (exponent != tl.floor(exponent)):
+        result = rough_power(ratio, exponent)
     else:
-        # A large exponent needs exactly 1 at the maximum.
-        size = tl.where(tl.abs(t) - divisor == 0, 1, tl.abs(ratio))
-        odd = exponent - 2 * tl.floor(exponent * 0.5)
-        minus_one_to_the = tl.where(odd == 0, 1.0, tl.where(odd == 1, -1.0, float("nan")))
-        result = tl.exp2(exponent * tl.log2(size)) * tl.where(t < 0, minus_one_to_the, 1.0)
+        result = careful_power(t, divisor, exponent)
     return result
+
+
+@triton.jit
+def keeps_its_digits(power, exponent):
+    """Whether a sum with this largest term can be trusted. A logarithm's error grows with it."""
+    bound = tl.where(_is_multiplied_out(exponent), 2.0**72, 2.0**36)
+    return (power < bound) & (power * bound > 1)
 
 
 @triton.jit
@@ -88,9 +132,10 @@ def root(s, n, p):
 @triton.jit
 def weight(w, s, n, p, shift, SIGN: tl.constexpr):
     _, slope = shift
-    # For p = 1 it is 1 / n even where s is 0.
-    per_term = tl.where(p == 1, 1 / n, root(s, n, p) / s)
-    return w * (SIGN * slope) * per_term
+    # (s / n)^(1/p) / s. Near p = 0 the state has s = n, and the mean must then be exactly 1.
+    mean = tl.where(s == n, 1, s / n)
+    growth = tl.where(p == 1, 1, tl.exp2(_rough_log2(mean) * (1 / p - 1)))
+    return w * (SIGN * slope) * growth / n
 
 
 @triton.jit

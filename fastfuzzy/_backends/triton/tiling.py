@@ -1,23 +1,41 @@
-"""Chooses tile shapes and splits. Sizes fall into a few classes, which bounds recompilation."""
+"""Chooses tile shapes and splits.
+
+Each shape costs a compilation. A small grid takes less time than its launch in any shape, so all
+small grids share one, and only large ones get a shape that suits their sizes.
+"""
 
 from typing import NamedTuple
 
 from fastfuzzy._backends.grid import Grid
 
+THREADS = 256
+# A grid is small if the plain shape covers it in so many places, idle ones included.
+_SMALL_GRID = 2**23
+_PLAIN_AREA = 1024
 # Several waves on the largest GPUs. It is not read from the device, so results are the same on all.
 _WANTED_BLOCKS = 4096
 # Each split of a row costs a partial result, which is worth it for this many elements.
 _MIN_SPLIT_LENGTH = 256
-_MIN_TILES_PER_SPLIT = 4
+# So many tiles repay a block's work before and after its loop.
+_MIN_TILES_PER_SPLIT = 5
 # Wide enough for whole cache lines, and leaves room for the other side of the tile.
-_TWO_SIDED_WIDTH = 64
+_TWO_SIDED_WIDTH, _WIDEST = 64, 256
+# Loads may take a row in small pieces, since the cache keeps the rest. Stores should fill sectors.
+_NARROWEST_STORE = 16
+_LARGEST_PACK = 8
 
 
-class Tiles(NamedTuple):
+class Shape(NamedTuple):
     rows: int
     cols: int
     across: bool  # memory runs across the rows, not along them
+    pack: int = 1  # access.py says what it promises
+
+
+class Tiles(NamedTuple):
+    shape: Shape
     row_tiles: int
+    col_tiles: int
     splits: int
     tiles_per_split: int
 
@@ -26,25 +44,71 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _size_class(count: int, most: int) -> int:
-    """The first of 1, 4, 16, 64, ... that holds `count`."""
-    return min(most, 4 ** _ceil_div((count - 1).bit_length(), 2))
+def _power_of_two_from(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
-def choose(grid: Grid, area: int, reduces: bool) -> Tiles:
+def _power_of_two_within(count: int) -> int:
+    return 1 << (max(count, 1).bit_length() - 1)
+
+
+def _oriented(slow: int, fast: int, across: bool, pack: int = 1) -> Shape:
+    return Shape(fast, slow, across, pack) if across else Shape(slow, fast, across, pack)
+
+
+def _plain_shape(grid: Grid, area: int, across: bool) -> Shape:
+    area = min(area, _PLAIN_AREA)
+    if (grid.row_length if across else grid.rows) == 1:
+        return _oriented(1, area, across)
+    return _oriented(area // _TWO_SIDED_WIDTH, _TWO_SIDED_WIDTH, across)
+
+
+def _pack(grid: Grid, across: bool) -> int:
+    """The most elements that every operand of the fast side can move at once."""
+    side = slice(0, grid.kept) if across else slice(grid.kept, len(grid.sizes))
+    fastest, distances = side.stop - 1, []
+    for strides in grid.strides:
+        if any(strides[side]):
+            distances += [stride for axis, stride in enumerate(strides) if axis != fastest]
+    pack = _LARGEST_PACK
+    while any(distance % pack for distance in (grid.sizes[fastest], *distances)):
+        pack //= 2
+    return pack
+
+
+def _fitted_shape(grid: Grid, area: int, across: bool, reduces: bool) -> Shape:
+    slow_count, fast_count = (
+        (grid.row_length, grid.rows) if across else (grid.rows, grid.row_length)
+    )
+    pack, whole = _pack(grid, across), _power_of_two_from(fast_count)
+    two_sided = [s for s in grid.strides if s[grid.kept - 1] and s[-1]]
+    if any(strides[-1 if across else grid.kept - 1] == 1 for strides in two_sided):  # transposed
+        fast = min(whole, _TWO_SIDED_WIDTH)
+    elif across:
+        fast = min(whole, _WIDEST)
+    else:
+        # Narrow tiles leave few lanes idle at a row's end, and few to share its fixed work.
+        fast = min(_power_of_two_within(fast_count // _MIN_TILES_PER_SPLIT), _WIDEST)
+        fast = max(fast, pack if reduces else min(whole, _NARROWEST_STORE))
+    slow = min(area // fast, _power_of_two_from(slow_count))
+    return _oriented(slow, area // slow, across, pack)
+
+
+def _covering(grid: Grid, shape: Shape) -> tuple[int, int]:
+    return _ceil_div(grid.rows, shape.rows), _ceil_div(grid.row_length, shape.cols)
+
+
+def choose(grid: Grid, area: int, reduces: bool, may_split: bool = True) -> Tiles:
+    """`area` is the most elements that a tile can hold."""
     across = grid.fastest_first[0] < grid.kept
-    fast_count = grid.rows if across else grid.row_length
-    slow_count = grid.row_length if across else grid.rows
-    transposed = any(strides[grid.kept - 1] == 1 and strides[-1] > 1 for strides in grid.strides)
-    fast = _size_class(fast_count, _TWO_SIDED_WIDTH if across or transposed else area)
-    slow = _size_class(slow_count, area // fast)
-    fast = _size_class(max(fast_count, 256), area // slow)
-    rows, cols = (fast, slow) if across else (slow, fast)
-
-    row_tiles, col_tiles = _ceil_div(grid.rows, rows), _ceil_div(grid.row_length, cols)
-    tiles_per_split = 1
-    if reduces:
-        fewest = max(_MIN_TILES_PER_SPLIT, _MIN_SPLIT_LENGTH // cols)
-        tiles_per_split = max(fewest, _ceil_div(col_tiles, _ceil_div(_WANTED_BLOCKS, row_tiles)))
-    splits = _ceil_div(col_tiles, tiles_per_split)
-    return Tiles(rows, cols, across, row_tiles, splits, tiles_per_split)
+    shape = _plain_shape(grid, area, across)
+    row_tiles, col_tiles = _covering(grid, shape)
+    if row_tiles * shape.rows * col_tiles * shape.cols > _SMALL_GRID:
+        shape = _fitted_shape(grid, area, across, reduces)
+        row_tiles, col_tiles = _covering(grid, shape)
+    fewest = max(_MIN_TILES_PER_SPLIT, _MIN_SPLIT_LENGTH // shape.cols) if may_split else col_tiles
+    splits = max(1, min(_ceil_div(_WANTED_BLOCKS, row_tiles), col_tiles // fewest))
+    tiles_per_split = _ceil_div(col_tiles, splits)
+    return Tiles(
+        shape, row_tiles, col_tiles, _ceil_div(col_tiles, tiles_per_split), tiles_per_split
+    )

@@ -1,0 +1,138 @@
+// Roots, logarithms and powers of SIMD vectors.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace fastfuzzy {
+
+template <class T>
+struct VectorElementary {
+  using V = Vec<T>;
+  using Bits = typename VectorOf<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>,
+                                 kLanes<T>>::type;
+  using Limits = std::numeric_limits<T>;
+  static constexpr int kMantissa = Limits::digits - 1;
+  static constexpr double kLn2 = 0.693147180559945309417;
+  // Adding this to a small number leaves its nearest integer in the low bits.
+  static constexpr T kRounder = T(3) * T(Index{1} << (kMantissa - 1));
+
+  static FF_INLINE V abs(V x) { return V(Bits(x) & ~Bits(splat<V>(T(-0.0)))); }
+
+  static FF_INLINE V sqrt(V x) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = std::sqrt(x[lane]);
+    return x;
+  }
+
+  static FF_INLINE V multiply_add(V a, V b, V c) {
+#ifdef __AVX2__
+    if constexpr (sizeof(T) == 4) return FF_VECTOR(fmadd_ps)(a, b, c);
+    if constexpr (sizeof(T) == 8) return FF_VECTOR(fmadd_pd)(a, b, c);
+#endif
+    return a * b + c;
+  }
+
+  // For positive numbers up to 2^63. Others give NaN.
+  static FF_INLINE V log(V x) {
+    return x > T(0) ? T(kLn2) * log2(x) : splat<V>(Limits::quiet_NaN());
+  }
+
+  // For bases up to 1, which is all that a ratio to the maximum needs. Negative ones give NaN.
+  static FF_INLINE V pow(V base, T exponent) {
+#ifdef __AVX512F__
+    // These instructions deal with zeros, subnormal and negative numbers by themselves.
+    if constexpr (sizeof(T) == 4) {
+      const auto unsigned_or_nan = _MM_MANTISSA_SIGN_ENUM(_MM_MANT_SIGN_zero | _MM_MANT_SIGN_nan);
+      const V f = _mm512_getmant_ps(base, _MM_MANT_NORM_p75_1p5, unsigned_or_nan);
+      const V y = exponent * log2_from(_mm512_getexp_ps(base) - _mm512_getexp_ps(f), f);
+      const V fraction = _mm512_reduce_ps(y, _MM_FROUND_TO_NEAREST_INT);
+      return _mm512_scalef_ps(exp2_near_zero(fraction), y - fraction);
+    }
+#endif
+    const V at_zero = splat<V>(exponent > 0 ? T(0) : Limits::infinity());
+    const V irregular = base == T(0) ? at_zero : splat<V>(Limits::quiet_NaN());
+    return base > T(0) ? exp2(exponent * log2(base)) : irregular;
+  }
+  static FF_INLINE V rough_pow(V base, T exponent) { return pow(base, exponent); }
+
+ private:
+  // Polynomials for float, fitted to log2(1 + z) / z and to (2^r - 1) / r. They err by about an
+  // ulp.
+  static constexpr float kLog2[] = {1.44269502f,   -0.721348345f, 0.48090297f,
+                                    -0.360583991f, 0.28817901f,   -0.242586926f,
+                                    0.216279671f,  -0.174888283f, 0.0788584277f};
+  static constexpr float kExp2[] = {0.693147182f,   0.240226477f,   0.0555035993f,
+                                    0.00961850584f, 0.00133908063f, 0.000153264715f};
+
+  template <int kCount>
+  static FF_INLINE V polynomial(const float (&coefficients)[kCount], V x) {
+    V value = splat<V>(T(coefficients[kCount - 1]));
+#pragma GCC unroll 16
+    for (int k = kCount - 2; k >= 0; --k) value = value * x + T(coefficients[k]);
+    return value;
+  }
+
+  // Of 2^e f, with f from 0.75 to 1.5. For double, ln f = 2 atanh((f - 1) / (f + 1)).
+  static FF_INLINE V log2_from(V e, V f) {
+    if constexpr (sizeof(T) == 4) return e + (f - T(1)) * polynomial(kLog2, f - T(1));
+    const V z = (f - T(1)) / (f + T(1));
+    return e + z * atanh_series<0>(z * z);
+  }
+
+  static FF_INLINE V exp2_near_zero(V r) {
+    if constexpr (sizeof(T) == 4) return T(1) + r * polynomial(kExp2, r);
+    return exp_series<0>(r);
+  }
+
+  static FF_INLINE V log2(V x) {
+    constexpr int kBias = Limits::max_exponent - 1;
+    const Bits one = Bits(splat<V>(T(1))), low = Bits(splat<V>(T(0.75)));
+    const Bits bits = Bits(x * T(0x1p64));  // lifts subnormal numbers
+    const Bits biased = (bits + (one - low)) >> kMantissa;
+    const V f = V(bits + one - (biased << kMantissa));
+    const V e = V(biased + Bits(splat<V>(kRounder))) - (kRounder + T(kBias + 64));
+    return log2_from(e, f);
+  }
+
+  static FF_INLINE V exp2(V y) {
+    // At the lower bound the exponent field is zero, and so is the result.
+    const V lowest = splat<V>(T(Limits::min_exponent - 2)),
+            highest = splat<V>(T(Limits::max_exponent));
+    y = larger(y, lowest);
+    y = y > highest ? highest : y;
+    const V rounded = y + kRounder;
+    const V whole_power = V((Bits(rounded) << kMantissa) + Bits(splat<V>(T(1))));
+    return whole_power * exp2_near_zero(y - (rounded - kRounder));
+  }
+
+  // Both Taylor series for double stop where the next term is under half an ulp.
+  template <int k>
+  static FF_INLINE V atanh_series(V z_squared) {
+    constexpr T kCoefficient = T(2 / (kLn2 * (2 * k + 1)));
+    if constexpr (k == 11) {
+      return splat<V>(kCoefficient);
+    } else {
+      return kCoefficient + z_squared * atanh_series<k + 1>(z_squared);
+    }
+  }
+
+  static constexpr double exp_coefficient(int k) {
+    return k ? exp_coefficient(k - 1) * kLn2 / k : 1;
+  }
+
+  template <int k>
+  static FF_INLINE V exp_series(V r) {
+    constexpr T kCoefficient = T(exp_coefficient(k));
+    if constexpr (k == 13) {
+      return splat<V>(kCoefficient);
+    } else {
+      return kCoefficient + r * exp_series<k + 1>(r);
+    }
+  }
+};
+
+template <>
+struct Elementary<Vec<float>> : VectorElementary<float> {};
+template <>
+struct Elementary<Vec<double>> : VectorElementary<double> {};
+
+}  // namespace fastfuzzy

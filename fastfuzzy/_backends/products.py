@@ -1,0 +1,123 @@
+"""Programs that are matrix products, which BLAS runs. Their gradients are such programs too."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._backends.interface import Job, Launch
+from fastfuzzy._ir.program import Axes, Program, Value
+
+# BLAS adds term after term, and equal terms all round the same way: each may cost 2e-8. So a
+# float32 product is cut into pieces. A value may err by 1e-6 times p, and a gradient by 1e-5.
+_TERMS_PER_P, _GRADIENT_TERMS, _MOST_PIECES = 32, 256, 8
+
+_Term = tuple[int, int]  # two inputs
+
+
+class _Roles(NamedTuple):
+    """The axes of a batched product, by the part that they play."""
+
+    batch: list[int | None]
+    rows: list[int | None]
+    inner: list[int | None]
+    cols: list[int | None]
+
+
+def longest_float32_sum(p: float) -> int:
+    """A longer one is taken in float64."""
+    return int(p) * _TERMS_PER_P * _MOST_PIECES
+
+
+def terms_of(program: Program) -> list[list[_Term]] | None:
+    """Each output as a sum of matrix products, or None if one is anything else."""
+
+    def terms(value: Value, axes: Axes) -> list[_Term] | None:
+        op, arguments, _ = program.steps[value]
+        if op == "add":
+            first, second = (terms(argument, axes) for argument in arguments)
+            return first and second and first + second
+        if op != "multiply" or any(program.steps[each].op != "load" for each in arguments):
+            return None
+        a, b = (int(program.steps[each].parameters[0]) for each in arguments)
+        left, right = set(program.inputs[a].axes), set(program.inputs[b].axes)
+        is_product = left - right and right - left and left ^ right <= set(axes) < left | right
+        return [(a, b)] if is_product and left | right == used else None
+
+    if program.reducer.has_state or program.mask is not None:
+        return None
+    if any(step.op not in ("load", "multiply", "add") for step in program.steps):
+        return None
+    used = {axis for spec in program.inputs for axis in spec.axes}
+    found = [terms(output.value, output.axes) for output in program.outputs]
+    return None if None in found else [each for each in found if each]
+
+
+def by_einsum(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """For autograd and tracers to see. It is in float64, which autocast and TF32 leave alone."""
+
+    def product(term: _Term, axes: Axes) -> Tensor:
+        pairs = [(tensors[number].double(), program.inputs[number].axes) for number in term]
+        return torch.einsum(*pairs[0], *pairs[1], axes)
+
+    return [
+        functools.reduce(torch.add, [product(term, axes) for term in terms]).to(dtype)
+        for terms, (_, axes, dtype, _) in zip(terms_of(program) or [], program.outputs, strict=True)
+    ]
+
+
+def prepare(job: Job) -> Launch:
+    program = job.program
+    outputs = [*zip(terms_of(program) or [], program.outputs, job.outputs, strict=True)]
+
+    def matrices(tensor: Tensor, axes: Axes, *groups: list[int | None]) -> Tensor:
+        sizes = [math.prod([tensor.shape[axes.index(axis)] for axis in group]) for group in groups]
+        return tensor.permute([axes.index(axis) for g in groups for axis in g]).reshape(sizes)
+
+    @torch.no_grad()
+    def launch(tensors: Sequence[Tensor], p: float | Tensor) -> None:
+        piece = _GRADIENT_TERMS if program.derivation else int(p) * _TERMS_PER_P
+        for terms, spec, output in outputs:
+            target = tensors[output.tensor]
+            # In memory order, so that the product can usually be written in place.
+            order = [spec.axes[dim] for dim in target.dim_order()]
+            for number, (a, b) in enumerate(terms):
+                if order[-1] not in program.inputs[b].axes:
+                    a, b = b, a
+                left, right = program.inputs[a].axes, program.inputs[b].axes
+                batch, rows, inner, cols = _roles(left, right, order)
+                arranged = target.permute([spec.axes.index(axis) for axis in batch + rows + cols])
+                result = matrices(target, spec.axes, batch, rows, cols)
+                first = matrices(tensors[a], left, batch, rows, inner)
+                second = matrices(tensors[b], right, batch, inner, cols)
+                _multiply(first, second, result, piece, adds=number > 0)
+                if result.data_ptr() != target.data_ptr():
+                    arranged.copy_(result.view(arranged.shape))
+
+    return launch
+
+
+def _roles(left: Axes, right: Axes, kept: Sequence[int | None]) -> _Roles:
+    return _Roles(
+        batch=[axis for axis in kept if axis in left and axis in right],
+        rows=[axis for axis in kept if axis not in right],
+        inner=[axis for axis in left if axis not in kept],
+        cols=[axis for axis in kept if axis not in left],
+    )
+
+
+def _multiply(first: Tensor, second: Tensor, result: Tensor, piece: int, adds: bool) -> None:
+    """Autocast leaves in-place operations alone."""
+    pieces = 1 if result.dtype == torch.float64 else -(-first.shape[-1] // piece)
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    is_rounded = precision not in ("none", "ieee")
+    if result.dtype != torch.float64 and (pieces > _MOST_PIECES or is_rounded):
+        exact = first.double() @ second.double()
+        result.copy_(exact + result if adds else exact)
+        return
+    for a, b in zip(first.tensor_split(pieces, -1), second.tensor_split(pieces, -2), strict=True):
+        result.baddbmm_(a, b, beta=int(adds))
+        adds = True
