@@ -81,7 +81,9 @@ def _blocks(cubin: bytes) -> list[_Block]:
 
 
 def _unused_lines(p: float) -> set[int]:
-    unused = maths.careful_power, maths.rough_power if p % 1 == 0 else maths.whole_power
+    unused = [maths.careful_power]
+    unused += [maths.rough_power] if p % 1 == 0 else []
+    unused += [maths.whole_power] if p % 1 or p == 2 else []
     sources = [inspect.getsourcelines(function.fn) for function in unused]
     return {first + number for lines, first in sources for number in range(len(lines))}
 
@@ -146,7 +148,7 @@ def main() -> None:
     print("| Case | Forward | Backward | Share |\n| --- | --: | --: | --: |")
     for name, case in OPERATORS.items():
         print("| {} | {:.0f} | {:.0f} | {:.0%} |".format(name, *of_operator(gpu, case)))
-    for size in (256, 1024):
+    for size in (256, 1023):
         forward, backward = of_transitivity(gpu, size, 2.5)
         print(f"| transitivity, {size:,}, p = 2.5 | {forward:.0f} | {backward:.0f} |  |")
 

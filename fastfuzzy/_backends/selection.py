@@ -17,7 +17,8 @@ from fastfuzzy._backends.interface import Kernels
 from fastfuzzy._ir.program import MAX_AXES, Program
 
 NAMES = ("reference", "cpu", "cuda", "triton")
-_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+# A launch through CUDA C++ takes the host a third of the time of one through Triton.
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 
 class Backend(NamedTuple):
@@ -71,8 +72,8 @@ def _load_triton(device: torch.device) -> Kernels:
         hint = "With TRITON_INTERPRET=1 set it takes CPU tensors, slowly"
         raise RuntimeError(f"{_needs_gpu('a GPU')}. {hint}")
     if not interpreted:
-        if torch.cuda.get_device_capability(device) < (8, 0):
-            raise RuntimeError("Triton needs compute capability 8.0. Choose the cuda back end")
+        if torch.cuda.get_device_capability(device) < (7, 0):
+            raise RuntimeError("Triton needs compute capability 7.0. Choose the cuda back end")
         try:
             triton.runtime.driver.active.get_current_target()
         except Exception as error:  # it compiles a stub here, which can fail in many ways
@@ -151,9 +152,22 @@ def serving(request: str, device: torch.device, program: Program, p_kind: str) -
         return REFERENCE
     if backend.kernels and backend.kernels.accepts(program, p_kind == UNREAD_P):
         return backend
-    if backend.name == "cuda" and load("triton", device).kernels:
+    if backend.name != "cuda":
+        return REFERENCE
+    if load("triton", device).kernels:
         return serving("triton", device, program, p_kind)
+    _warn_of_missing_triton(device)
     return REFERENCE
+
+
+@functools.cache
+def _warn_of_missing_triton(device: torch.device) -> None:
+    warnings.warn(
+        f"fastfuzzy uses its slower reference back end on {device} for formulas, a learnt p and "
+        f"higher derivatives. triton: {load('triton', device).problem}.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 @functools.cache

@@ -12,12 +12,16 @@ pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("compiled_triton")]
 
 
-@pytest.fixture(scope="module")
-def report():
+def on_a_stub(*arguments):
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "tests.support.triton_ahead_of_time"]
+    command = [sys.executable, "-m", "tests.support.triton_on_a_stub", *arguments]
     root = Path(__file__).parents[2]
     return json.loads(subprocess.check_output(command, env=environment, cwd=root))
+
+
+@pytest.fixture(scope="module")
+def report():
+    return on_a_stub("9.0")
 
 
 def cases_where(report, fault):
@@ -57,8 +61,24 @@ def test_a_column_and_a_row_are_each_loaded_their_own_way(report):
     assert row[0] == "1" != row[1]
 
 
-@pytest.mark.parametrize("schedule", ["pmean", "formula"])
-def test_new_sizes_and_exponents_stop_compiling(report, schedule):
-    distinct = report["distinct"][schedule]
-    half = len(distinct) // 2
-    assert 0 < distinct[half] == distinct[-1] < half
+def test_new_sizes_and_exponents_hardly_compile(report):
+    assert 0 < report["compilations"]["pmean"] <= 2
+    assert 0 < report["compilations"]["three rules"] <= 24
+
+
+def test_few_instructions_for_each_element(report):
+    assert 60 < report["transitivity"] <= 150
+    assert min(report["shares"].values()) > 0.95, report["shares"]
+
+
+def test_a_row_just_under_2_to_the_31_is_covered_with_wide_indices(report):
+    forward, _merge, backward = report["cases"]["just under 2^31"]
+    for kernel in (forward, backward):
+        tiles, width, length = kernel["schedule"]
+        assert (kernel["index"], length, tiles * width) == ("int64", 2**31 - 16, 2**31)
+
+
+@pytest.mark.parametrize("capability", ["7.0", "7.5"])
+def test_older_cards_get_kernels(capability):
+    report = on_a_stub(capability, "formula", "wide whole bfloat16", "wide columns float16")
+    assert all(kernels[0]["name"] == "pmean_kernel" for kernels in report["cases"].values())

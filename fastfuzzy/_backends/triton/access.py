@@ -3,9 +3,11 @@
 It works on tiles of ROWS rows by COLS places along them. Both are flat indices over any number of
 axes. The *fast* side, along which memory runs, is a tile's last dimension.
 
-An operand is (pointer, its first element's offset, row strides, column strides). Strides are
-() where it does not vary, which shrinks its tile, and the whole operand is () where it is absent.
-The host promises that the fast side divides into aligned packs of PACK elements.
+An operand is (pointer, its first element's offset, row strides, column strides). Trailing zero
+strides are left out, so that a side with none shrinks its tile. An absent operand is ().
+
+The fastest axis divides into packs of PACK elements. PACKED has a bit for each input that varies
+along it, and such an input's other strides divide by PACK too.
 
 Triton 3.6 cannot compile a None inside a tuple, hence the empty ones. It also tells a function's
 instances apart by their flattened arguments alone, so helpers take an operand's parts one by one.
@@ -34,47 +36,53 @@ def side(tile, count, inner_sizes, LENGTH: tl.constexpr, FAST: tl.constexpr, PAC
     index = tl.expand_dims(tile * LENGTH + tl.arange(0, LENGTH), 0 if FAST else 1)
     inside = index < (count // PACK * PACK if FAST else count)
     UNSIGNED: tl.constexpr = tl.uint32 if tile.dtype == tl.int32 else tl.uint64  # divides quicker
-    digits, rest = (), index.to(UNSIGNED)
+    STEP: tl.constexpr = PACK if FAST else 1
+    digits, rest = (), (index // STEP).to(UNSIGNED)  # so that a pack's elements share a division
     for axis in tl.static_range(len(inner_sizes) - 1, -1, -1):
-        size = _revealed(inner_sizes[axis], PACK if FAST and len(digits) == 0 else 1, UNSIGNED)
-        digits = ((rest % size).to(tile.dtype),) + digits  # noqa: RUF005 (Triton has no *)
+        size = _revealed(inner_sizes[axis], 1, UNSIGNED)
+        if len(digits) == 0:
+            size //= STEP
+            digits = ((rest % size).to(tile.dtype) * STEP + index % STEP,)
+        else:
+            digits = ((rest % size).to(tile.dtype),) + digits  # noqa: RUF005 (Triton has no *)
         rest //= size
-    return (rest.to(tile.dtype),) + digits, inside  # noqa: RUF005
+    return (rest.to(tile.dtype) if len(digits) > 0 else index,) + digits, inside  # noqa: RUF005
 
 
 @triton.jit
-def _offsets(digits, strides, FAST: tl.constexpr, PACK: tl.constexpr):
-    LAST: tl.constexpr = len(digits) - 1
-    offsets = digits[LAST] * _revealed(strides[LAST], 1 if FAST else PACK, digits[0].dtype)
-    for axis in tl.static_range(LAST):
-        offsets += digits[axis] * _revealed(strides[axis], PACK, digits[0].dtype)
+def _offsets(digits, strides, AXES: tl.constexpr, FAST: tl.constexpr, PACK: tl.constexpr):
+    """PACK is 1 for an operand that does not vary along the fastest axis."""
+    INDEX: tl.constexpr = digits[0].dtype
+    offsets = digits[AXES - 1] * _revealed(strides[AXES - 1], 1 if FAST else PACK, INDEX)
+    for axis in tl.static_range(AXES - 1):
+        offsets += digits[axis] * _revealed(strides[axis], PACK, INDEX)
     return offsets
 
 
 @triton.jit
-def row_pointers(operands, NUMBER: tl.constexpr, rows, ACROSS: tl.constexpr, PACK: tl.constexpr):
+def _row_pointers(operands, NUMBER: tl.constexpr, rows, ACROSS: tl.constexpr, PACK: tl.constexpr):
     """Where an operand's rows start."""
     digits, _ = rows
-    IS_PACKED: tl.constexpr = len(operands[NUMBER][2 if ACROSS else 3]) > 0
-    MULTIPLE: tl.constexpr = PACK if IS_PACKED else 1
-    first = _revealed(operands[NUMBER][1], MULTIPLE, digits[0].dtype) - BIAS
-    pointers = operands[NUMBER][0] + first
-    if len(operands[NUMBER][2]) > 0:
-        return pointers + _offsets(digits, operands[NUMBER][2], ACROSS, MULTIPLE)
+    AXES: tl.constexpr = len(operands[NUMBER][2])
+    first = _revealed(operands[NUMBER][1], PACK, digits[0].dtype) - BIAS
+    if AXES > 0:
+        return (
+            operands[NUMBER][0] + first + _offsets(digits, operands[NUMBER][2], AXES, ACROSS, PACK)
+        )
     else:
-        return pointers
+        return operands[NUMBER][0] + first
 
 
 @triton.jit
 def _tile_pointers(
-    starts, col_strides, rows, cols, BY_ROW: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr
+    starts, operands, NUMBER: tl.constexpr, rows, cols, ACROSS: tl.constexpr, PACK: tl.constexpr
 ):
     """The pointers of an operand that varies along the rows, and which are in bounds."""
     (_, rows_inside), (digits, inside) = rows, cols
-    if BY_ROW:
+    if len(operands[NUMBER][2]) > 0:
         inside &= rows_inside
-    MULTIPLE: tl.constexpr = PACK if BY_ROW or not ACROSS else 1
-    return starts + _offsets(digits, col_strides, not ACROSS, MULTIPLE), inside
+    AXES: tl.constexpr = len(operands[NUMBER][3])
+    return starts + _offsets(digits, operands[NUMBER][3], AXES, not ACROSS, PACK), inside
 
 
 @triton.jit
@@ -86,7 +94,14 @@ def _converted(values, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def hold(inputs, rows, DTYPE: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr):
+def hold(
+    inputs,
+    rows,
+    DTYPE: tl.constexpr,
+    ACROSS: tl.constexpr,
+    PACK: tl.constexpr,
+    PACKED: tl.constexpr,
+):
     """What stays the same along the rows: for each input its values, or else its row pointers."""
     _, inside = rows
     held = ()
@@ -94,18 +109,31 @@ def hold(inputs, rows, DTYPE: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.const
         if len(inputs[i]) == 0:
             held += (tl.full((1, 1), True, tl.int1),)
         elif len(inputs[i][3]) > 0:
-            held += (row_pointers(inputs, i, rows, ACROSS, PACK),)
+            held += (_row_pointers(inputs, i, rows, ACROSS, PACK if (PACKED >> i) & 1 else 1),)
         elif len(inputs[i][2]) > 0:
-            values = tl.load(row_pointers(inputs, i, rows, ACROSS, PACK), inside, other=0)
+            values = tl.load(
+                _row_pointers(inputs, i, rows, ACROSS, PACK if (PACKED >> i) & 1 else 1),
+                inside,
+                other=0,
+            )
             held += (_converted(values, DTYPE),)
         else:
-            value = _converted(tl.load(row_pointers(inputs, i, rows, ACROSS, PACK)), DTYPE)
+            value = _converted(tl.load(_row_pointers(inputs, i, rows, ACROSS, 1)), DTYPE)
             held += (tl.broadcast_to(value, (1, 1)),)
     return held
 
 
 @triton.jit
-def load(inputs, held, rows, cols, DTYPE: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr):
+def load(
+    inputs,
+    held,
+    rows,
+    cols,
+    DTYPE: tl.constexpr,
+    ACROSS: tl.constexpr,
+    PACK: tl.constexpr,
+    PACKED: tl.constexpr,
+):
     """Each input's tile."""
     tiles = ()
     for i in tl.static_range(len(inputs)):
@@ -113,7 +141,7 @@ def load(inputs, held, rows, cols, DTYPE: tl.constexpr, ACROSS: tl.constexpr, PA
             tiles += (held[i],)
         else:
             pointers, inside = _tile_pointers(
-                held[i], inputs[i][3], rows, cols, len(inputs[i][2]) > 0, ACROSS, PACK
+                held[i], inputs, i, rows, cols, ACROSS, PACK if (PACKED >> i) & 1 else 1
             )
             tiles += (_converted(tl.load(pointers, inside, other=0), DTYPE),)
     return tiles
@@ -123,8 +151,8 @@ def load(inputs, held, rows, cols, DTYPE: tl.constexpr, ACROSS: tl.constexpr, PA
 def store(
     outputs, NUMBER: tl.constexpr, rows, cols, tile, ACROSS: tl.constexpr, PACK: tl.constexpr
 ):
-    """An output has strides on both sides, even where a side has just one place."""
-    starts = row_pointers(outputs, NUMBER, rows, ACROSS, PACK)
-    pointers, inside = _tile_pointers(starts, outputs[NUMBER][3], rows, cols, True, ACROSS, PACK)
+    """An output has strides for every axis, even one with just one place."""
+    starts = _row_pointers(outputs, NUMBER, rows, ACROSS, PACK)
+    pointers, inside = _tile_pointers(starts, outputs, NUMBER, rows, cols, ACROSS, PACK)
     pointers, tile = tl.broadcast(pointers, tile)
     tl.store(pointers, tile, inside)

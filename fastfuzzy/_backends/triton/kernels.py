@@ -65,8 +65,8 @@ def map_kernel(
     inputs, outputs, row_sizes, col_sizes,
     row_count, col_count, row_tiles, col_tiles, splits, tiles_per_split,
     p_pointer, p: tl.float64, eps: tl.float64,
-    BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr,
+    BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr,
+    COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
     """Stores each of the body's results."""
     p, eps = _exponent(p_pointer, p), tl.full((), eps, tl.float64)
@@ -74,10 +74,12 @@ def map_kernel(
         row_tiles, col_tiles, splits, tiles_per_split, ACROSS, INDEX
     )
     rows = access.side(row_tile, row_count, row_sizes, ROWS, ACROSS, PACK)
-    held = access.hold(inputs, rows, DTYPE, ACROSS, PACK)
+    held = access.hold(inputs, rows, DTYPE, ACROSS, PACK, PACKED)
     while tile < end:
         cols = access.side(tile, col_count, col_sizes, COLS, not ACROSS, PACK)
-        results = BODY(access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK), p, eps, DTYPE)
+        results = BODY(
+            access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK, PACKED), p, eps, DTYPE
+        )
         for i in tl.static_range(len(outputs)):
             access.store(outputs, i, rows, cols, results[i], ACROSS, PACK)
         tile += 1
@@ -88,8 +90,8 @@ def sum_kernel(
     inputs, outputs, row_sizes, col_sizes,
     row_count, col_count, row_tiles, col_tiles, splits, tiles_per_split,
     p_pointer, p: tl.float64, eps: tl.float64,
-    BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr,
+    BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr,
+    COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
     """Sums each of the body's results over each split of each row."""
     p, eps = _exponent(p_pointer, p), tl.full((), eps, tl.float64)
@@ -97,14 +99,14 @@ def sum_kernel(
         row_tiles, col_tiles, splits, tiles_per_split, ACROSS, INDEX
     )
     rows = access.side(row_tile, row_count, row_sizes, ROWS, ACROSS, PACK)
-    held = access.hold(inputs, rows, DTYPE, ACROSS, PACK)
+    held = access.hold(inputs, rows, DTYPE, ACROSS, PACK, PACKED)
     totals = _each(len(outputs), tl.zeros(rows[1].shape, tl.float64))
     while tile < end:
         sums = _each(len(outputs), tl.zeros((COLS, ROWS) if ACROSS else (ROWS, COLS), DTYPE))
         chain_end = tl.minimum(tile + CHAIN, end)
         while tile < chain_end:
             cols = access.side(tile, col_count, col_sizes, COLS, not ACROSS, PACK)
-            tiles = access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK)
+            tiles = access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK, PACKED)
             sums = _added(sums, BODY(tiles, p, eps, DTYPE), cols[1])
             tile += 1
         totals = _added_along_rows(totals, sums, ACROSS)
@@ -134,8 +136,8 @@ def pmean_kernel(
     row_count, col_count, row_tiles, col_tiles, splits, tiles_per_split,
     p_pointer, p: tl.float64, eps: tl.float64,
     term_eps: tl.float64, complemented, empty: tl.float32, GENTLE: tl.constexpr,
-    BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr,
+    BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr,
+    COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
     """Stores m, s and n of each split of each row, and the result if there is only one split.
 
@@ -161,7 +163,7 @@ def pmean_kernel(
         row_tiles, col_tiles, splits, tiles_per_split, ACROSS, INDEX
     )
     rows = access.side(row_tile, row_count, row_sizes, ROWS, ACROSS, PACK)
-    held = access.hold(inputs, rows, DTYPE, ACROSS, PACK)
+    held = access.hold(inputs, rows, DTYPE, ACROSS, PACK, PACKED)
     zeros = tl.zeros((COLS, ROWS) if ACROSS else (ROWS, COLS), WIDE)
 
     m = tl.zeros(rows[1].shape, WIDE)
@@ -177,11 +179,13 @@ def pmean_kernel(
             while tile < chain_end:
                 cols = access.side(tile, col_count, col_sizes, COLS, not ACROSS, PACK)
                 if BODY is None:
-                    t, part_s, part_n = access.load(inputs, held, rows, cols, WIDE, ACROSS, PACK)
+                    t, part_s, part_n = access.load(
+                        inputs, held, rows, cols, WIDE, ACROSS, PACK, PACKED
+                    )
                     powers += maths.power(t, scale, exponent) * part_s
                     counts += part_n
                 else:
-                    tiles = access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK)
+                    tiles = access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK, PACKED)
                     counted = tiles[0] & cols[1]
                     t = maths.lo(BODY(tiles, p, eps, DTYPE)[0], shift).to(WIDE)
                     if GENTLE:

@@ -20,7 +20,11 @@ from fastfuzzy._ir.program import PLANES, POWER_MEAN, SUM, Program
 # Larger bodies spill registers and take long to compile.
 MAX_STEPS = 48
 _LARGEST_AREA = 4096
-_BARE_BODY, _LONG_BODY = 9, 40  # in steps
+_SHORT_BODY, _LONG_BODY = 16, 40  # in steps
+
+
+def _without_trailing_zeros(strides: Strides) -> Strides:
+    return strides[: max([axis + 1 for axis, stride in enumerate(strides) if stride], default=0)]
 
 
 class _Access(NamedTuple):
@@ -39,7 +43,7 @@ class _Access(NamedTuple):
     def argument(self, is_output: bool) -> tuple[int, tuple[Any, ...]]:
         """Its tensor's place, and the rest of an operand as access.py describes it."""
         sides = [
-            tuple(map(disguised, strides)) if is_output or any(strides) else ()
+            tuple(map(disguised, strides if is_output else _without_trailing_zeros(strides)))
             for strides in (self.row_strides, self.col_strides)
         ]
         return self.tensor, (disguised(self.first + BIAS.value), *sides)
@@ -72,6 +76,7 @@ class _Pass:
         extents += [access.extent(output_sizes) for access in outputs]
         is_wide = max(grid.rows, grid.row_length, *extents) >= 2**31 - 2 * _LARGEST_AREA
         rows, cols, across, pack = tiles.shape
+        fastest = [a and (a.row_strides if across else a.col_strides)[-1] for a in inputs]
         self._arguments = dict(
             arguments,
             INDEX=tl.int64 if is_wide else tl.int32,
@@ -79,6 +84,7 @@ class _Pass:
             COLS=cols,
             ACROSS=across,
             PACK=pack,
+            PACKED=sum(1 << number for number, stride in enumerate(fastest) if stride),
             num_warps=tiling.THREADS // 32,
             enable_fp_fusion=True,
         )
@@ -108,7 +114,7 @@ _PARTIALS = -1  # their place among a launch's tensors
 
 def _area(steps: int, grid: Grid, dtype: torch.dtype) -> int:
     """Longer bodies, wider numbers and more axes all keep more registers for each element."""
-    cost = 1 if steps <= _BARE_BODY else 2 if steps <= _LONG_BODY else 16
+    cost = 1 if steps <= _SHORT_BODY else 4 if steps <= _LONG_BODY else 16
     cost *= (4 if dtype == torch.float64 else 1) * (2 if len(grid.sizes) > 2 else 1)
     return max(_LARGEST_AREA // cost, tiling.THREADS)
 
@@ -187,9 +193,8 @@ class TritonKernels:
         device = job.device
 
         def launch(tensors: Sequence[Tensor], p: float | Tensor) -> None:
-            pointer, number = (
-                (p, 1.0) if isinstance(p, Tensor) else (None, float(moments.bounded(p)))
-            )
+            pointer = p if isinstance(p, Tensor) else None
+            number = float(moments.bounded(p)) if pointer is None else 1.0
             elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
             with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
                 for work in works_for(p):

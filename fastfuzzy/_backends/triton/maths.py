@@ -75,14 +75,13 @@ def _is_multiplied_out(exponent):
 
 @triton.jit
 def whole_power(base, exponent):
+    square = base * base
     result = tl.where((exponent & 1) != 0, base, 1)
-    if exponent > 1:
-        square = base * base
-        if (exponent & 2) != 0:
-            result *= square
-        if exponent > 3:
-            fourth = square * square
-            result *= tl.where(exponent == 8, fourth * fourth, fourth)
+    if (exponent & 2) != 0:
+        result *= square
+    if exponent > 3:
+        fourth = square * square
+        result *= tl.where(exponent == 8, fourth * fourth, fourth)
     return result
 
 
@@ -93,7 +92,9 @@ def rough_power(base, exponent):
 
 @triton.jit
 def careful_power(t, divisor, exponent):
-    base = divide(t, divisor)  # exactly 1 at the maximum, which a large exponent needs
+    # A large exponent needs exactly 1 at the maximum.
+    t, divisor = tl.broadcast(t, divisor)
+    base = tl.div_rn(t, divisor) if t.dtype == tl.float32 else t / divisor
     odd = exponent - 2 * tl.floor(exponent * 0.5)
     minus_one_to_the = tl.where(odd == 0, 1.0, tl.where(odd == 1, -1.0, float("nan")))
     return tl.exp2(exponent * tl.log2(tl.abs(base))) * tl.where(base < 0, minus_one_to_the, 1.0)
@@ -106,7 +107,11 @@ def power(t, m, exponent):
     # The inverse of a subnormal number overflows.
     boost = tl.where(divisor < 2.0**-100, 2.0**64, 1.0).to(m.dtype)
     ratio = t * boost * (1 / (divisor * boost))
-    if _is_multiplied_out(exponent):
+    if exponent == 1:
+        result = ratio
+    elif exponent == 2:
+        result = ratio * ratio
+    elif _is_multiplied_out(exponent):
         result = whole_power(ratio, exponent.to(tl.int32))
     # A smaller exponent would show a subnormal ratio, and a larger one the logarithm's error.
     elif (exponent >= 0.25) & (exponent < 12) & (exponent != tl.floor(exponent)):

@@ -64,12 +64,14 @@ def _plain_shape(grid: Grid, area: int, across: bool) -> Shape:
 
 
 def _pack(grid: Grid, across: bool) -> int:
-    """The most elements that every operand of the fast side can move at once."""
-    side = slice(0, grid.kept) if across else slice(grid.kept, len(grid.sizes))
-    fastest, distances = side.stop - 1, []
-    for strides in grid.strides:
-        if any(strides[side]):
-            distances += [stride for axis, stride in enumerate(strides) if axis != fastest]
+    """The most elements that every operand which varies along the fastest axis can move at once."""
+    fastest = grid.kept - 1 if across else len(grid.sizes) - 1
+    distances = [
+        stride
+        for strides in grid.strides
+        for axis, stride in enumerate(strides)
+        if strides[fastest] and axis != fastest
+    ]
     pack = _LARGEST_PACK
     while any(distance % pack for distance in (grid.sizes[fastest], *distances)):
         pack //= 2

@@ -1,7 +1,6 @@
-"""Compiles for sm_90 whatever the real launchers would launch, and prints what came out as JSON.
+"""Launches cases through the real Triton over a stub driver, and prints what came out as JSON.
 
-It needs a process of its own, without the interpreter. A stand-in driver names the target, so the
-arguments are specialised exactly as on a GPU, and each launch becomes a compile-only warm-up.
+python -m tests.support.triton_on_a_stub CAPABILITY [CASE ...]
 """
 
 import json
@@ -11,29 +10,18 @@ import tempfile
 from unittest import mock
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 import fastfuzzy as ff
-from fastfuzzy._backends import selection
-from fastfuzzy._backends.triton.launch import MAX_STEPS, TritonKernels
+from benchmarks import instructions
+from fastfuzzy._backends.triton.launch import MAX_STEPS
 from fastfuzzy._formula import evaluate
 from fastfuzzy._runtime import routing
 from tests.support import sass
+from tests.support.stub_driver import StubGpu
 
 
-class CompileOnlyDriver:
-    def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-
-def describe(kernel):
+def describe(launch):
+    kernel = launch.kernel
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -42,12 +30,14 @@ def describe(kernel):
         **facts,
         "scalars": [str(kernel.src.signature[name]) for name in ("p", "eps")],
         "loaded_tiles": re.findall(r"tt\.load .*: tensor<(\d+)x(\d+)x", kernel.asm["ttir"]),
+        "index": str(launch.arguments["INDEX"]),
+        "schedule": [launch.arguments[name] for name in ("col_tiles", "COLS", "col_count")],
         "narrows": "arith.truncf" in kernel.asm["ttir"],
     }
 
 
 def values(*shape, dtype=torch.float32):
-    # Nothing is launched, so the pages are never touched.
+    # No kernel runs, so the pages are never touched.
     return torch.empty(shape, dtype=dtype, requires_grad=True)
 
 
@@ -89,7 +79,7 @@ def second_derivative():
     return *torch.autograd.grad(result, r, create_graph=True), r
 
 
-SIDE = 2**13
+SIDE, LONG = 2**13, 2**24
 HALF, BRAIN, DOUBLE = torch.float16, torch.bfloat16, torch.float64
 CASES = {
     "wide whole": lambda: pmean(values(SIDE, SIDE), 2, None),
@@ -99,59 +89,68 @@ CASES = {
     "wide columns float16": lambda: pmean(values(SIDE, SIDE, dtype=HALF), 2.5, 0, masked=True),
     "wide rows float64": lambda: pmean(values(SIDE, SIDE, dtype=DOUBLE), 2.5, 1),
     "wide past 2^31": lambda: pmean(values(2**31 + 16, dtype=BRAIN), 2, None),
-    "wide reichenbach": lambda: connective(ff.implies_reichenbach, values(SIDE), values(SIDE)),
-    "wide goguen": lambda: connective(ff.implies_goguen, values(SIDE), values(SIDE)),
-    "wide equiv": lambda: connective(ff.equiv_prod, *[values(SIDE, dtype=BRAIN)] * 2),
-    "wide or float64": lambda: connective(ff.or_prob_sum, *[values(SIDE, dtype=DOUBLE)] * 2),
+    "just under 2^31": lambda: pmean(values(2**31 - 16, dtype=BRAIN), 2, None),
+    "wide reichenbach": lambda: connective(ff.implies_reichenbach, values(LONG), values(LONG)),
+    "wide goguen": lambda: connective(ff.implies_goguen, values(LONG), values(LONG)),
+    "wide equiv": lambda: connective(ff.equiv_prod, *[values(LONG, dtype=BRAIN)] * 2),
+    "wide or float64": lambda: connective(ff.or_prob_sum, *[values(LONG, dtype=DOUBLE)] * 2),
     "small p": lambda: pmean(values(9, 48, dtype=BRAIN), 0.5, 0),
     "one element": lambda: pmean(values(1), 3, None),
-    "short rows": lambda: pmean(values(SIDE, 10), 1, 1),
+    "short rows": lambda: pmean(values(2**20, 10), 1, 1),
+    "rows of 100": lambda: pmean(values(2**17, 100), 2, 1, masked=True),
     "outer and inner axes": lambda: pmean(values(7, 9, 11), 20, (0, 2), masked=True),
     "outer product": lambda: connective(ff.and_prod, values(SIDE * 8, 2)[:, :1], values(48)[::2]),
     "scalar operand": lambda: connective(ff.and_prod, values(), values(5, 3)),
     "formula": lambda: transitivity(256, 2.5),
+    "formula of an odd size": lambda: transitivity(255, 2.5),
     "formula float64": lambda: transitivity(12, 2, DOUBLE),
     "p on the device": lambda: unread_p(lambda p: pmean(values(SIDE, SIDE), p, 1)),
     "formula with p on the device": lambda: unread_p(lambda p: transitivity(256, p)),
     "second derivative": second_derivative,
     "formula at the limit": largest_formula,
 }
-# A schedule for p and a batch size that changes at every step.
+
+
+def three_rules(size, p):
+    """Transitivity, `∀x,y F(x,y) ∧ S(x) → S(y)` and `∀x ∃y F(x,y)`."""
+    friends, smokes = values(size, size), values(size)
+    xy, yz, xz = (ff.atom(friends, names, check=False) for names in ("x y", "y z", "x z"))
+    x, y = (ff.atom(smokes, name, check=False) for name in "xy")
+    rules = [
+        ff.forall("x y z", (xy & yz).implies(xz), p),
+        ff.forall("x y", (xy & x).implies(y), p),
+        ff.forall("x", ff.exists("y", xy, p), p),
+    ]
+    return sum(evaluate.value_of(rule._node, "streaming") for rule in rules), friends, smokes
+
+
+# Sizes and p that change at every step.
 SCHEDULES = {
-    "pmean": lambda step: pmean(values(2000 + 37 * step), 1 + step / 4, None),
-    "formula": lambda step: transitivity(384 + 16 * step, 1.1 + step),
+    "pmean": (pmean, [(values(2000 + 37 * n), 1 + n / 4, None) for n in range(40)]),
+    "three rules": (three_rules, [(size, 1 + size % 15 / 2) for size in range(8, 151)]),
 }
 
 
-def main():
-    triton.runtime.driver.set_active(CompileOnlyDriver())
-    launched, run = [], triton.JITFunction.run
+def main(capability, *names):
+    gpu = StubGpu(tuple(map(int, capability.split("."))))
 
-    def compile_only(self, *arguments, warmup, **options):
-        launched.append(run(self, *arguments, warmup=True, **options))
+    def launches_of(case, *arguments):
+        with ff.use_backend("triton"):
+            result, *inputs = case(*arguments)
+            torch.autograd.grad(result, inputs, torch.empty_like(result))
+        return gpu.take_launches()
 
-    triton.JITFunction.run = compile_only
-    selection._LOADERS["triton"] = lambda device: TritonKernels()
-
-    def kernels_of(case, *arguments):
-        launched.clear()
-        result, *inputs = case(*arguments)
-        torch.autograd.grad(result, inputs, torch.empty_like(result))
-        return list(launched)
-
-    def distinct_so_far(schedule):
-        seen = set()
-        for step in range(40):
-            seen.update(kernel.hash for kernel in kernels_of(schedule, step))
-            yield len(seen)
-
-    with ff.use_backend("triton"):
-        names = sys.argv[1:] or CASES
-        report = {"cases": {n: [describe(k) for k in kernels_of(CASES[n])] for n in names}}
-        if not sys.argv[1:]:
-            report["distinct"] = {n: list(distinct_so_far(s)) for n, s in SCHEDULES.items()}
+    report = {"cases": {n: [*map(describe, launches_of(CASES[n]))] for n in names or CASES}}
+    if not names:
+        report["compilations"] = {
+            name: len({id(each.kernel) for step in steps for each in launches_of(case, *step)})
+            for name, (case, steps) in SCHEDULES.items()
+        }
+        report["transitivity"] = sum(instructions.of_transitivity(gpu, 256, 2.5))
+        operators = instructions.OPERATORS.items()
+        report["shares"] = {name: instructions.of_operator(gpu, c)[-1] for name, c in operators}
     json.dump(report, sys.stdout)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
