@@ -80,5 +80,5 @@ def test_a_row_just_under_2_to_the_31_is_covered_with_wide_indices(report):
 
 @pytest.mark.parametrize("capability", ["7.0", "7.5"])
 def test_older_cards_get_kernels(capability):
-    report = on_a_stub(capability, "formula", "wide whole bfloat16", "wide columns float16")
-    assert all(kernels[0]["name"] == "pmean_kernel" for kernels in report["cases"].values())
+    targets = on_a_stub(capability, "formula", "wide whole bfloat16", "wide columns float16")
+    assert set(targets) == {"sm" + capability.replace(".", "")}

@@ -10,7 +10,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._formula import evaluate
-from tests.support.backends import CPU_NAMES
+from tests.support.backends import CPU_NAMES, SMALL_GRID
 from tests.support.oracle import CONNECTIVES, DTYPES
 
 
@@ -36,6 +36,9 @@ REDUCTIONS = {
     "middle axis": (whole(3, 40, 7), 1),
     "outer and inner axes": (whole(5, 6, 19), (0, 2)),
     "sliced axes": (lambda make: make(3, 4, 5, 6, 11)[:, 1:, :, 2:, 1:], (1, 3)),
+    "rows of 100": (whole(260, 100), 1),
+    "sliced short rows": (lambda make: make(270, 24)[:, 2:22], 1),
+    "packed middle axis": (whole(3, 9, 24), 1),
     "expanded": (lambda make: make(9, 1).expand(9, 33), 1),
 }
 PAIRS = {
@@ -45,6 +48,7 @@ PAIRS = {
     "outer product": (lambda make: make(33, 2)[:, :1], lambda make: make(40)[::2]),
     "split sum down columns": (whole(270, 63), whole(63)),
     "split sum to a scalar": (whole(), whole(17_001)),
+    "short rows and a column": (whole(290, 5), whole(290, 1)),
     "interleaved broadcast": (whole(3, 1, 5, 1), whole(4, 1, 9)),
 }
 
@@ -162,6 +166,8 @@ FORMULAS = {
     "transitivity": ("x y", "y z", "x z", {"x": 7, "y": 18, "z": 5}, "x y z"),
     "free variable": ("x", "y", "y x", {"x": 35, "y": 6}, "y"),
     "split": ("x", "y", "x", {"x": 3, "y": 9001}, "x y"),
+    "packs": ("x y", "y z", "x z", {"x": 12, "y": 8, "z": 24}, "x y z"),
+    "short rows": ("x y", "x", "y", {"x": 300, "y": 6}, "y"),
     "scalar atom": ("", "x y", "y", {"x": 1, "y": 13}, "x y"),
 }
 
@@ -180,3 +186,46 @@ def test_streamed_formulas(backend, name, dtype):
         return evaluate.value_of(rule._node, "streaming")
 
     check(formula, *[uniform(backend, layout, dtype) for layout in layouts])
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+class TestFittedTiles:
+    @pytest.fixture(autouse=True)
+    def _no_grid_is_small(self, backend, monkeypatch):
+        monkeypatch.setattr(SMALL_GRID, 0)
+
+    @pytest.mark.parametrize("name", REDUCTIONS)
+    def test_reductions(self, backend, name):
+        test_reduction_layouts(backend, name, torch.float32)
+
+    @pytest.mark.parametrize("name", PAIRS)
+    def test_connectives(self, backend, name):
+        test_connective_layouts(backend, name, torch.float32)
+
+    @pytest.mark.parametrize("name", FORMULAS)
+    def test_formulas(self, backend, name):
+        test_streamed_formulas(backend, name, torch.float32)
+
+
+@pytest.mark.parametrize("backend", CPU_NAMES, indirect=True)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_tiles_of_every_depth(backend, dtype):
+    for length in [*range(2, 35), 47, 64, 128, 129]:
+        x = uniform(backend, whole(531, length), dtype)
+        check(lambda x: ff.pmean_error(x, 2, 1), x)
+
+
+@pytest.mark.parametrize("backend", CPU_NAMES, indirect=True)
+def test_tiles_within_a_longer_reduction(backend):
+    """Neither a block of runs nor a split may end within a tile."""
+    x = uniform(backend, whole(150, 70, 7), torch.float32)
+    check(lambda x: ff.pmean(x, 3, (0, 2)), x)
+    check(ff.and_prod, x, uniform(backend, whole(70, 1), torch.float32))
+
+
+@pytest.mark.parametrize("p", [2, 8, 2.5, 11.5])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_rows_whose_unscaled_powers_would_lose_digits(backend, p, dim):
+    x = uniform(backend, whole(40, 40), torch.float32)
+    scales = torch.logspace(0, -30, 40, device=backend.device).unsqueeze(dim)
+    check(lambda x: ff.pmean(x * scales, p, dim, stable=False) / scales.squeeze(), x)

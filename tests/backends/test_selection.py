@@ -15,6 +15,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._backends import selection
+from fastfuzzy._formula import evaluate, lowering
 from tests.support.backends import forget_choices
 
 X = torch.tensor([0.25, 0.75])
@@ -160,7 +161,7 @@ def fake_triton(version="3.6.0", start=lambda: None):
         (None, GPU, 9, "Run `pip install triton`"),
         (fake_triton("3.5.1"), GPU, 9, "Triton 3.5.1 is too old"),
         (fake_triton(), X.device, 9, "With TRITON_INTERPRET=1 set it takes CPU tensors"),
-        (fake_triton(), GPU, 7, "needs compute capability 8.0. Choose the cuda back end"),
+        (fake_triton(), GPU, 6, "needs compute capability 7.0. Choose the cuda back end"),
         (fake_triton(start=lambda: 1 / 0), GPU, 9, "Triton does not start (division by zero)"),
     ],
 )
@@ -187,7 +188,7 @@ def test_why_cuda_cannot_run(monkeypatch, available, build, reason):
 
 @pytest.mark.parametrize(
     ("working", "chosen"),
-    [({"triton", "cuda"}, "triton"), ({"cuda"}, "cuda"), ({"cpu"}, "reference")],
+    [({"triton", "cuda"}, "cuda"), ({"triton"}, "triton"), ({"cpu"}, "reference")],
 )
 def test_order_of_preference_on_a_gpu(monkeypatch, working, chosen):
     def load(name, device):
@@ -197,6 +198,21 @@ def test_order_of_preference_on_a_gpu(monkeypatch, working, chosen):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert selection.resolve("", GPU).name == chosen
+
+
+def test_a_formula_that_loses_its_gpu_kernels_warns_once(monkeypatch):
+    single_operators = types.SimpleNamespace(accepts=lambda *_: False)
+
+    def load(name, device):
+        kernels = single_operators if name == "cuda" else None
+        return selection.Backend(name, kernels, None if kernels else "it is too old")
+
+    monkeypatch.setattr(selection, "load", load)
+    rule = ff.forall("x", ff.atom(X, "x") & ff.atom(X, "x"))._node
+    (stage,) = evaluate.instructions_for(rule, lowering.flatten(rule))
+    with pytest.warns(RuntimeWarning, match="for formulas.*triton: it is too old") as caught:
+        served = [selection.serving("", GPU, stage.program, selection.SERVED_P) for _ in range(2)]
+    assert (len(caught), served) == (1, [selection.REFERENCE] * 2)
 
 
 @pytest.mark.usefixtures("without_cpu_module")

@@ -16,6 +16,7 @@ from fastfuzzy._runtime import prepared
 
 CPU_NAMES = ["cpu", "cpu-avx2", "cpu-portable"]  # the first has the widest instruction set
 NAMES = ["reference", *CPU_NAMES, "triton", "cuda"]
+SMALL_GRID = "fastfuzzy._backends.triton.tiling._SMALL_GRID"
 
 
 class Backend:
@@ -104,6 +105,8 @@ def running_on(label):
         patch.setattr(
             selection, "load", lambda name, on: counting if name == backend.name else load(name, on)
         )
+        if backend.name == "triton" and backend.interpreted:  # it pays dearly for idle lanes
+            patch.setattr(SMALL_GRID, 2**13)
         forget_choices()
         try:
             with ff.use_backend(backend.name):

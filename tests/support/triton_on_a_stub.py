@@ -140,15 +140,19 @@ def main(capability, *names):
             torch.autograd.grad(result, inputs, torch.empty_like(result))
         return gpu.take_launches()
 
-    report = {"cases": {n: [*map(describe, launches_of(CASES[n]))] for n in names or CASES}}
-    if not names:
-        report["compilations"] = {
-            name: len({id(each.kernel) for step in steps for each in launches_of(case, *step)})
-            for name, (case, steps) in SCHEDULES.items()
-        }
-        report["transitivity"] = sum(instructions.of_transitivity(gpu, 256, 2.5))
+    if names:  # the disassembler no longer knows the oldest cards
+        report = [each.kernel.metadata.arch for name in names for each in launches_of(CASES[name])]
+    else:
         operators = instructions.OPERATORS.items()
-        report["shares"] = {name: instructions.of_operator(gpu, c)[-1] for name, c in operators}
+        report = {
+            "cases": {name: [*map(describe, launches_of(case))] for name, case in CASES.items()},
+            "compilations": {
+                name: len({id(each.kernel) for step in steps for each in launches_of(case, *step)})
+                for name, (case, steps) in SCHEDULES.items()
+            },
+            "transitivity": sum(instructions.of_transitivity(gpu, 256, 2.5)),
+            "shares": {name: instructions.of_operator(gpu, case)[-1] for name, case in operators},
+        }
     json.dump(report, sys.stdout)
 
 

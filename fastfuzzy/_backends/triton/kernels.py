@@ -77,9 +77,8 @@ def map_kernel(
     held = access.hold(inputs, rows, DTYPE, ACROSS, PACK, PACKED)
     while tile < end:
         cols = access.side(tile, col_count, col_sizes, COLS, not ACROSS, PACK)
-        results = BODY(
-            access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK, PACKED), p, eps, DTYPE
-        )
+        tiles = access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK, PACKED)
+        results = BODY(tiles, p, eps, DTYPE)
         for i in tl.static_range(len(outputs)):
             access.store(outputs, i, rows, cols, results[i], ACROSS, PACK)
         tile += 1
@@ -179,9 +178,8 @@ def pmean_kernel(
             while tile < chain_end:
                 cols = access.side(tile, col_count, col_sizes, COLS, not ACROSS, PACK)
                 if BODY is None:
-                    t, part_s, part_n = access.load(
-                        inputs, held, rows, cols, WIDE, ACROSS, PACK, PACKED
-                    )
+                    parts = access.load(inputs, held, rows, cols, WIDE, ACROSS, PACK, PACKED)
+                    t, part_s, part_n = parts
                     powers += maths.power(t, scale, exponent) * part_s
                     counts += part_n
                 else:

@@ -21,6 +21,8 @@ from fastfuzzy._ir.program import PLANES, POWER_MEAN, SUM, Program
 MAX_STEPS = 48
 _LARGEST_AREA = 4096
 _SHORT_BODY, _LONG_BODY = 16, 40  # in steps
+# Left to itself, NVIDIA's assembler spills a few values to fit one more block.
+_REGISTERS = {} if torch.version.hip else {"maxnreg": 128}
 
 
 def _without_trailing_zeros(strides: Strides) -> Strides:
@@ -87,6 +89,7 @@ class _Pass:
             PACKED=sum(1 << number for number, stride in enumerate(fastest) if stride),
             num_warps=tiling.THREADS // 32,
             enable_fp_fusion=True,
+            **_REGISTERS,
         )
 
     def __call__(self, tensors: Sequence[Tensor], pointer: Tensor | None, p: float) -> None:
