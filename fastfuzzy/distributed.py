@@ -5,6 +5,7 @@ of all ranks' losses, so DistributedDataParallel's averaging gives what one proc
 Forward and backward are both collectives: every rank must make the same calls in the same order.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -20,6 +21,10 @@ from fastfuzzy._ir.program import Program, Reducer, widest_dtype
 from fastfuzzy._runtime import modes, routing, torch_internals
 
 __all__ = ["AggregPMean", "AggregPMeanError", "pmean", "pmean_error"]
+
+# The calls on which the ranks have been seen to agree.
+_checked_calls: set[tuple[Any, ...]] = set()
+_MOST_CHECKED_CALLS = 4096
 
 
 def pmean(
@@ -94,39 +99,54 @@ def _across_ranks(
         raise ValueError(f"rank {dist.get_rank()} is not a member of the process group")
     own, state = routing.apply(program, tensors, p, with_state=True)
     state, reducer = state.to(widest_dtype(state.device)), program.reducer
-    # A rank whose empty shard has no history must still join the others' backward.
-    if _agree(reducer, p, state, group) and not state.requires_grad:
-        state.requires_grad_()
+    agreed = _compare_calls(reducer, p, state, group)
     m, s, n = _gather(state, group).unbind(1)
     p = moments.bounded(p)
     # The user's saved-tensor hooks may round, and these sums can be far beyond float16.
     is_hooked = modes.is_eager() and torch_internals.has_saved_tensor_hooks()
     with saved_tensors_hooks(Tensor.detach, lambda kept: kept) if is_hooked else nullcontext():
         total = moments.merge(moments.Moments(m.detach(), s, n.detach()), reducer, p, state.dtype)
-        return moments.finish(total, reducer, p).to(own.dtype)
+        result = moments.finish(total, reducer, p)
+        return (result * torch.where(agreed, 1.0, math.nan)).to(own.dtype)
 
 
-def _agree(reducer: Reducer, p: float | Tensor, state: Tensor, group: Any) -> bool:
-    """Whether any rank needs a gradient.
+def _compare_calls(reducer: Reducer, p: float | Tensor, state: Tensor, group: Any) -> Tensor:
+    """Whether all ranks make the same call. Where it can look, it raises if they do not.
 
-    Raises on every rank if their calls differ. A collective would abort the process over unequal
-    shapes, and merge unequal p without a word.
+    A collective would abort the process over unequal shapes, and merge unequal p without a word.
+    Every call takes part in the exchange, but one that has passed before does not wait for it.
     """
-    p, shape = p.item() if isinstance(p, Tensor) else p, state.shape[1:]
+    shape = tuple(state.shape[1:])
     fields = {
-        "p": p,
+        "p": p.detach() if isinstance(p, Tensor) else p,
         "eps or stable": reducer.eps,
         "the operator": reducer.complemented,
-        "the shape of the result": hash(tuple(shape)) % 2**52,
+        "the shape of the result": hash(shape) % 2**52,
     }
-    calls = _gather(state.new_tensor([*fields.values(), state.requires_grad]), group).T.tolist()
-    for name, by_rank in zip(fields, calls, strict=False):
-        if len(set(by_rank)) > 1:
-            raise ValueError(
-                f"the ranks disagree on {name}. This one has p={p}, eps={reducer.eps} and a "
-                f"result of shape {tuple(shape)}; only the reduced axes may differ in size"
-            )
-    return any(calls[-1])
+    # Filled on the device, since copying numbers there would wait for it.
+    own = [state.new_empty(()).fill_(value) for value in (*fields.values(), state.requires_grad)]
+    calls, needs_gradient = _gather(torch.stack(own), group).split([len(fields), 1], dim=1)
+    # A rank whose empty shard has no history must still join the others' backward.
+    if torch.is_grad_enabled() and not state.requires_grad and needs_gradient.any():
+        state.requires_grad_()
+
+    agreed = (calls == calls[0]).all(0)
+    key = id(group), reducer, shape, None if isinstance(p, Tensor) else p
+    if key not in _checked_calls or _is_free_to_read(state) or torch.is_anomaly_enabled():
+        for name, is_agreed in zip(fields, agreed.tolist(), strict=True):
+            if not is_agreed:
+                raise ValueError(
+                    f"the ranks disagree on {name}. This one has p={p}, eps={reducer.eps} and a "
+                    f"result of shape {shape}; only the reduced axes may differ in size"
+                )
+        if len(_checked_calls) == _MOST_CHECKED_CALLS:
+            _checked_calls.clear()
+        _checked_calls.add(key)
+    return agreed.all()
+
+
+def _is_free_to_read(tensor: Tensor) -> bool:
+    return tensor.is_cpu
 
 
 def _gather(tensor: Tensor, group: Any) -> Tensor:

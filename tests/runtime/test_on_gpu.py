@@ -73,6 +73,44 @@ def test_graph_capture_and_replay(gpu):
         assert all(map(torch.equal, captured, step(x, mask)))
 
 
+@pytest.mark.parametrize("p", [2, 2.5])
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_a_whole_training_step_is_captured(backend, p):
+    logits = torch.randn(600, 600, device="cuda", requires_grad=True)
+    guard, satisfaction = torch.rand(600, 600, device="cuda") < 0.5, ff.fuzzy_ops.SatAgg()
+
+    def train():
+        xy, yz, xz = (ff.atom(logits.sigmoid(), names) for names in ("x y", "y z", "x z"))
+        rule = ff.forall("x y z", (xy & yz).implies(xz), p, where=ff.atom(guard, "x y"))
+        value = satisfaction(rule.value, ff.exists("x y", xy).value)
+        return ff.explain(rule), value.detach(), *torch.autograd.grad(value, logits)
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        warm_plan, *_ = train()
+    stream.synchronize()
+    with torch.cuda.graph(graph, stream=stream):
+        plan, *captured = train()
+    logits.detach().normal_()
+    graph.replay()
+    assert plan == warm_plan
+    torch.testing.assert_close(captured, list(train()[1:]))
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_a_range_check_waits_once(backend):
+    x = torch.rand(9, device="cuda")
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as caught:
+            atom = ff.atom(x, "x")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchronizing CUDA operation" in str(each.message) for each in caught) == 1
+    assert 0 < ff.forall("x", atom).value < 1
+
+
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_nothing_waits_for_the_gpu(gpu):
     x, mask = uniform(gpu, 2, 200_000), random_mask(gpu, 200_000)

@@ -200,6 +200,23 @@ def check_disagreement_raises_everywhere():
         ff.distributed.pmean(torch.rand(3 + dist.get_rank(), 2), dim=1)
 
 
+def check_a_warm_call_on_a_gpu_reads_nothing():
+    x = torch.rand(9, requires_grad=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ff.distributed, "_is_free_to_read", lambda _: False)
+        expected = {p: ff.distributed.pmean(x, p) for p in (4.5, 5.5)}
+        with pytest.raises(ValueError, match="disagree on p"):
+            ff.distributed.pmean(x, 6.5 + dist.get_rank())
+        with pytest.MonkeyPatch.context() as reads:
+            for name in ("item", "tolist", "__bool__", "__float__", "new_tensor"):
+                reads.setattr(torch.Tensor, name, lambda *_: pytest.fail("it waited"))
+            warm = ff.distributed.pmean(x, 4.5)
+            warm.backward()
+            mismatched = ff.distributed.pmean(x, 5.5 if dist.get_rank() else 4.5)
+    assert torch.equal(warm, expected[4.5])
+    assert mismatched.isnan()
+
+
 def check_a_dead_rank_gives_an_error():
     """Must come last. The test's own time limit catches a hang."""
     dist.barrier()

@@ -19,10 +19,8 @@ from fastfuzzy._ir.program import PLANES, POWER_MEAN, SUM, Program
 
 # Larger bodies spill registers and take long to compile.
 MAX_STEPS = 48
-_LARGEST_AREA = 4096
+_LARGEST_AREA = 2048
 _SHORT_BODY, _LONG_BODY = 16, 40  # in steps
-# Left to itself, NVIDIA's assembler spills a few values to fit one more block.
-_REGISTERS = {} if torch.version.hip else {"maxnreg": 128}
 
 
 def _without_trailing_zeros(strides: Strides) -> Strides:
@@ -89,7 +87,6 @@ class _Pass:
             PACKED=sum(1 << number for number, stride in enumerate(fastest) if stride),
             num_warps=tiling.THREADS // 32,
             enable_fp_fusion=True,
-            **_REGISTERS,
         )
 
     def __call__(self, tensors: Sequence[Tensor], pointer: Tensor | None, p: float) -> None:
@@ -115,10 +112,10 @@ class _Work(NamedTuple):
 _PARTIALS = -1  # their place among a launch's tensors
 
 
-def _area(steps: int, grid: Grid, dtype: torch.dtype) -> int:
-    """Longer bodies, wider numbers and more axes all keep more registers for each element."""
+def _area(steps: int, grid: Grid, dtype: torch.dtype, sums: bool) -> int:
+    """Longer bodies, wider numbers, more axes and sums all keep more registers for each element."""
     cost = 1 if steps <= _SHORT_BODY else 4 if steps <= _LONG_BODY else 16
-    cost *= (4 if dtype == torch.float64 else 1) * (2 if len(grid.sizes) > 2 else 1)
+    cost *= (4 if dtype == torch.float64 else 1) * (2 if sums or len(grid.sizes) > 2 else 1)
     return max(_LARGEST_AREA // cost, tiling.THREADS)
 
 
@@ -145,7 +142,7 @@ def _work(
     arguments.update(eps=body.eps, DTYPE=tl.float64 if in_double else tl.float32)
     dtype = torch.float64 if arguments.get("GENTLE") else job.program.dtype
     reduces = bool(planes or job.summed_over(targets[0]))
-    tiles = tiling.choose(grid, _area(len(body.steps), grid, dtype), reduces)
+    tiles = tiling.choose(grid, _area(len(body.steps), grid, dtype, reduces), reduces)
     if not reduces:
         skeleton = kernels.map_kernel
         return _Work(
@@ -172,7 +169,7 @@ def _work(
     second = _Pass(
         skeleton,
         flat,
-        tiling.choose(flat, _area(len(body.steps), flat, dtype), True, may_split=False),
+        tiling.choose(flat, _area(len(body.steps), flat, dtype, True), True, may_split=False),
         [partial._replace(row_strides=(1,)) for partial in partials],
         [output._replace(row_strides=(1,)) for output in outputs],
         BODY=None if planes else maths.unchanged,

@@ -69,6 +69,16 @@ def _rough_log2(x):
 
 
 @triton.jit
+def _inverse(x):
+    """Of a normal number. A Newton step rounds it well, with none of `divide`'s registers."""
+    if _HAS_PTX and x.dtype == tl.float32:
+        estimate = 1 / x
+        return tl.fma(estimate, tl.fma(-x, estimate, 1.0), estimate)
+    else:
+        return divide(tl.full((), 1, x.dtype), x)
+
+
+@triton.jit
 def _is_multiplied_out(exponent):
     return (exponent >= 0) & (exponent <= MAX_MULTIPLIED_POWER) & (exponent == tl.floor(exponent))
 
@@ -91,13 +101,11 @@ def rough_power(base, exponent):
 
 
 @triton.jit
-def careful_power(t, divisor, exponent):
-    # A large exponent needs exactly 1 at the maximum.
-    t, divisor = tl.broadcast(t, divisor)
-    base = tl.div_rn(t, divisor) if t.dtype == tl.float32 else t / divisor
+def careful_power(base, is_largest, exponent):
+    size = tl.where(is_largest, 1, tl.abs(base))  # a large exponent needs exactly 1 there
     odd = exponent - 2 * tl.floor(exponent * 0.5)
     minus_one_to_the = tl.where(odd == 0, 1.0, tl.where(odd == 1, -1.0, float("nan")))
-    return tl.exp2(exponent * tl.log2(tl.abs(base))) * tl.where(base < 0, minus_one_to_the, 1.0)
+    return tl.exp2(exponent * tl.log2(size)) * tl.where(base < 0, minus_one_to_the, 1.0)
 
 
 @triton.jit
@@ -106,7 +114,7 @@ def power(t, m, exponent):
     divisor = tl.where(m == 0, 1, m)
     # The inverse of a subnormal number overflows.
     boost = tl.where(divisor < 2.0**-100, 2.0**64, 1.0).to(m.dtype)
-    ratio = t * boost * (1 / (divisor * boost))
+    ratio = t * boost * _inverse(divisor * boost)
     if exponent == 1:
         result = ratio
     elif exponent == 2:
@@ -117,7 +125,7 @@ def power(t, m, exponent):
     elif (exponent >= 0.25) & (exponent < 12) & (exponent != tl.floor(exponent)):
         result = rough_power(ratio, exponent)
     else:
-        result = careful_power(t, divisor, exponent)
+        result = careful_power(ratio, tl.abs(t) - divisor == 0, exponent)
     return result
 
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from fastfuzzy._backends.grid import Grid
 
-THREADS = 256
+THREADS = 128
 # A grid is small if the plain shape covers it in so many places, idle ones included.
 _SMALL_GRID = 2**23
-_PLAIN_AREA = 1024
+_PLAIN_AREA = 512
 # Several waves on the largest GPUs. It is not read from the device, so results are the same on all.
-_WANTED_BLOCKS = 4096
+_WANTED_BLOCKS = 8192
 # Each split of a row costs a partial result, which is worth it for this many elements.
 _MIN_SPLIT_LENGTH = 256
 # So many tiles repay a block's work before and after its loop.
