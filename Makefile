@@ -1,10 +1,10 @@
-# Every target but gpu-check sets up what it needs in .venv, and rebuilds when csrc/ changes.
+# Every target but the GPU's sets up what it needs in .venv, and rebuilds when csrc/ changes.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 NATIVE_SOURCES := setup.py CMakeLists.txt $(shell find csrc)
 
-.PHONY: test test-slow demo lint bench gpu-check gpu-check-rehearsal clean
+.PHONY: test test-slow demo lint bench gpu-check gpu-bench gpu-check-rehearsal instructions clean
 
 # Each worker gets one core's worth of threads; tests of threading ask for more themselves.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
@@ -23,6 +23,9 @@ bench: $(VENV)/.built
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m pytest benchmarks $(ARGS)
 	THP_MEM_ALLOC_ENABLE=0 $(BIN)/python -m pytest benchmarks -m paged $(ARGS) || [ $$? = 5 ]
 
+instructions: $(VENV)/.built
+	TRITON_INTERPRET=0 $(BIN)/python -m benchmarks.instructions
+
 lint: $(VENV)/.built
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,9 +33,12 @@ lint: $(VENV)/.built
 	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
 	  | xargs $(BIN)/clang-format --dry-run --Werror
 
-# These two install nothing: they use $(PYTHON) and the packages that it has.
+# These install nothing: they use $(PYTHON) and the packages that it has.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
+
+gpu-bench:
+	$(PYTHON) benchmarks/gpu_check.py --benchmarks $(ARGS)
 
 gpu-check-rehearsal:
 	$(PYTHON) benchmarks/gpu_check.py --rehearse $(ARGS)

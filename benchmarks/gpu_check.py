@@ -1,4 +1,4 @@
-"""Builds, tests and benchmarks the GPU back ends in under eight minutes, with no network.
+"""Builds the GPU back ends and tests or benchmarks them, within seven minutes, with no network.
 
 It uses this Python and the packages that it has, goes on past a failing part, and prints a summary
 last. Results and the full log go to $OUT if that is set, and otherwise to benchmarks/results.
@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -23,6 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfE", "-p", "no:cacheprovider"]
 GRACE_SECONDS = 3
 SHOWN_LINES = 25
+PASSED, PARTLY = "passed", "PARTLY RUN"
 # Without a check of its own, a run in which every GPU test was skipped would pass.
 REQUIRE_BACKENDS = """
 import runpy, sys, torch, fastfuzzy
@@ -33,6 +35,32 @@ for name in names:
     with fastfuzzy.use_backend(name):
         print(name, "gives", fastfuzzy.pmean_error(torch.tensor([0.25, 0.75], device=device)))
 """
+
+
+BUILD_FOR_THIS_CARD = """
+import os, runpy, sys, torch
+if torch.cuda.is_available():
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "%d.%d" % torch.cuda.get_device_capability()
+else:
+    os.environ["FASTFUZZY_BUILD_CUDA"] = "0"
+sys.argv = ["setup.py", "build_ext", "--inplace"]
+runpy.run_path("setup.py", run_name="__main__")
+"""
+# The most telling first. A Triton kernel takes about 2 s to compile, and twelve compile at once.
+TRITON_TESTS = {
+    "first": [  # about 60 kernels
+        "tests/runtime/test_on_gpu.py",
+        "tests/operators/test_worked_examples.py",
+        "tests/operators/test_ltntorch_faults.py",
+        "tests/runtime/test_exponents.py",
+    ],
+    "layout": ["tests/backends/test_kernel_paths.py", "-k", "not float16 and not float64"],  # 220
+    "accuracy": [  # 310
+        "tests/operators/test_accuracy.py",
+        "tests/formulas/test_values.py",
+        "tests/backends/test_kernel_pitfalls.py",
+    ],
+}
 
 
 class Part(NamedTuple):
@@ -64,29 +92,40 @@ def pytest_options() -> tuple[list[str], list[str]]:
     if missing_packages("hypothesis"):
         notes.append("Hypothesis is missing: the property tests were skipped.")
     if missing_packages("ltn"):
-        notes.append("LTNtorch is missing: nothing was compared with it.")
+        notes.append("LTNtorch is missing: eager PyTorch stood in, and its programs were left out.")
     return options, notes
 
 
-def plan(rehearse: bool, options: list[str], results: Path) -> list[Part]:
-    # A rehearsal runs the same commands, with the CPU kernels in place of the CUDA ones.
-    device = native = "cpu" if rehearse else "cuda"
-    no_pytest = missing_packages("pytest")
-    build = [sys.executable, "setup.py", "build_ext", "--inplace", "--parallel", "2"]
-    no_builder = [*missing_packages("setuptools")]
-    no_builder += [tool for tool in ("cmake", "ninja") if find_tool(tool) is None]
-    benchmark = [*PYTEST, "benchmarks", "--device", device, "--results", str(results)]
+def native_backend(rehearse: bool) -> str:
+    """And its device. A rehearsal has the CPU kernels in place of the CUDA ones."""
+    return "cpu" if rehearse else "cuda"
 
-    def tests(name: str, seconds: int) -> Part:
-        command = [*PYTEST, *options, f"--backends={name}", "tests"]
+
+def set_up(rehearse: bool) -> list[Part]:
+    device = native = native_backend(rehearse)
+    no_builder = missing_packages("setuptools")
+    no_builder += [tool for tool in ("cmake", "ninja") if find_tool(tool) is None]
+    build = [sys.executable, "-c", BUILD_FOR_THIS_CARD]
+    return [
+        Part("build", 110, build, no_builder, [("FASTFUZZY_STRICT_BUILD", "1")]),
+        Part("back ends", 20, [sys.executable, "-c", REQUIRE_BACKENDS, device, "triton", native]),
+    ]
+
+
+def tests(rehearse: bool, options: list[str]) -> list[Part]:
+    native, no_pytest = native_backend(rehearse), missing_packages("pytest")
+
+    def part(name: str, seconds: int, backend: str, selection: list[str]) -> Part:
+        command = [*PYTEST, *options, f"--backends={backend}", *selection]
         if rehearse:  # the interpreter would need far longer for them all
-            command += ["-k", "test_worked_examples or test_each_connective"]
+            command += ["-k", "worked_examples or each_connective or hessian"]
         return Part(f"{name} tests", seconds, command, no_pytest, [("OMP_NUM_THREADS", "1")])
 
     def sanitized(tool: str, seconds: int, names: str, *filters: str) -> Part:
         sanitizer = find_tool("compute-sanitizer")
         prefix = [str(sanitizer), "--tool", tool, "--error-exitcode", "1", *filters]
         prefix += ["--target-processes", "application-only", "--report-api-errors", "no"]
+        # The layout tests have left these kernels in Triton's cache.
         command = [*PYTEST, f"--backends={names}", "tests/backends/test_kernel_paths.py", "-k"]
         command.append("layouts and float32 and (split or misaligned or short)")
         if rehearse:
@@ -97,13 +136,27 @@ def plan(rehearse: bool, options: list[str], results: Path) -> list[Part]:
         return Part(tool, seconds, [*prefix, *command], missing, uncached)
 
     return [
-        Part("build", 100, build, no_builder, [("FASTFUZZY_STRICT_BUILD", "1")]),
-        Part("back ends", 20, [sys.executable, "-c", REQUIRE_BACKENDS, device, "triton", native]),
-        tests(native, 40),
-        tests("triton", 90),
+        part("first triton", 35, "triton", TRITON_TESTS["first"]),
+        part(native, 50, native, ["tests/backends", "tests/operators", *TRITON_TESTS["first"][:1]]),
+        part("triton layout", 65, "triton", TRITON_TESTS["layout"]),
+        part("triton accuracy", 85, "triton", TRITON_TESTS["accuracy"]),
         sanitized("memcheck", 30, f"{native},triton"),
         sanitized("racecheck", 20, native, "--kernel-name", "kns=fastfuzzy"),
-        Part("benchmark", 165, [*benchmark, "--quick"] if rehearse else benchmark, no_pytest),
+    ]
+
+
+def benchmarks(rehearse: bool, results: Path) -> list[Part]:
+    """Each case writes its results as it ends. Inductor takes about 8 s for each."""
+
+    def part(suite: str, seconds: int, *packages: str) -> Part:
+        command = [*PYTEST, f"benchmarks/test_{suite}.py", "--results", str(results)]
+        command += ["--device", native_backend(rehearse), *["--quick"] * rehearse]
+        return Part(suite, seconds, command, missing_packages("pytest", *packages))
+
+    return [
+        part("operators", 140),  # 12 cases
+        part("formulas", 130),  # 11 with a grid to compile
+        part("programs", 20, "ltn"),
     ]
 
 
@@ -133,13 +186,15 @@ def run(part: Part, seconds: float, log: Path) -> str:
         )
         try:
             status = process.wait(seconds - GRACE_SECONDS)
-            verdict = f"FAILED with status {status}" if status else "passed"
+            verdict = f"FAILED with status {status}" if status else PASSED
         except subprocess.TimeoutExpired:
             verdict = "OUT OF TIME"
         finally:
             stop(process)
         file.seek(start)
         lines = file.read().splitlines() or [""]
+    if verdict == PASSED and (skipped := re.search(r"(\d+) skipped", lines[-1])):
+        verdict = f"{PARTLY}: {skipped[0]}" if "passed" in lines[-1] else "SKIPPED"
     print(*[line[:200] for line in lines[-SHOWN_LINES:]], sep="\n", flush=True)
     return f"{verdict} | {lines[-1][:100]}"
 
@@ -152,7 +207,7 @@ def run_all(parts: Sequence[Part], log: Path, notes: Sequence[str] = ()) -> bool
         deadline += part.seconds
         started = time.monotonic()
         verdict = run(part, deadline - started, log)
-        passed &= verdict.startswith("passed")
+        passed &= verdict.startswith((PASSED, PARTLY))
         summary.append(f"{part.name:<28} {time.monotonic() - started:4.0f} s  {verdict}")
     text = "\n".join([*summary, *notes, f"Full output: {log}", ""])
     with log.open("a") as file:
@@ -166,6 +221,7 @@ def main() -> None:
     parser.add_argument(
         "--rehearse", action="store_true", help="try the same steps on the CPU, at small sizes"
     )
+    parser.add_argument("--benchmarks", action="store_true", help="in place of the tests")
     parser.add_argument("--only", help="run only the parts whose names contain this")
     arguments = parser.parse_args()
     options, notes = pytest_options()
@@ -174,10 +230,13 @@ def main() -> None:
         results = Path(tempfile.mkdtemp(prefix="fastfuzzy-rehearsal-"))
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
         notes.append("This was a rehearsal: nothing ran on a GPU.")
-    parts = plan(arguments.rehearse, options, results)
+    rehearse = arguments.rehearse
+    rest = benchmarks(rehearse, results) if arguments.benchmarks else tests(rehearse, options)
+    parts = [*set_up(rehearse), *rest]
     if not (parts := [part for part in parts if (arguments.only or "") in part.name]):
         parser.error(f"no part's name contains {arguments.only!r}")
-    sys.exit(0 if run_all(parts, results / "gpu-check.log", notes) else 1)
+    log = results / ("gpu-bench.log" if arguments.benchmarks else "gpu-check.log")
+    sys.exit(0 if run_all(parts, log, notes) else 1)
 
 
 if __name__ == "__main__":

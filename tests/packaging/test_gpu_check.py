@@ -30,5 +30,17 @@ def test_it_goes_on_past_every_kind_of_failure_and_sums_up_last(tmp_path, capsys
     assert gpu_check.run_all(parts[-1:], tmp_path / "log")
 
 
-def test_the_limits_add_up_to_under_eight_minutes(tmp_path):
-    assert sum(part.seconds for part in gpu_check.plan(False, [], tmp_path)) < 8 * 60
+def test_a_part_that_skipped_does_not_pass_as_whole(tmp_path, capsys):
+    some, all_of_it = (
+        part("some", "print('3 passed, 2 skipped')"),
+        part("all", "print('5 skipped')"),
+    )
+    assert not gpu_check.run_all([some, all_of_it], tmp_path / "log")
+    first, second, *_ = capsys.readouterr().out.partition("== Summary\n")[2].splitlines()
+    assert "s  PARTLY RUN: 2 skipped |" in first
+    assert "s  SKIPPED |" in second
+
+
+def test_each_commands_limits_add_up_to_seven_minutes_at_most(tmp_path):
+    for parts in (gpu_check.tests(False, []), gpu_check.benchmarks(False, tmp_path)):
+        assert sum(part.seconds for part in [*gpu_check.set_up(False), *parts]) <= 7 * 60

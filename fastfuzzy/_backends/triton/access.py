@@ -10,7 +10,7 @@ The fastest axis divides into packs of PACK elements. PACKED has a bit for each 
 along it, and such an input's other strides divide by PACK too.
 
 Triton 3.6 cannot compile a None inside a tuple, hence the empty ones. It also tells a function's
-instances apart by their flattened arguments alone, so helpers take an operand's parts one by one.
+instances apart by their flattened arguments alone, so helpers are also told the axis counts.
 """
 
 import triton
@@ -60,29 +60,26 @@ def _offsets(digits, strides, AXES: tl.constexpr, FAST: tl.constexpr, PACK: tl.c
 
 
 @triton.jit
-def _row_pointers(operands, NUMBER: tl.constexpr, rows, ACROSS: tl.constexpr, PACK: tl.constexpr):
+def _row_pointers(operand, rows, AXES: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr):
     """Where an operand's rows start."""
     digits, _ = rows
-    AXES: tl.constexpr = len(operands[NUMBER][2])
-    first = _revealed(operands[NUMBER][1], PACK, digits[0].dtype) - BIAS
+    pointer = operand[0] + (_revealed(operand[1], PACK, digits[0].dtype) - BIAS)
     if AXES > 0:
-        return (
-            operands[NUMBER][0] + first + _offsets(digits, operands[NUMBER][2], AXES, ACROSS, PACK)
-        )
+        return pointer + _offsets(digits, operand[2], AXES, ACROSS, PACK)
     else:
-        return operands[NUMBER][0] + first
+        return pointer
 
 
 @triton.jit
 def _tile_pointers(
-    starts, operands, NUMBER: tl.constexpr, rows, cols, ACROSS: tl.constexpr, PACK: tl.constexpr
+    starts, operand, rows, cols, ROW_AXES: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr
 ):
     """The pointers of an operand that varies along the rows, and which are in bounds."""
-    (_, rows_inside), (digits, inside) = rows, cols
-    if len(operands[NUMBER][2]) > 0:
+    _, rows_inside = rows
+    digits, inside = cols
+    if ROW_AXES > 0:
         inside &= rows_inside
-    AXES: tl.constexpr = len(operands[NUMBER][3])
-    return starts + _offsets(digits, operands[NUMBER][3], AXES, not ACROSS, PACK), inside
+    return starts + _offsets(digits, operand[3], len(operand[3]), not ACROSS, PACK), inside
 
 
 @triton.jit
@@ -108,18 +105,16 @@ def hold(
     for i in tl.static_range(len(inputs)):
         if len(inputs[i]) == 0:
             held += (tl.full((1, 1), True, tl.int1),)
-        elif len(inputs[i][3]) > 0:
-            held += (_row_pointers(inputs, i, rows, ACROSS, PACK if (PACKED >> i) & 1 else 1),)
-        elif len(inputs[i][2]) > 0:
-            values = tl.load(
-                _row_pointers(inputs, i, rows, ACROSS, PACK if (PACKED >> i) & 1 else 1),
-                inside,
-                other=0,
-            )
-            held += (_converted(values, DTYPE),)
         else:
-            value = _converted(tl.load(_row_pointers(inputs, i, rows, ACROSS, 1)), DTYPE)
-            held += (tl.broadcast_to(value, (1, 1)),)
+            starts = _row_pointers(
+                inputs[i], rows, len(inputs[i][2]), ACROSS, PACK if (PACKED >> i) & 1 else 1
+            )
+            if len(inputs[i][3]) > 0:
+                held += (starts,)
+            elif len(inputs[i][2]) > 0:
+                held += (_converted(tl.load(starts, inside, other=0), DTYPE),)
+            else:
+                held += (tl.broadcast_to(_converted(tl.load(starts), DTYPE), (1, 1)),)
     return held
 
 
@@ -141,7 +136,13 @@ def load(
             tiles += (held[i],)
         else:
             pointers, inside = _tile_pointers(
-                held[i], inputs, i, rows, cols, ACROSS, PACK if (PACKED >> i) & 1 else 1
+                held[i],
+                inputs[i],
+                rows,
+                cols,
+                len(inputs[i][2]),
+                ACROSS,
+                PACK if (PACKED >> i) & 1 else 1,
             )
             tiles += (_converted(tl.load(pointers, inside, other=0), DTYPE),)
     return tiles
@@ -152,7 +153,9 @@ def store(
     outputs, NUMBER: tl.constexpr, rows, cols, tile, ACROSS: tl.constexpr, PACK: tl.constexpr
 ):
     """An output has strides for every axis, even one with just one place."""
-    starts = _row_pointers(outputs, NUMBER, rows, ACROSS, PACK)
-    pointers, inside = _tile_pointers(starts, outputs, NUMBER, rows, cols, ACROSS, PACK)
+    starts = _row_pointers(outputs[NUMBER], rows, len(outputs[NUMBER][2]), ACROSS, PACK)
+    pointers, inside = _tile_pointers(
+        starts, outputs[NUMBER], rows, cols, len(outputs[NUMBER][2]), ACROSS, PACK
+    )
     pointers, tile = tl.broadcast(pointers, tile)
     tl.store(pointers, tile, inside)
