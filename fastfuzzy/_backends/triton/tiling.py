@@ -92,7 +92,7 @@ def _fitted_shape(grid: Grid, area: int, across: bool, reduces: bool) -> Shape:
         # Narrow tiles leave few lanes idle at a row's end, and few to share its fixed work.
         fast = min(_power_of_two_within(fast_count // _MIN_TILES_PER_SPLIT), _WIDEST)
         fast = max(fast, pack if reduces else min(whole, _NARROWEST_STORE))
-    slow = min(area // fast, _power_of_two_from(slow_count))
+    slow = min(max(area // fast, 1), _power_of_two_from(slow_count))
     return _oriented(slow, area // slow, across, pack)
 
 
