@@ -62,31 +62,55 @@ FF_INLINE Vec<T> load_as(const Stored* source) {
   return values;
 }
 
-// Converts contiguous values. The compiler vectorises the last loop for every type but float16.
-template <class From, class To>
-FF_INLINE void convert(const From* __restrict source, To* __restrict target, int length) {
-  int i = 0;
-#ifdef __AVX2__
-  constexpr int kStep = kLanes<float>;
-  if constexpr (sizeof(From) == 2) {
-    for (; i + kStep <= length; i += kStep) store(target + i, load_as<To>(source + i));
-  } else if constexpr (std::is_same_v<To, Float16>) {
-    for (; i + kStep <= length; i += kStep) {
-      const auto halves = FF_VECTOR(cvtps_ph)(load(source + i), _MM_FROUND_TO_NEAREST_INT);
-      std::memcpy(static_cast<void*>(target + i), &halves, sizeof halves);
-    }
-  }
-#endif
-  for (; i < length; ++i) target[i] = To(source[i]);
+template <class T, std::enable_if_t<std::is_floating_point_v<T>, int> = 0>
+FF_INLINE void store_as(T* target, Vec<T> values) {
+  store(target, values);
 }
 
-// Calls `body` with the operand's data as a typed pointer. T is the type of the arithmetic.
+template <class Half, std::enable_if_t<sizeof(Half) == 2, int> = 0>
+FF_INLINE void store_as(Half* target, Vec<float> values) {
+  using Words = Vec<std::uint32_t>;
+  typename VectorOf<std::uint16_t, kLanes<float>>::type halves;
+  if constexpr (std::is_same_v<Half, BFloat16>) {
+    const Words wide = Words(values), rounded = (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+    halves = __builtin_convertvector(values == values ? rounded : 0x7fc0, decltype(halves));
+  } else {
+#ifdef __AVX2__
+    halves = decltype(halves)(FF_VECTOR(cvtps_ph)(values, _MM_FROUND_TO_NEAREST_INT));
+#else
+    for (int lane = 0; lane < kLanes<float>; ++lane) halves[lane] = Half(values[lane]).bits;
+#endif
+  }
+  std::memcpy(static_cast<void*>(target), &halves, sizeof halves);
+}
+
+// Converts contiguous values.
+template <class From, class To>
+FF_INLINE void convert(const From* __restrict source, To* __restrict target, int length) {
+  int whole = 0;
+  if constexpr (sizeof(From) == 2) {
+    whole = length / kLanes<To> * kLanes<To>;
+    map_vectors(target, whole, [source](int i) { return load_as<To>(source + i); });
+  } else if constexpr (sizeof(To) == 2) {
+    whole = length / kLanes<From> * kLanes<From>;
+    for (int i = 0; i < whole; i += kLanes<From>) store_as(target + i, load(source + i));
+  }
+  for (int i = whole; i < length; ++i) target[i] = To(source[i]);
+}
+
+// For an operand of a half type, calls `body` with its data as a typed pointer.
+template <class T, class Body>
+FF_INLINE void with_half(const Operand& operand, Body&& body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (operand.dtype == DType::kFloat16) body(static_cast<Float16*>(operand.data));
+    if (operand.dtype == DType::kBFloat16) body(static_cast<BFloat16*>(operand.data));
+  }
+}
+
+// The same for any operand. T is the type of the arithmetic.
 template <class T, class Body>
 FF_INLINE void with_storage(const Operand& operand, Body&& body) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (operand.dtype == DType::kFloat16) return body(static_cast<Float16*>(operand.data));
-    if (operand.dtype == DType::kBFloat16) return body(static_cast<BFloat16*>(operand.data));
-  }
+  if (size_of(operand.dtype) < int(sizeof(T))) return with_half<T>(operand, body);
   body(static_cast<T*>(operand.data));
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/listing.h"
-#include "cpu/runs.h"
+#include "cpu/lone_power.h"
 
 namespace fastfuzzy {
 
@@ -52,6 +52,11 @@ class Interpreter {
     return {run, upcoming ? upcoming : address, address - own >= call_.listing.vectors * sizeof(V)};
   }
 
+  // If not null, the p-mean's argument is this input of a half type, which is left to the caller.
+  const Operand* unconverted_input() const {
+    return skips_lone_ ? &call_.operands[call_.listing.lone_input] : nullptr;
+  }
+
   // Stores the run of each output, or adds it to `totals[operand]` where that is not null.
   FF_INLINE void emit_run(const Cursor& cursor, double* const* totals) {
     totals_ = totals;
@@ -74,7 +79,9 @@ class Interpreter {
     };
     for (const Instruction* line = listing.first_stale(cursor.moved()); line != end; ++line) {
       T* out = reinterpret_cast<T*>(memory_.get() + line->memory);
-      if (line->op == Op::kEmit) {
+      if (line->is_lone && skips_lone_) {
+        if (line->op == Op::kPower) lone_power(*line, cursor);
+      } else if (line->op == Op::kEmit) {
         emit(*line, cursor, span_of(*line));
       } else if (line->op == Op::kLoad) {
         values_[line->step] = fetch(*line, cursor, span_of(*line), out);
@@ -247,6 +254,30 @@ class Interpreter {
     });
   }
 
+  // The lone instructions are left out where their one loop can serve, and gains.
+  bool skips_lone_instructions() const {
+    const int input = call_.listing.lone_input, output = call_.listing.lone_output;
+    if (input < 0 || call_.operands[kMask].data) return false;
+    const DType dtype = call_.operands[input].dtype;
+    return output < 0 ? size_of(dtype) < int(sizeof(T)) : dtype == call_.operands[output].dtype;
+  }
+
+  FF_INLINE void lone_power(const Instruction& line, const Cursor& cursor) const {
+    const int input = call_.listing.lone_input, output = call_.listing.lone_output;
+    const bool is_tiled = call_.listing.streams[input].is_tiled;
+    if (is_tiled && cursor.place_in_tile() > 0) return;
+    const auto rows = [&](int operand) {
+      return is_tiled ? cursor.span(operand) : Span{cursor.offset(operand), 0, 1};
+    };
+    const auto [w, u, m, p] = line.sources;
+    const auto [eps, order] = line.parameters;
+    const int length = is_tiled ? call_.walk.tile_depth : cursor.length();
+    const LonePower<T> power{Shift<T>(eps),   Exponent<T>(call_.p - order),
+                             u.negated,       values_[w.step],
+                             values_[m.step], length};
+    power(call_.operands[input], rows(input), call_.operands[output], rows(output));
+  }
+
   FF_FLATTEN FF_NOINLINE void weight(const Instruction& line, T gain, int length, T* out) const {
     const auto w = lanes(line.sources[0]), s = lanes(line.sources[1]), n = lanes(line.sources[2]);
     for (int i = 0; i < length; i += kLanes<T>) {
@@ -307,6 +338,7 @@ class Interpreter {
   std::vector<const T*> values_;               // each step's run: in `memory_`, or in a tensor
   std::vector<std::uintptr_t> upcoming_;       // for a load of a large input, its next run
   std::vector<std::optional<Tile<T>>> tiles_;  // by operand
+  const bool skips_lone_ = skips_lone_instructions();
   double* const* totals_ = nullptr;
   const std::uint8_t* mask_ = nullptr;
   Buffer<std::uint8_t> mask_buffer_;

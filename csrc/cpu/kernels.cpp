@@ -18,17 +18,17 @@ bool has_bits_within(const void* values, Index count, Bits one, Team& team) {
   constexpr Bits kMinusZero = Bits{1} << (8 * sizeof(Bits) - 1);
   constexpr int kStep = kLanes<Bits>;
   std::atomic<bool> inside = true;
-  parallel_ranges(ceil_div(count, kElementsPerBatch), count, team, [&](Index first, Index end) {
+  parallel_ranges(ceil_div(count, kElementsPerThread), count, team, [&](Index first, Index end) {
     // Last first, so that the kernel that follows starts on what the caches still hold.
     while (end-- > first) {
-      const Bits* batch = static_cast<const Bits*>(values) + end * kElementsPerBatch;
-      const Index length = std::min(kElementsPerBatch, count - end * kElementsPerBatch);
+      const Bits* batch = static_cast<const Bits*>(values) + end * kElementsPerThread;
+      const Index length = std::min(kElementsPerThread, count - end * kElementsPerThread);
       Vec<Bits> largest{};
       const auto take = [&](Vec<Bits> v) { largest = larger(largest, v == kMinusZero ? 0 : v); };
       Index i = 0;
 #pragma GCC unroll 4
       for (; i + kStep <= length; i += kStep) {
-        prefetch(reinterpret_cast<std::uintptr_t>(batch + i) + kMaxRun * sizeof(float));
+        prefetch(reinterpret_cast<std::uintptr_t>(batch + i) + kPrefetchBytes);
         take(load(batch + i));
       }
       Vec<Bits> rest{};

@@ -26,6 +26,7 @@ struct Instruction {
   bool uniform;
   Index memory = 0;      // where its value goes, in vectors
   Index run_stride = 0;  // of its operand
+  bool is_lone = false;  // one loop can do its work and its neighbours', with no buffer between
 };
 
 // Long programs take shorter runs, so that their buffers stay in the first cache.
@@ -44,6 +45,8 @@ class Listing {
  public:
   std::vector<Instruction> code;
   Source reduced;  // a p-mean's argument
+  // The operands of the instructions that are lone, or -1.
+  int lone_input = -1, lone_output = -1;
   int steps;
   Index vectors = 0;            // of memory for all values
   std::vector<Stream> streams;  // by operand
@@ -65,6 +68,7 @@ class Listing {
       const Index next_run = is_large ? walk.stride(innermost_, operand) : 0;
       streams.push_back({next_run, walk.extent(operand), is_tiled});
     }
+    find_lone_instructions(walk, lanes);
     for (int axis = -1; axis < static_cast<int>(walk.sizes.size()); ++axis) {
       const auto is_current = [axis](const Instruction& line) { return line.level < axis; };
       first_stale_.push_back(std::partition_point(code.begin(), code.end(), is_current) -
@@ -143,6 +147,35 @@ class Listing {
     }
     const auto is_unread = [&](const Instruction& line) { return !read[line.step]; };
     code.erase(std::remove_if(code.begin(), code.end(), is_unread), code.end());
+  }
+
+  // A lone aggregator's load, or the load, power and output that are all of its gradient's work.
+  void find_lone_instructions(const Walk& walk, int lanes) {
+    const auto is_inner = [&](const Instruction& line) { return line.level == innermost_; };
+    std::vector<Instruction*> inner;
+    for (Instruction& line : code) {
+      const bool is_for_the_row = line.uniform && !walk.tile_depth;
+      if (is_inner(line) && !is_for_the_row) inner.push_back(&line);
+    }
+    if (inner.empty() || inner.front()->op != Op::kLoad) return;
+    const Instruction &load = *inner.front(), &last = *inner.back();
+    const bool is_contiguous = walk.steps[load.operand] == 1;
+    if (inner.size() == 1 && load.step == reduced.step) {
+      if (!is_contiguous || walk.across) return;
+    } else {
+      if (inner.size() != 3 || inner[1]->op != Op::kPower || last.op != Op::kEmit) return;
+      const auto [w, u, m, p] = inner[1]->sources;
+      if (u.step != load.step || w.step == u.step || m.step == u.step) return;
+      if (last.step != inner[1]->step || !walk.is_stored(last.operand)) return;
+      const bool along = is_contiguous && walk.steps[last.operand] == 1 && w.uniform && m.uniform;
+      // The shortest rows would leave too many lanes idle.
+      const bool tiled = streams[load.operand].is_tiled && streams[last.operand].is_tiled &&
+                         !w.uniform && !m.uniform && walk.tile_depth > lanes / 4;
+      if (!along && !tiled) return;
+      lone_output = last.operand;
+    }
+    lone_input = load.operand;
+    for (Instruction* line : inner) line->is_lone = true;
   }
 
   // A buffer is free again after its last reader, unless a reader runs more often than its writer.

@@ -58,15 +58,44 @@ class RowReducer {
 
  private:
   FF_INLINE void add_run(const Cursor& cursor, Moments<T>& total) {
+    const int length = cursor.length();
+    const Operand* halves = interpreter_.unconverted_input();
+    if (!halves) return add_values(interpreter_.reduced_values(cursor), cursor, total);
+
+    const Span span = cursor.span(call_.listing.lone_input);
+    bool is_added = false;
+    with_half<T>(*halves, [&](const auto* data) {
+      const auto term = [mean = call_.mean, run = data + span.offset](int i) {
+        prefetch(reinterpret_cast<std::uintptr_t>(run + i) + kPrefetchBytes);
+        return mean.term(load_as<T>(run + i));
+      };
+      is_added = length % kLanes<T> == 0 && add_unscaled(length, total, term);
+    });
+    if (is_added) {
+      total.n += length;
+    } else {
+      copy_in<T>(*halves, span, terms_, length);
+      add_values({terms_, reinterpret_cast<std::uintptr_t>(terms_.values), false}, cursor, total);
+    }
+  }
+
+  FF_FLATTEN FF_NOINLINE void add_values(typename Interpreter<T>::Reduced values,
+                                         const Cursor& cursor, Moments<T>& total) {
     const PowerMean<T> mean = call_.mean;
     const int length = cursor.length(), end = padded<T>(length);
-    const auto values = interpreter_.reduced_values(cursor);
     const std::uint8_t* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), mask_);
     total.n += mask ? count_set(mask, length) : length;
     if (!mask && length % kLanes<T>) mask = leading_ones(length);
-    if (add_unscaled(values, mask, length, total)) return;
-    T* terms = terms_;
+    bool is_added = false;
+    with_mask<T>(mask, [&](auto keep) {
+      is_added = add_unscaled(length, total, [&](int i) {
+        values.prefetch_next(i);
+        return keep(i, mean.term(values(i)));
+      });
+    });
+    if (is_added) return;
 
+    T* terms = terms_;
     V even{}, odd{};
     with_mask<T>(mask, [&](auto keep) {
       const auto magnitude = [&](int i) {
@@ -103,20 +132,14 @@ class RowReducer {
 
   // For a small whole p, one pass finds both the maximum and the plain sum of powers. It fails
   // only if the maximum shows that these may have left the range of T.
-  template <class Values>
-  FF_INLINE bool add_unscaled(Values values, const std::uint8_t* mask, int length,
-                              Moments<T>& total) {
-    const PowerMean<T> mean = call_.mean;
-    return with_fixed_power(mean.p, [&](auto power) {
+  template <class Term>
+  FF_INLINE bool add_unscaled(int length, Moments<T>& total, Term term) {
+    return with_fixed_power(call_.mean.p, [&](auto power) {
       V peaks[4]{};
-      T sum;
-      with_mask<T>(mask, [&](auto keep) {
-        sum = sum_vectors<T>(padded<T>(length), [&](int i, int chain) {
-          values.prefetch_next(i);
-          const V t = keep(i, mean.term(values(i)));
-          peaks[chain] = larger(peaks[chain], Elementary<V>::abs(t));
-          return power(t, Unscaled{});
-        });
+      const T sum = sum_vectors<T>(padded<T>(length), [&](int i, int chain) {
+        const V t = term(i);
+        peaks[chain] = larger(peaks[chain], Elementary<V>::abs(t));
+        return power(t, Unscaled{});
       });
       const T peak = max_lanes(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
       const double m = larger(total.m, peak), scale = power(m, Unscaled{});

@@ -42,6 +42,8 @@ FF_INLINE void prefetch(std::uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+constexpr int kPrefetchBytes = 4096;  // how far ahead a loop over contiguous memory looks
+
 // As a number, since it may lie past the tensor's end.
 FF_INLINE std::uintptr_t address_of(const Operand& operand, Index offset) {
   return reinterpret_cast<std::uintptr_t>(operand.data) + offset * size_of(operand.dtype);

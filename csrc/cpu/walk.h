@@ -24,7 +24,8 @@ constexpr int kStridedRun = 256;
 constexpr Index kShortAxis = 32;
 // Rows up to this length are turned into tiles, if there are enough of them.
 constexpr Index kDeepestTile = 128;
-constexpr Index kElementsPerThread = 1 << 15, kElementsPerBatch = 1 << 16;
+constexpr Index kShallowTile = 16;  // up to which a tile of twice the width stays in the cache
+constexpr Index kElementsPerThread = 1 << 15, kElementsPerBatch = 1 << 18;
 
 struct Walk {
   int operands, run_axis, run;
@@ -43,7 +44,7 @@ struct Walk {
   explicit Walk(const Grid& grid, int max_run = kMaxRun)
       : operands(static_cast<int>(grid.strides.size())),
         run_axis(choose_run_axis(grid)),
-        run(run_axis == grid.fastest_first[0] ? max_run : std::min(max_run, kStridedRun)),
+        run(run_axis == grid.fastest_first[0] ? max_run : std::min(max_run, strided_run(grid))),
         run_axis_size(grid.sizes[run_axis]),
         sizes(grid.sizes),
         origins(operands),
@@ -104,6 +105,10 @@ struct Walk {
 
   // The most rows in a group.
   int width() const { return across ? static_cast<int>(std::min<Index>(run, run_axis_size)) : 1; }
+
+  static int strided_run(const Grid& grid) {
+    return grid.sizes[grid.fastest_first[0]] <= kShallowTile ? 2 * kStridedRun : kStridedRun;
+  }
 
   // A mask cannot be tiled, but is cheap if it runs across the rows or not at all.
   static bool has_many_short_rows(const Grid& grid) {
@@ -223,25 +228,53 @@ struct Task {
   Index group, split, runs;
 };
 
+// One thread's share of the batches. Threads that have finished take over its far end.
+class alignas(64) Share {
+ public:
+  void reset(Index begin, Index end) { begin_ = begin, end_ = end; }
+
+  // -1 once all are taken. Only one thread may take from the near end.
+  Index take(bool from_front, bool is_near_end) {
+    if (taken_++ >= end_ - begin_) return -1;
+    const Index distance = is_near_end ? near_++ : far_++;
+    return from_front ? begin_ + distance : end_ - 1 - distance;
+  }
+
+ private:
+  Index begin_, end_, near_ = 0;
+  std::atomic<Index> taken_ = 0, far_ = 0;
+};
+
 // Each thread makes a worker and calls worker(cursor, task), which must advance `task.runs` times.
 // With `last_first` it takes its batches of tasks in reverse, to meet what the caches still hold.
 template <class MakeWorker>
 void for_each_task(const Walk& walk, Team& team, bool last_first, MakeWorker&& make_worker) {
   const Index tasks = walk.groups * walk.splits;
-  parallel_ranges(tasks, walk.elements, team, [&](Index begin, Index end) {
+  const Index wanted = std::min(kElementsPerBatch, ceil_div(walk.elements, 8 * team.threads));
+  const Index batch = ceil_div(std::max(wanted, kElementsPerThread), walk.elements / tasks);
+  const Index batches = ceil_div(tasks, batch), count = std::min<Index>(batches, team.threads);
+  std::vector<Share> shares(count);
+  for (Index i = 0; i < count; ++i) shares[i].reset(batches * i / count, batches * (i + 1) / count);
+
+  parallel_ranges(count, walk.elements, team, [&](Index first_share, Index end_share) {
     auto worker = make_worker();
     Cursor cursor(walk);
-    const auto run_tasks = [&](Index first, Index stop) {
+    const auto run_batch = [&](Index number) {
+      const Index first = number * batch, end = std::min(tasks, first + batch);
       Index group = first % walk.groups, split = first / walk.groups;
-      for (Index task = first; task < stop; ++task) {
+      for (Index task = first; task < end; ++task) {
         const Index first_run = split * walk.runs_per_split;
         if (task == first || walk.splits > 1) cursor.seek(group * walk.depth + first_run);
         worker(cursor, Task{group, split, std::min(walk.runs_per_split, walk.depth - first_run)});
         if (++group == walk.groups) group = 0, ++split;
       }
     };
-    const Index batch = last_first ? ceil_div(kElementsPerBatch, walk.elements / tasks) : tasks;
-    for (; end > begin; end -= batch) run_tasks(std::max(begin, end - batch), end);
+    for (Index i = first_share; i < first_share + count; ++i) {
+      const bool is_own = i < end_share;
+      Share& share = shares[i % count];
+      for (Index number; (number = share.take(is_own != last_first, is_own)) >= 0;)
+        run_batch(number);
+    }
   });
 }
 

@@ -39,17 +39,19 @@ def _turns(schedule: Schedule) -> list[dict[int, AxisSet]]:
     Each comes as late as it can, so that more of them share a pass.
     """
     operations = schedule.operations
-    readers_turn = [0] * len(operations)  # counted from the end
+    # Turns count from the end. A matrix product reads only what is stored; a pass can compute it.
+    read_at, multiplied_at = [0] * len(operations), [0] * len(operations)
     turns: dict[int, dict[int, AxisSet]] = {}
-    multiplied = {s for each in operations if each.action is Action.PRODUCT for s in each.sources}
-    for number, operation in reversed(list(enumerate(operations))):
-        turn = readers_turn[number]
-        if operation.action not in _ELEMENTWISE or number in multiplied:
-            turn += 1
-            grid = operation.axes.union(*[operations[source].axes for source in operation.sources])
-            turns.setdefault(turn, {})[number] = grid
-        for source in operation.sources:
-            readers_turn[source] = max(readers_turn[source], turn)
+    for number, (action, sources, _, axes) in reversed(list(enumerate(operations))):
+        turn = read_at[number]
+        if action not in _ELEMENTWISE or multiplied_at[number]:
+            own = 1 + (multiplied_at[number] if action in _ELEMENTWISE else turn)
+            grid = axes.union(*[operations[source].axes for source in sources])
+            turns.setdefault(own, {})[number], turn = grid, max(turn, own)
+        for source in sources:
+            read_at[source] = max(read_at[source], turn)
+            if action is Action.PRODUCT:
+                multiplied_at[source] = max(multiplied_at[source], turn)
     return [turns[turn] for turn in sorted(turns, reverse=True)]
 
 

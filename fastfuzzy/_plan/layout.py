@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from fastfuzzy._backends import products
 from fastfuzzy._backends.grid import Strides
 from fastfuzzy._backends.interface import Job, Operand
 from fastfuzzy._ir.program import PLANES, Axes, Program, Shape
@@ -86,6 +87,9 @@ def _axis_order(
     order = _memory_order(sizes, [operand.strides for operand in inputs])
     if not order or not math.prod(sizes):
         return order, None
+    if products.terms_of(program):  # BLAS takes the batch first, and a matrix either way round
+        is_batch = [all(operand.strides[axis] for operand in inputs) for axis in range(len(sizes))]
+        return tuple(sorted(order, key=lambda axis: not is_batch[axis])), None
     large = [operand for operand in inputs if _reuse(sizes, operand.strides) < _SMALL]
     # A large operand is read where it lies. The CPU can gather from it; a GPU needs its order.
     long_enough = min(max(sizes), 256 if not large else 32 if device.type == "cpu" else 2)
