@@ -18,24 +18,15 @@ bool has_bits_within(const void* values, Index count, Bits one, Team& team) {
   constexpr Bits kMinusZero = Bits{1} << (8 * sizeof(Bits) - 1);
   constexpr int kStep = kLanes<Bits>;
   std::atomic<bool> inside = true;
-  parallel_ranges(ceil_div(count, kElementsPerThread), count, team, [&](Index first, Index end) {
-    // Last first, so that the kernel that follows starts on what the caches still hold.
-    while (end-- > first) {
-      const Bits* batch = static_cast<const Bits*>(values) + end * kElementsPerThread;
-      const Index length = std::min(kElementsPerThread, count - end * kElementsPerThread);
-      Vec<Bits> largest{};
-      const auto take = [&](Vec<Bits> v) { largest = larger(largest, v == kMinusZero ? 0 : v); };
-      Index i = 0;
+  parallel_ranges(count, count, team, [&](Index i, Index end) {
+    const Bits* bits = static_cast<const Bits*>(values);
+    Vec<Bits> largest{}, rest{};
+    const auto take = [&](Vec<Bits> v) { largest = larger(largest, v == kMinusZero ? 0 : v); };
 #pragma GCC unroll 4
-      for (; i + kStep <= length; i += kStep) {
-        prefetch(reinterpret_cast<std::uintptr_t>(batch + i) + kPrefetchBytes);
-        take(load(batch + i));
-      }
-      Vec<Bits> rest{};
-      std::memcpy(&rest, batch + i, (length - i) * sizeof(Bits));
-      take(rest);
-      if (max_lanes(largest) > one) inside = false;
-    }
+    for (; i + kStep <= end; i += kStep) take(load(bits + i));
+    std::memcpy(&rest, bits + i, (end - i) * sizeof(Bits));
+    take(rest);
+    if (max_lanes(largest) > one) inside = false;
   });
   return inside;
 }

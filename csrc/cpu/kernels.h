@@ -42,7 +42,6 @@ struct Program {
   std::vector<int> outputs;   // the step that each one reduces
   std::optional<PMean> mean;  // without one, the outputs are sums
   bool in_double;
-  bool is_gradient;  // its forward has just gone through the inputs
 
   int first_output() const { return mean ? kResult : kMask + 1; }
   int first_load() const { return first_output() + static_cast<int>(outputs.size()); }

@@ -36,8 +36,8 @@ using PyStep = std::tuple<std::string, std::vector<int>, std::vector<double>>;
 using PyMean = std::tuple<double, bool, double>;  // eps, complemented, an empty row's result
 
 Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
-                   std::optional<PyMean> mean, bool in_double, bool is_gradient) {
-  Program program{{}, std::move(outputs), std::nullopt, in_double, is_gradient};
+                   std::optional<PyMean> mean, bool in_double) {
+  Program program{{}, std::move(outputs), std::nullopt, in_double};
   for (const auto& [name, arguments, parameters] : steps) {
     const auto found = kOps.find(name);
     if (found == kOps.end() || found->second.arguments != arguments.size() ||

@@ -89,7 +89,7 @@ class RowReducer {
     bool is_added = false;
     with_mask<T>(mask, [&](auto keep) {
       is_added = add_unscaled(length, total, [&](int i) {
-        values.prefetch_next(i);
+        if (mask) values.prefetch_next(i);  // on a lone stream the hardware does better by itself
         return keep(i, mean.term(values(i)));
       });
     });
@@ -369,9 +369,9 @@ class PMeanKernel : public Kernel {
     prepare_output(operands[kResult], rows_);
     SplitTotals<Moments<T>> totals(walk_);
     if (walk_.across) {
-      for_each_task(walk_, team, false, [&] { return ColumnReducer<T>(call, totals); });
+      for_each_task(walk_, team, [&] { return ColumnReducer<T>(call, totals); });
     } else {
-      for_each_task(walk_, team, false, [&] { return RowReducer<T>(call, totals); });
+      for_each_task(walk_, team, [&] { return RowReducer<T>(call, totals); });
     }
     totals.merge(
         team, [&](Moments<T> a, Moments<T> b) { return call.mean.template merge<double>(a, b); },

@@ -123,8 +123,7 @@ class SumKernel : public Kernel {
   SumKernel(const Program& program, const Grid& grid)
       : walk_(grid, run_length_for(program)),
         listing_(program, walk_, kLanes<T>),
-        summed_(program.first_load()),
-        is_gradient_(program.is_gradient) {
+        summed_(program.first_load()) {
     for (int output = program.first_output(); output < program.first_load(); ++output) {
       if (walk_.is_stored(output)) {
         stored_.push_back(output);
@@ -147,7 +146,7 @@ class SumKernel : public Kernel {
  private:
   void store_in_tasks(const Call& call) const {
     const std::vector<double*> no_totals(summed_.size());
-    for_each_task(walk_, call.team, is_gradient_, [&] {
+    for_each_task(walk_, call.team, [&] {
       return [&, interpreter = Interpreter<T>(call)](Cursor& cursor, Task task) mutable {
         for (Index run = 0; run < task.runs; ++run, cursor.advance()) {
           interpreter.emit_run(cursor, no_totals.data());
@@ -178,7 +177,7 @@ class SumKernel : public Kernel {
   Listing listing_;
   std::vector<int> stored_;
   std::vector<Index> summed_;  // by operand
-  bool is_gradient_, has_sums_ = false;
+  bool has_sums_ = false;
 };
 
 }  // namespace fastfuzzy

@@ -233,22 +233,20 @@ class alignas(64) Share {
  public:
   void reset(Index begin, Index end) { begin_ = begin, end_ = end; }
 
-  // -1 once all are taken. Only one thread may take from the near end.
-  Index take(bool from_front, bool is_near_end) {
+  // -1 once all are taken.
+  Index take(bool is_owner) {
     if (taken_++ >= end_ - begin_) return -1;
-    const Index distance = is_near_end ? near_++ : far_++;
-    return from_front ? begin_ + distance : end_ - 1 - distance;
+    return is_owner ? begin_ + by_owner_++ : end_ - ++by_others_;
   }
 
  private:
-  Index begin_, end_, near_ = 0;
-  std::atomic<Index> taken_ = 0, far_ = 0;
+  Index begin_, end_, by_owner_ = 0;
+  std::atomic<Index> taken_ = 0, by_others_ = 0;
 };
 
 // Each thread makes a worker and calls worker(cursor, task), which must advance `task.runs` times.
-// With `last_first` it takes its batches of tasks in reverse, to meet what the caches still hold.
 template <class MakeWorker>
-void for_each_task(const Walk& walk, Team& team, bool last_first, MakeWorker&& make_worker) {
+void for_each_task(const Walk& walk, Team& team, MakeWorker&& make_worker) {
   const Index tasks = walk.groups * walk.splits;
   const Index wanted = std::min(kElementsPerBatch, ceil_div(walk.elements, 8 * team.threads));
   const Index batch = ceil_div(std::max(wanted, kElementsPerThread), walk.elements / tasks);
@@ -272,7 +270,7 @@ void for_each_task(const Walk& walk, Team& team, bool last_first, MakeWorker&& m
     for (Index i = first_share; i < first_share + count; ++i) {
       const bool is_own = i < end_share;
       Share& share = shares[i % count];
-      for (Index number; (number = share.take(is_own != last_first, is_own)) >= 0;)
+      for (Index number; (number = share.take(is_own)) >= 0;)
         run_batch(number);
     }
   });

@@ -43,9 +43,9 @@ class CpuKernels:
         reducer = program.reducer
         mean = (reducer.eps, reducer.complemented, reducer.empty_result)
         results = [output.value for output in program.outputs]
-        in_double, is_gradient = program.dtype == torch.float64, program.derivation is not None
+        in_double = program.dtype == torch.float64
         return self._module.Program(
-            program.steps, results, mean if reducer.has_state else None, in_double, is_gradient
+            program.steps, results, mean if reducer.has_state else None, in_double
         )
 
     def prepare(self, job: Job) -> Launch:
