@@ -31,7 +31,9 @@ struct Instruction {
 
 // Long programs take shorter runs, so that their buffers stay in the first cache.
 inline int run_length_for(const Program& program) {
-  return program.steps.size() <= 10 ? kMaxRun : kMaxRun / 2;
+  const auto is_work = [](const Step& step) { return step.arguments.size() > 1; };
+  const auto work = std::count_if(program.steps.begin(), program.steps.end(), is_work);
+  return work <= 2 ? kMaxRun : work <= 5 ? kMaxRun / 4 : kMaxRun / 8;
 }
 
 // How an operand's memory is gone through.

@@ -170,9 +170,9 @@ class ColumnReducer {
   static constexpr int kBlock = 32;
 
   struct Scratch {
-    Buffer<T> copies[kBlock], m, block_m, block_s, block_n, result;
-    Buffer<double> s, n;
-    Buffer<std::uint8_t> masks[kBlock];
+    Buffer<T, kMaxRunAcross> copies[kBlock], m, block_m, block_s, block_n, result;
+    Buffer<double, kMaxRunAcross> s, n;
+    Buffer<std::uint8_t, kMaxRunAcross> masks[kBlock];
     Scratch() {}
   };
 

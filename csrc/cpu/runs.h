@@ -13,10 +13,10 @@
 
 namespace fastfuzzy {
 
-template <class T>
+template <class T, int kLength = kMaxRun>
 struct alignas(64) Buffer {
   // The spare cache line keeps an array of buffers from landing in one cache set.
-  T values[kMaxRun + 64 / sizeof(T)];
+  T values[kLength + 64 / sizeof(T)];
 
   Buffer() {}  // left uninitialised
   FF_INLINE operator T*() { return values; }

@@ -17,7 +17,7 @@
 
 namespace fastfuzzy {
 
-constexpr int kMaxRun = 1024;
+constexpr int kMaxRun = 4096, kMaxRunAcross = 1024;
 // Strided runs are shorter, so that their cache lines last until the neighbouring runs want them.
 constexpr int kStridedRun = 256;
 // Under this length a run's fixed costs outweigh gathering along a longer axis.
@@ -44,7 +44,7 @@ struct Walk {
   explicit Walk(const Grid& grid, int max_run = kMaxRun)
       : operands(static_cast<int>(grid.strides.size())),
         run_axis(choose_run_axis(grid)),
-        run(run_axis == grid.fastest_first[0] ? max_run : std::min(max_run, strided_run(grid))),
+        run(std::min(max_run, longest_run(grid, run_axis))),
         run_axis_size(grid.sizes[run_axis]),
         sizes(grid.sizes),
         origins(operands),
@@ -106,7 +106,8 @@ struct Walk {
   // The most rows in a group.
   int width() const { return across ? static_cast<int>(std::min<Index>(run, run_axis_size)) : 1; }
 
-  static int strided_run(const Grid& grid) {
+  static int longest_run(const Grid& grid, int axis) {
+    if (axis == grid.fastest_first[0]) return axis < grid.kept ? kMaxRunAcross : kMaxRun;
     return grid.sizes[grid.fastest_first[0]] <= kShallowTile ? 2 * kStridedRun : kStridedRun;
   }
 
@@ -270,8 +271,7 @@ void for_each_task(const Walk& walk, Team& team, MakeWorker&& make_worker) {
     for (Index i = first_share; i < first_share + count; ++i) {
       const bool is_own = i < end_share;
       Share& share = shares[i % count];
-      for (Index number; (number = share.take(is_own)) >= 0;)
-        run_batch(number);
+      for (Index number; (number = share.take(is_own)) >= 0;) run_batch(number);
     }
   });
 }
