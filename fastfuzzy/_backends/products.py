@@ -32,28 +32,28 @@ def longest_float32_sum(p: float) -> int:
     return int(p) * _TERMS_PER_P * _MOST_PIECES
 
 
-def terms_of(program: Program) -> list[list[_Term]] | None:
-    """Each output as a sum of matrix products, or None if one is anything else."""
-
-    def terms(value: Value, axes: Axes) -> list[_Term] | None:
-        op, arguments, _ = program.steps[value]
-        if op == "add":
-            first, second = (terms(argument, axes) for argument in arguments)
-            return first and second and first + second
-        if op != "multiply" or any(program.steps[each].op != "load" for each in arguments):
-            return None
-        a, b = (int(program.steps[each].parameters[0]) for each in arguments)
-        left, right = set(program.inputs[a].axes), set(program.inputs[b].axes)
-        is_product = left - right and right - left and left ^ right <= set(axes) < left | right
-        return [(a, b)] if is_product and left | right == used else None
-
+def terms_of(program: Program) -> list[list[_Term]]:
+    """Each output as a sum of matrix products. Empty if one is anything else."""
     if program.reducer.has_state or program.mask is not None:
-        return None
+        return []
     if any(step.op not in ("load", "multiply", "add") for step in program.steps):
-        return None
-    used = {axis for spec in program.inputs for axis in spec.axes}
-    found = [terms(output.value, output.axes) for output in program.outputs]
-    return None if None in found else [each for each in found if each]
+        return []
+    found = [_terms(program, output.value, output.axes) for output in program.outputs]
+    return found if all(found) else []
+
+
+def _terms(program: Program, value: Value, kept: Axes) -> list[_Term]:
+    op, arguments, _ = program.steps[value]
+    if op == "add":
+        first, second = (_terms(program, argument, kept) for argument in arguments)
+        return first + second if first and second else []
+    if op != "multiply" or any(program.steps[each].op != "load" for each in arguments):
+        return []
+    a, b = (int(program.steps[each].parameters[0]) for each in arguments)
+    left, right = set(program.inputs[a].axes), set(program.inputs[b].axes)
+    grid = {axis for spec in program.inputs for axis in spec.axes}
+    is_product = left - right and right - left and left ^ right <= set(kept) < left | right
+    return [(a, b)] if is_product and left | right == grid else []
 
 
 def by_einsum(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -65,13 +65,13 @@ def by_einsum(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
 
     return [
         functools.reduce(torch.add, [product(term, axes) for term in terms]).to(dtype)
-        for terms, (_, axes, dtype, _) in zip(terms_of(program) or [], program.outputs, strict=True)
+        for terms, (_, axes, dtype, _) in zip(terms_of(program), program.outputs, strict=True)
     ]
 
 
 def prepare(job: Job) -> Launch:
     program = job.program
-    outputs = [*zip(terms_of(program) or [], program.outputs, job.outputs, strict=True)]
+    outputs = [*zip(terms_of(program), program.outputs, job.outputs, strict=True)]
 
     def matrices(tensor: Tensor, axes: Axes, *groups: list[int | None]) -> Tensor:
         sizes = [math.prod([tensor.shape[axes.index(axis)] for axis in group]) for group in groups]

@@ -1,0 +1,114 @@
+"""What is particular to contractions: float32 products, and when the planner takes one."""
+
+import pytest
+import torch
+
+import fastfuzzy as ff
+from fastfuzzy._backends import products
+from fastfuzzy._formula import evaluate
+from fastfuzzy._plan import planner, rates
+from tests.support.backends import forget_choices
+from tests.support.formulas import exact_transitivity, hi, implies, lo, transitivity
+
+
+@pytest.fixture
+def product_dtypes(monkeypatch):
+    """Of each matrix product that BLAS is given."""
+    seen, multiply = [], products._multiply
+
+    def recorded(first, *arguments, **options):
+        seen.append(first.dtype)
+        multiply(first, *arguments, **options)
+
+    monkeypatch.setattr(products, "_multiply", recorded)
+    return seen
+
+
+def chain(a, b, c, p):
+    body = (ff.atom(a, "x y") & ff.atom(b, "y z")).implies(ff.atom(c, "x z"))
+    return evaluate.value_of(ff.forall("x y z", body, p)._node, planner.CONTRACTION)
+
+
+@pytest.mark.parametrize(
+    ("p", "length", "dtype"),
+    [
+        (1, 256, torch.float32),
+        (1, 257, torch.float64),
+        (2, 104, torch.float32),
+        (2, 512, torch.float32),
+        (3, 700, torch.float32),
+        (4, 50, torch.float64),  # its powers could be subnormal in float32
+    ],
+)
+def test_equal_terms_which_all_round_the_same_way(product_dtypes, p, length, dtype):
+    """On a rule that is almost wholly false, so that the value shows all of the error."""
+    for premise in torch.linspace(0.9, 1, 40):
+        a, b = premise.repeat(length, length).requires_grad_(), torch.ones(length, length)
+        value = chain(a, b, torch.zeros(length, length), p)
+        exact_premise = premise.double().requires_grad_()
+        expected = hi(implies(lo(exact_premise) * lo(1.0), 0.0))
+        assert value.item() == pytest.approx(expected.item(), abs=1e-6)
+    (found,), (right,) = torch.autograd.grad(value, a), torch.autograd.grad(expected, exact_premise)
+    torch.testing.assert_close(found.double() * a.numel(), right.expand_as(a), rtol=1e-5, atol=0)
+    assert set(product_dtypes) == {dtype}
+
+
+def test_autocast_and_low_precision_in_backward_alone(product_dtypes):
+    r = torch.rand(48, 48, requires_grad=True)
+    value, precision = chain(r, r, r, 2), torch.get_float32_matmul_precision()
+    (right,) = torch.autograd.grad(exact_transitivity(r.double(), 2), r)
+    for setting in ("highest", "medium"):
+        torch.set_float32_matmul_precision(setting)
+        try:
+            with torch.autocast("cpu"):
+                (found,) = torch.autograd.grad(value, r, retain_graph=True)
+        finally:
+            torch.set_float32_matmul_precision(precision)
+        torch.testing.assert_close(found, right, rtol=0, atol=1e-5 * right.abs().max().item())
+    assert set(product_dtypes) == {torch.float32}
+
+
+def test_second_derivatives_are_matrix_products_too(product_dtypes):
+    tensors = [
+        torch.rand(size, dtype=torch.float64) * 0.9 + 0.05 for size in [(3, 4), (4, 5), (3, 5)]
+    ]
+    leaves = [tensor.requires_grad_() for tensor in tensors]
+    assert torch.autograd.gradgradcheck(lambda *t: chain(*t, 2), leaves, check_batched_grad=True)
+    assert product_dtypes
+
+
+def test_a_wide_guard_over_few_classes_is_streamed():
+    memberships = torch.rand(2708, 7)
+    guard = ff.atom(torch.zeros((), dtype=torch.bool).expand(2708, 2708), "x y")
+    same = ff.atom(memberships, "x c").iff(ff.atom(memberships, "y c"))
+    assert "plan: streaming" in ff.explain(ff.forall("x y c", same, where=guard))
+
+
+@pytest.mark.parametrize(
+    ("capability", "multiprocessors", "strategy"),
+    [((9, 0), 132, "contraction"), ((7, 5), 40, "streaming"), ((8, 9), 128, "streaming")],
+    ids=["H100", "T4", "RTX 4090"],
+)
+def test_a_card_with_weak_float64_streams_many_products(
+    monkeypatch, capability, multiprocessors, strategy
+):
+    monkeypatch.setattr(rates, "of", lambda _, d: rates.of_gpu(capability, multiprocessors, d))
+    forget_choices()
+    rule = transitivity(torch.zeros(()).expand(4096, 4096), 6, check=False)
+    monkeypatch.setattr(planner, "_CONTRACTION_VALUES", 2**40)
+    plan = ff.explain(rule)
+    forget_choices()
+    assert f"plan: {strategy}" in plan
+
+
+def test_a_capture_that_cannot_read_the_atoms_keeps_the_plan(monkeypatch):
+    def plan():
+        r = torch.rand(300, 300)
+        body = (ff.atom(r, "x y") & ff.atom(r, "y z")).implies(ff.atom(r, "x z"))
+        return ff.explain(ff.forall("x y z", body, where=ff.atom(r > 0.5, "x y")))
+
+    warm = plan()
+    monkeypatch.setattr("fastfuzzy._runtime.modes.holds_values", lambda _: False)
+    monkeypatch.setattr("fastfuzzy._backends.selection.range_check", lambda: lambda _: False)
+    assert "plan: contraction" in warm
+    assert plan() == warm
