@@ -56,12 +56,15 @@ def _terms(program: Program, value: Value, kept: Axes) -> list[_Term]:
     return [(a, b)] if is_product and left | right == grid else []
 
 
-def by_einsum(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
+def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     """For autograd and tracers to see. It is in float64, which autocast and TF32 leave alone."""
+    sizes: dict[int | None, int] = dict(enumerate(program.sizes([t.shape for t in tensors])))
 
-    def product(term: _Term, axes: Axes) -> Tensor:
-        pairs = [(tensors[number].double(), program.inputs[number].axes) for number in term]
-        return torch.einsum(*pairs[0], *pairs[1], axes)
+    def product(term: _Term, kept: Axes) -> Tensor:
+        first, second, roles = _factors(program, tensors, term, kept)
+        axes = roles.batch + roles.rows + roles.cols
+        result = torch.bmm(first.double(), second.double()).view([sizes[a] for a in axes])
+        return result.permute([axes.index(axis) for axis in kept])
 
     return [
         functools.reduce(torch.add, [product(term, axes) for term in terms]).to(dtype)
@@ -73,31 +76,40 @@ def prepare(job: Job) -> Launch:
     program = job.program
     outputs = [*zip(terms_of(program), program.outputs, job.outputs, strict=True)]
 
-    def matrices(tensor: Tensor, axes: Axes, *groups: list[int | None]) -> Tensor:
-        sizes = [math.prod([tensor.shape[axes.index(axis)] for axis in group]) for group in groups]
-        return tensor.permute([axes.index(axis) for g in groups for axis in g]).reshape(sizes)
-
     @torch.no_grad()
     def launch(tensors: Sequence[Tensor], p: float | Tensor) -> None:
         piece = _GRADIENT_TERMS if program.derivation else int(p) * _TERMS_PER_P
         for terms, spec, output in outputs:
             target = tensors[output.tensor]
             # In memory order, so that the product can usually be written in place.
-            order = [spec.axes[dim] for dim in target.dim_order()]
-            for number, (a, b) in enumerate(terms):
-                if order[-1] not in program.inputs[b].axes:
-                    a, b = b, a
-                left, right = program.inputs[a].axes, program.inputs[b].axes
-                batch, rows, inner, cols = _roles(left, right, order)
-                arranged = target.permute([spec.axes.index(axis) for axis in batch + rows + cols])
-                result = matrices(target, spec.axes, batch, rows, cols)
-                first = matrices(tensors[a], left, batch, rows, inner)
-                second = matrices(tensors[b], right, batch, inner, cols)
+            dims = sorted(range(target.dim()), key=target.stride, reverse=True)
+            order = [spec.axes[dim] for dim in dims]
+            for number, term in enumerate(terms):
+                first, second, (batch, rows, _, cols) = _factors(program, tensors, term, order)
+                result = _matrices(target, spec.axes, batch, rows, cols)
                 _multiply(first, second, result, piece, adds=number > 0)
                 if result.data_ptr() != target.data_ptr():
+                    arranged = target.permute([spec.axes.index(a) for a in batch + rows + cols])
                     arranged.copy_(result.view(arranged.shape))
 
     return launch
+
+
+def _factors(
+    program: Program, tensors: Sequence[Tensor], term: _Term, kept: Sequence[int | None]
+) -> tuple[Tensor, Tensor, _Roles]:
+    """Two batches of matrices. The second has the last kept axis, so that this is a column's."""
+    a, b = term if kept[-1] in program.inputs[term[1]].axes else reversed(term)
+    left, right = program.inputs[a].axes, program.inputs[b].axes
+    batch, rows, inner, cols = roles = _roles(left, right, kept)
+    first = _matrices(tensors[a], left, batch, rows, inner)
+    return first, _matrices(tensors[b], right, batch, inner, cols), roles
+
+
+def _matrices(tensor: Tensor, axes: Axes, *groups: list[int | None]) -> Tensor:
+    """One dimension for each group of axes."""
+    sizes = [math.prod([tensor.shape[axes.index(axis)] for axis in group]) for group in groups]
+    return tensor.permute([axes.index(axis) for group in groups for axis in group]).reshape(sizes)
 
 
 def _roles(left: Axes, right: Axes, kept: Sequence[int | None]) -> _Roles:

@@ -136,7 +136,7 @@ def run(
     program: Program, tensors: Sequence[Tensor], p: Exponent, with_state: bool = False
 ) -> list[Tensor]:
     if products.terms_of(program):
-        return products.by_einsum(program, tensors)
+        return products.run(program, tensors)
     inputs, p = on_the_grid(program, tensors), moments.bounded(p)
     values, mask = results_at_each_point(program, inputs, p)
     shapes = [tensor.shape for tensor in tensors]
