@@ -233,8 +233,11 @@ def main() -> None:
     rehearse = arguments.rehearse
     rest = benchmarks(rehearse, results) if arguments.benchmarks else tests(rehearse, options)
     parts = [*set_up(rehearse), *rest]
-    if not (parts := [part for part in parts if (arguments.only or "") in part.name]):
+    if not (chosen := [part for part in parts if (arguments.only or "") in part.name]):
         parser.error(f"no part's name contains {arguments.only!r}")
+    build = parts[0]
+    is_built = any((ROOT / "fastfuzzy").glob(f"_{native_backend(rehearse)}.*.so"))
+    parts = chosen if is_built or build in chosen else [build, *chosen]
     log = results / ("gpu-bench.log" if arguments.benchmarks else "gpu-check.log")
     sys.exit(0 if run_all(parts, log, notes) else 1)
 

@@ -22,9 +22,11 @@ from fastfuzzy._runtime import modes, routing, torch_internals
 
 __all__ = ["AggregPMean", "AggregPMeanError", "pmean", "pmean_error"]
 
-# The calls on which the ranks have been seen to agree.
+# The calls on which the ranks have been seen to agree, and which need not wait for a GPU again.
 _checked_calls: set[tuple[Any, ...]] = set()
 _MOST_CHECKED_CALLS = 4096
+_SHAPE = "the shape of the result"
+_FIELDS = ["p", "eps or stable", "the operator", _SHAPE]
 
 
 def pmean(
@@ -99,50 +101,50 @@ def _across_ranks(
         raise ValueError(f"rank {dist.get_rank()} is not a member of the process group")
     own, state = routing.apply(program, tensors, p, with_state=True)
     state, reducer = state.to(widest_dtype(state.device)), program.reducer
-    agreed = _compare_calls(reducer, p, state, group)
+    agreed, needs_gradient = _compare_calls(reducer, p, state, group)
+    # A rank whose empty shard has no history must still join the others' backward.
+    if torch.is_grad_enabled() and not state.requires_grad and needs_gradient:
+        state.requires_grad_()
+    call = id(group), reducer, tuple(state.shape[1:]), None if isinstance(p, Tensor) else p
+    is_read = call not in _checked_calls or _is_free_to_read(state) or torch.is_anomaly_enabled()
+    if is_read:  # a collective would abort the process over unequal shapes
+        _check_agreement(agreed, [_SHAPE], reducer, p, state)
     m, s, n = _gather(state, group).unbind(1)
+    if is_read:  # only now, so that ranks that have not waited are not left alone in the exchange
+        _check_agreement(agreed, _FIELDS, reducer, p, state)
+        if len(_checked_calls) == _MOST_CHECKED_CALLS:
+            _checked_calls.clear()
+        _checked_calls.add(call)
     p = moments.bounded(p)
     # The user's saved-tensor hooks may round, and these sums can be far beyond float16.
     is_hooked = modes.is_eager() and torch_internals.has_saved_tensor_hooks()
     with saved_tensors_hooks(Tensor.detach, lambda kept: kept) if is_hooked else nullcontext():
         total = moments.merge(moments.Moments(m.detach(), s, n.detach()), reducer, p, state.dtype)
         result = moments.finish(total, reducer, p)
-        return (result * torch.where(agreed, 1.0, math.nan)).to(own.dtype)
+        return (result * torch.where(agreed.all(), 1.0, math.nan)).to(own.dtype)
 
 
-def _compare_calls(reducer: Reducer, p: float | Tensor, state: Tensor, group: Any) -> Tensor:
-    """Whether all ranks make the same call. Where it can look, it raises if they do not.
-
-    A collective would abort the process over unequal shapes, and merge unequal p without a word.
-    Every call takes part in the exchange, but one that has passed before does not wait for it.
-    """
-    shape = tuple(state.shape[1:])
-    fields = {
-        "p": p.detach() if isinstance(p, Tensor) else p,
-        "eps or stable": reducer.eps,
-        "the operator": reducer.complemented,
-        "the shape of the result": hash(shape) % 2**52,
-    }
+def _compare_calls(
+    reducer: Reducer, p: float | Tensor, state: Tensor, group: Any
+) -> tuple[Tensor, Tensor]:
+    """Whether the ranks agree on each of _FIELDS, and whether any needs a gradient."""
+    exponent = p.detach() if isinstance(p, Tensor) else p
+    fields = exponent, reducer.eps, reducer.complemented, hash(tuple(state.shape)) % 2**52
     # Filled on the device, since copying numbers there would wait for it.
-    own = [state.new_empty(()).fill_(value) for value in (*fields.values(), state.requires_grad)]
+    own = [state.new_empty(()).fill_(value) for value in (*fields, state.requires_grad)]
     calls, needs_gradient = _gather(torch.stack(own), group).split([len(fields), 1], dim=1)
-    # A rank whose empty shard has no history must still join the others' backward.
-    if torch.is_grad_enabled() and not state.requires_grad and needs_gradient.any():
-        state.requires_grad_()
+    return (calls == calls[0]).all(0), needs_gradient.any()
 
-    agreed = (calls == calls[0]).all(0)
-    key = id(group), reducer, shape, None if isinstance(p, Tensor) else p
-    if key not in _checked_calls or _is_free_to_read(state) or torch.is_anomaly_enabled():
-        for name, is_agreed in zip(fields, agreed.tolist(), strict=True):
-            if not is_agreed:
-                raise ValueError(
-                    f"the ranks disagree on {name}. This one has p={p}, eps={reducer.eps} and a "
-                    f"result of shape {shape}; only the reduced axes may differ in size"
-                )
-        if len(_checked_calls) == _MOST_CHECKED_CALLS:
-            _checked_calls.clear()
-        _checked_calls.add(key)
-    return agreed.all()
+
+def _check_agreement(
+    agreed: Tensor, names: list[str], reducer: Reducer, p: float | Tensor, state: Tensor
+) -> None:
+    for name, is_agreed in zip(_FIELDS, agreed.tolist(), strict=True):
+        if name in names and not is_agreed:
+            raise ValueError(
+                f"the ranks disagree on {name}. This one has p={p}, eps={reducer.eps} and a "
+                f"result of shape {tuple(state.shape[1:])}; only the reduced axes may differ in size"
+            )
 
 
 def _is_free_to_read(tensor: Tensor) -> bool:

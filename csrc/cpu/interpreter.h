@@ -54,7 +54,7 @@ class Interpreter {
 
   // If not null, the p-mean's argument is this input of a half type, which is left to the caller.
   const Operand* unconverted_input() const {
-    return skips_lone_ ? &call_.operands[call_.listing.lone_input] : nullptr;
+    return fuses_lone_ ? &call_.operands[call_.listing.lone_input] : nullptr;
   }
 
   // Stores the run of each output, or adds it to `totals[operand]` where that is not null.
@@ -79,7 +79,7 @@ class Interpreter {
     };
     for (const Instruction* line = listing.first_stale(cursor.moved()); line != end; ++line) {
       T* out = reinterpret_cast<T*>(memory_.get() + line->memory);
-      if (line->is_lone && skips_lone_) {
+      if (line->is_lone && fuses_lone_) {
         if (line->op == Op::kPower) lone_power(*line, cursor);
       } else if (line->op == Op::kEmit) {
         emit(*line, cursor, span_of(*line));
@@ -254,8 +254,8 @@ class Interpreter {
     });
   }
 
-  // The lone instructions are left out where their one loop can serve, and gains.
-  bool skips_lone_instructions() const {
+  // The listing knows the layouts, but only the call knows the dtypes and whether there is a mask.
+  bool can_fuse_lone_instructions() const {
     const int input = call_.listing.lone_input, output = call_.listing.lone_output;
     if (input < 0 || call_.operands[kMask].data) return false;
     const DType dtype = call_.operands[input].dtype;
@@ -338,7 +338,7 @@ class Interpreter {
   std::vector<const T*> values_;               // each step's run: in `memory_`, or in a tensor
   std::vector<std::uintptr_t> upcoming_;       // for a load of a large input, its next run
   std::vector<std::optional<Tile<T>>> tiles_;  // by operand
-  const bool skips_lone_ = skips_lone_instructions();
+  const bool fuses_lone_ = can_fuse_lone_instructions();
   double* const* totals_ = nullptr;
   const std::uint8_t* mask_ = nullptr;
   Buffer<std::uint8_t> mask_buffer_;

@@ -12,7 +12,7 @@ std::unique_ptr<Kernel> prepare_in(const Program& program, const Grid& grid) {
   return std::make_unique<SumKernel<T>>(program, grid);
 }
 
-// As unsigned integers, the floats from 0 to 1 are those up to 1's bits. That leaves out -0.
+// As unsigned integers, the floats from 0 to 1 are those up to 1's bits, and -0.
 template <class Bits>
 bool has_bits_within(const void* values, Index count, Bits one, Team& team) {
   constexpr Bits kMinusZero = Bits{1} << (8 * sizeof(Bits) - 1);

@@ -78,7 +78,7 @@ def prepare(job: Job) -> Launch:
 
     @torch.no_grad()
     def launch(tensors: Sequence[Tensor], p: float | Tensor) -> None:
-        piece = _GRADIENT_TERMS if program.derivation else int(p) * _TERMS_PER_P
+        piece = _GRADIENT_TERMS if program.derivation else max(int(p), 1) * _TERMS_PER_P
         for terms, spec, output in outputs:
             target = tensors[output.tensor]
             # In memory order, so that the product can usually be written in place.
@@ -122,7 +122,7 @@ def _roles(left: Axes, right: Axes, kept: Sequence[int | None]) -> _Roles:
 
 
 def _multiply(first: Tensor, second: Tensor, result: Tensor, piece: int, adds: bool) -> None:
-    """Autocast leaves in-place operations alone."""
+    """Autocast leaves calls with `out` alone."""
     pieces = 1 if result.dtype == torch.float64 else -(-first.shape[-1] // piece)
     precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
     is_rounded = precision not in ("none", "ieee")
@@ -130,6 +130,11 @@ def _multiply(first: Tensor, second: Tensor, result: Tensor, piece: int, adds: b
         exact = first.double() @ second.double()
         result.copy_(exact + result if adds else exact)
         return
+    # BLAS's kernels for thin matrices would add onto the result, making one long sum after all.
+    scratch = torch.empty_like(result) if adds or pieces > 1 else result
     for a, b in zip(first.tensor_split(pieces, -1), second.tensor_split(pieces, -2), strict=True):
-        result.baddbmm_(a, b, beta=int(adds))
+        if adds:
+            result += torch.bmm(a, b, out=scratch)
+        else:
+            torch.bmm(a, b, out=result)
         adds = True

@@ -39,19 +39,21 @@ def _turns(schedule: Schedule) -> list[dict[int, AxisSet]]:
     Each comes as late as it can, so that more of them share a pass.
     """
     operations = schedule.operations
-    # Turns count from the end. A matrix product reads only what is stored; a pass can compute it.
-    read_at, multiplied_at = [0] * len(operations), [0] * len(operations)
+    # Turns count from the end. For each operation, the earliest turn of any reader, and of any
+    # matrix product: that reads only what is stored, while a pass can compute what is elementwise.
+    first_read, first_multiplied = [0] * len(operations), [0] * len(operations)
     turns: dict[int, dict[int, AxisSet]] = {}
     for number, (action, sources, _, axes) in reversed(list(enumerate(operations))):
-        turn = read_at[number]
-        if action not in _ELEMENTWISE or multiplied_at[number]:
-            own = 1 + (multiplied_at[number] if action in _ELEMENTWISE else turn)
+        computed_at = first_read[number]
+        if action not in _ELEMENTWISE or first_multiplied[number]:
+            stored_at = 1 + (first_multiplied if action in _ELEMENTWISE else first_read)[number]
             grid = axes.union(*[operations[source].axes for source in sources])
-            turns.setdefault(own, {})[number], turn = grid, max(turn, own)
+            turns.setdefault(stored_at, {})[number] = grid
+            computed_at = max(computed_at, stored_at)
         for source in sources:
-            read_at[source] = max(read_at[source], turn)
+            first_read[source] = max(first_read[source], computed_at)
             if action is Action.PRODUCT:
-                multiplied_at[source] = max(multiplied_at[source], turn)
+                first_multiplied[source] = max(first_multiplied[source], computed_at)
     return [turns[turn] for turn in sorted(turns, reverse=True)]
 
 

@@ -48,6 +48,7 @@ class Schedule:
     constant: float
     terms: int
     smallest_monomial: float  # for truth values in [0, 1], among the factors that are shifted
+    gradient_cancels: bool  # an `or` is expanded, so that a factor stands beside its complement
 
 
 class _Expanded(NamedTuple):
@@ -55,6 +56,7 @@ class _Expanded(NamedTuple):
     steps: tuple[Step, ...]
     axes: dict[Value, AxisSet]  # of each factor
     guard: AxisSet | None
+    has_or: bool
 
 
 class _Scheduler:
@@ -78,7 +80,9 @@ class _Scheduler:
         }
         smallest = min(math.prod([(f.eps or 1) ** k for f, k in each]) for each in polynomial)
         steps, operations = self.expanded.steps, tuple(self.operations)
-        return Schedule(steps, operations, totals, constant, len(polynomial), smallest)
+        return Schedule(
+            steps, operations, totals, constant, len(polynomial), smallest, self.expanded.has_or
+        )
 
     def _add(self, action: Action, sources: tuple[int, ...], detail: Any, axes: AxisSet) -> int:
         operation = Operation(action, sources, detail, axes)
@@ -177,4 +181,5 @@ def _expanded(program: Program, p: int) -> _Expanded:
         for monomial, coefficient in polynomial.items()
     }
     guard = None if program.mask is None else axis_set(program.inputs[program.mask].axes)
-    return _Expanded(renumbered, steps, {moved[value]: axes[value] for value in used}, guard)
+    has_or = any(step.op == "or" for value, step in enumerate(program.steps) if value not in axes)
+    return _Expanded(renumbered, steps, {moved[v]: axes[v] for v in used}, guard, has_or)

@@ -2,7 +2,7 @@
 
 Its factors are the subformulas that are no larger than one of their atoms. Truth and falsity are
 expanded separately, as T = lo(Ta) lo(Tb) and F = hi(Fa) + lo(Ta) hi(Fb). Every coefficient is then
-positive, so nothing cancels however nearly the formula holds.
+positive, so nothing in the value cancels however nearly the formula holds.
 """
 
 import functools

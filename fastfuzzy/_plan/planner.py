@@ -148,6 +148,7 @@ def _suits_float32(program: Program, schedule: Schedule, sizes: Shape, p: int) -
         follows_a_product.append(follows or action is Action.PRODUCT)
     return (
         program.dtype == torch.float32
+        and not schedule.gradient_cancels
         and max(lengths, default=math.inf) <= products.longest_float32_sum(p)
         and schedule.smallest_monomial > torch.finfo(torch.float32).tiny
         and program.reducer.eps**p > _SMALLEST_FLOAT32_TERM

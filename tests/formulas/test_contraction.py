@@ -8,7 +8,7 @@ from fastfuzzy._backends import products
 from fastfuzzy._formula import evaluate
 from fastfuzzy._plan import planner, rates
 from tests.support.backends import forget_choices
-from tests.support.formulas import exact_transitivity, hi, implies, lo, transitivity
+from tests.support.formulas import World, exact_transitivity, hi, implies, lo, transitivity
 
 
 @pytest.fixture
@@ -112,3 +112,24 @@ def test_a_capture_that_cannot_read_the_atoms_keeps_the_plan(monkeypatch):
     monkeypatch.setattr("fastfuzzy._backends.selection.range_check", lambda: lambda _: False)
     assert "plan: contraction" in warm
     assert plan() == warm
+
+
+@pytest.mark.parametrize("outer", [(3000, 10), (1, 40), (5, 5), (3000, 2)], ids=str)
+def test_equal_terms_in_thin_matrices(product_dtypes, outer):
+    rows, cols = outer
+    for premise in torch.linspace(0.9, 1, 11):
+        value = chain(premise.repeat(rows, 512), torch.ones(512, cols), torch.zeros(outer), 2)
+        expected = hi(implies(lo(premise.double()) * lo(1.0), 0.0))
+        assert value.item() == pytest.approx(expected.item(), abs=1e-6)
+    assert set(product_dtypes) == {torch.float32}
+
+
+@pytest.mark.parametrize("universal", [False, True])
+@pytest.mark.parametrize("outer", ["__and__", "__or__", "implies"])
+@pytest.mark.parametrize("inner", ["__and__", "__or__"])
+@pytest.mark.parametrize(("low", "high"), [(0, 0.01), (0.99, 1)])
+def test_gradients_that_are_small_differences_of_large_sums(universal, outer, inner, low, high):
+    world = World(dict.fromkeys("xyz", 24), "cpu")
+    a, b, c = (world.atom(names, world.tensor(names, low, high)) for names in ("xy", "yz", "xz"))
+    body = world.connect(outer, world.connect(inner, a, b), c)
+    world.check(world.quantify(universal, "xyz", body, 2), planner.CONTRACTION)

@@ -207,6 +207,11 @@ def check_a_warm_call_on_a_gpu_reads_nothing():
         expected = {p: ff.distributed.pmean(x, p) for p in (4.5, 5.5)}
         with pytest.raises(ValueError, match="disagree on p"):
             ff.distributed.pmean(x, 6.5 + dist.get_rank())
+        if dist.get_rank():
+            assert ff.distributed.pmean(x, 4.5).isnan()
+        else:  # it alone makes a new call
+            with pytest.raises(ValueError, match="disagree on p"):
+                ff.distributed.pmean(x, 9.5)
         with pytest.MonkeyPatch.context() as reads:
             for name in ("item", "tolist", "__bool__", "__float__", "new_tensor"):
                 reads.setattr(torch.Tensor, name, lambda *_: pytest.fail("it waited"))
