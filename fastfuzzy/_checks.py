@@ -170,7 +170,9 @@ def in_unit_range_now(values: Tensor, name: str) -> None:
     if is_readable and values.dtype in _FLOATS and selection.range_check()(values):
         return
     if modes.holds_values(values) and values.numel():
-        low, high = torch.stack(torch.aminmax(values.detach())).tolist()  # one wait for a GPU
+        extremes = torch.aminmax(values.detach())
+        # One wait for a GPU. Subclasses such as DTensor have no `tolist`.
+        low, high = torch.stack(extremes).tolist() if is_plain(values) else map(float, extremes)
         if not (low >= 0 and high <= 1):
             found = f"they run from {low:.9g} to {high:.9g}" if low == low else "there is a NaN"
             raise ValueError(f"{name} must lie in [0, 1], but {found}")

@@ -143,7 +143,7 @@ def _check_agreement(
         if name in names and not is_agreed:
             raise ValueError(
                 f"the ranks disagree on {name}. This one has p={p}, eps={reducer.eps} and a "
-                f"result of shape {tuple(state.shape[1:])}; only the reduced axes may differ in size"
+                f"result of shape {tuple(state.shape[1:])}; only reduced axes may differ in size"
             )
 
 
