@@ -44,6 +44,10 @@ def cuda_architectures(arch_list: str) -> str:
 
 
 class CMakeBuild(build_ext):
+    def initialize_options(self) -> None:
+        super().initialize_options()
+        self.parallel = os.cpu_count()
+
     def build_extension(self, ext: Extension) -> None:
         module = ext.name.removeprefix("fastfuzzy._")
         target = Path(self.get_ext_fullpath(ext.name)).resolve()
@@ -83,8 +87,4 @@ def extensions() -> list[Extension]:
 
 
 if __name__ == "__main__":
-    setup(
-        ext_modules=extensions(),
-        cmdclass={"build_ext": CMakeBuild},
-        options={"build_ext": {"parallel": os.cpu_count()}},
-    )
+    setup(ext_modules=extensions(), cmdclass={"build_ext": CMakeBuild})
