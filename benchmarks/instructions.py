@@ -69,7 +69,7 @@ def _blocks(cubin: bytes) -> list[_Block]:
         if text.startswith("$"):  # subroutines for rare cases follow the kernel
             break
         if place := re.search(r'//## File "(.*?)", line (\d+)', text):
-            line = int(place[2]) if place[1] == maths.__file__ else None
+            line = int(place[2]) if place[1].endswith("/maths.py") else None
         elif label := re.match(r"(\.L\w+):", text):
             blocks.append(_Block(label[1], [], []))
         elif (found := re.search(r"/\*\w+\*/\s+(.*?) *;", text)) and found[1] != "NOP":

@@ -13,6 +13,7 @@ from fastfuzzy._backends import cpu, native, selection
 from fastfuzzy._backends.cuda import CudaKernels
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime import prepared
+from tests.support import interpreter
 
 CPU_NAMES = ["cpu", "cpu-avx2", "cpu-portable"]  # the first has the widest instruction set
 NAMES = ["reference", *CPU_NAMES, "triton", "cuda"]
@@ -105,8 +106,9 @@ def running_on(label):
         patch.setattr(
             selection, "load", lambda name, on: counting if name == backend.name else load(name, on)
         )
-        if backend.name == "triton" and backend.interpreted:  # it pays dearly for idle lanes
-            patch.setattr(SMALL_GRID, 2**13)
+        if backend.name == "triton" and backend.interpreted:
+            interpreter.speed_up(patch)
+            patch.setattr(SMALL_GRID, 2**13)  # it pays dearly for idle lanes
         forget_choices()
         try:
             with ff.use_backend(backend.name):

@@ -20,6 +20,7 @@ from fastfuzzy._ir.program import PLANES, POWER_MEAN, SUM, Program
 # Larger bodies spill registers and take long to compile.
 MAX_STEPS = 48
 _LARGEST_AREA = 2048
+_MOST_REGISTERS = 255
 _SHORT_BODY, _LONG_BODY = 16, 40  # in steps
 
 
@@ -227,6 +228,8 @@ def _power_mean(job: Job) -> Callable[[float | Tensor], list[_Work]]:
             complemented=int(reducer.complemented),
             empty=reducer.empty_result,
             GENTLE=gentle,
+            # Left to choose, ptxas spills a few registers around each float64 division.
+            maxnreg=_MOST_REGISTERS if gentle else None,
         )
 
     return lambda p: [work(False), work(True)] if isinstance(p, Tensor) else [work(p < 1)]

@@ -2,4 +2,4 @@
 
 #include "cpu/half.h"
 
-using __nv_bfloat16 = fastfuzzy::cuda::BFloat16;
+using __nv_bfloat16 = fastfuzzy::BFloat16;

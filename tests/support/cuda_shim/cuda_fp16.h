@@ -2,4 +2,4 @@
 
 #include "cpu/half.h"
 
-using __half = fastfuzzy::cuda::Float16;
+using __half = fastfuzzy::Float16;
