@@ -1,4 +1,4 @@
-"""Whole LTNtorch programs, for the training-step benchmarks and the convergence tests.
+"""Large LTNtorch programs, for the training-step benchmarks and the convergence tests.
 
 Each returns its trainable module and a function that computes the satisfaction.
 """
@@ -98,38 +98,6 @@ def rules(batch: int = 4096, count: int = 200) -> Program:
         return Sat(*[Forall(x, body) for body in bodies])
 
     return networks, satisfaction
-
-
-def addition(batch: int = 32, once: bool = False) -> Program:
-    """Digit sums on MNIST-sized noise. The network runs for each image and digit, or `once`."""
-    convolutions = [
-        nn.Conv2d(1, 6, 5),
-        nn.MaxPool2d(2),
-        nn.ELU(),
-        nn.Conv2d(6, 16, 5),
-        nn.MaxPool2d(2),
-    ]
-    network = nn.Sequential(*convolutions, nn.ELU(), nn.Flatten(), mlp(256, 100, 84, 10))
-    network.to(ltn.device)
-    digit = class_predicate(nn.Identity() if once else network)
-    images = {name: torch.rand(batch, 1, 28, 28).to(ltn.device) for name in "xy"}
-    total = ltn.Variable("total", torch.randint(19, (batch,)))
-    d1, d2 = (ltn.Variable(name, torch.arange(10)) for name in ("d1", "d2"))
-
-    def adds_up(a: ltn.LTNObject, b: ltn.LTNObject, n: ltn.LTNObject) -> Tensor:
-        return a.value + b.value == n.value
-
-    def satisfaction() -> Tensor:
-        x, y = (ltn.Variable(name, network(v) if once else v) for name, v in images.items())
-        pair = ltn.diag(x, y, total)
-        both = And(digit(x, d1), digit(y, d2))
-        return Forall(pair, Exists([d1, d2], both, [d1, d2, total], adds_up)).value
-
-    return network, satisfaction
-
-
-def addition_once(batch: int = 32) -> Program:
-    return addition(batch, once=True)
 
 
 def multilabel(batch: int = 65536) -> Program:

@@ -1,6 +1,6 @@
 """Evaluates a formula's stages from the inside out."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,6 @@ from torch import Tensor
 from fastfuzzy._formula import lowering
 from fastfuzzy._formula.lowering import Conversion, Flattened, Instruction, Stage
 from fastfuzzy._formula.tree import Atom, Node
-from fastfuzzy._ir import transforms
 from fastfuzzy._runtime import modes, routing
 
 
@@ -40,33 +39,10 @@ def value_of(root: Node, strategy: str | None = None) -> Tensor:
     flat = lowering.flatten(root)
     if type(root) is Atom and root.dtype != torch.bool and len(root.sizes) == len(root.shape):
         return root.tensor
-    return _value(root, flat, False, strategy)
 
-
-def values_of(rules: Sequence[Node]) -> list[Tensor]:
-    """Rules of one form and size run as one batch, and so share the cost of a call."""
-    groups: dict[Hashable, dict[int, Flattened]] = {}
-    for number, rule in enumerate(rules):
-        flat = lowering.flatten(rule)
-        key = flat.form, rule.device, *flat.exponents, *[tensor.shape for tensor in flat.tensors]
-        groups.setdefault(key, {})[number] = flat
-    values: dict[int, Tensor] = {}
-    for members in groups.values():
-        first = min(members)
-        if len(members) == 1:
-            values[first] = _value(rules[first], members[first], False)
-            continue
-        alike = zip(*[member.tensors for member in members.values()], strict=True)
-        stacked = members[first]._replace(tensors=[torch.stack(tensors) for tensors in alike])
-        values.update(zip(members, _value(rules[first], stacked, True).unbind(), strict=True))
-    return [values[number] for number in range(len(rules))]
-
-
-def _value(root: Node, flat: Flattened, is_batch: bool, strategy: str | None = None) -> Tensor:
     def run_stage(stage: Stage, operands: list[Tensor]) -> Tensor:
-        program = transforms.batched(stage.program) if is_batch else stage.program
         if stage.exponent is None:
-            return routing.apply(program, operands)[0]
-        return routing.evaluate(program, operands, flat.exponents[stage.exponent], strategy)
+            return routing.apply(stage.program, operands)[0]
+        return routing.evaluate(stage.program, operands, flat.exponents[stage.exponent], strategy)
 
     return carry_out(instructions_for(root, flat), flat.tensors, run_stage)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastfuzzy._formula import tree
 from fastfuzzy._logic import connectives
-from fastfuzzy._ltn import deferred, operators
+from fastfuzzy._ltn import operators, results
 from fastfuzzy._runtime import modes
 
 _KINDS = {
@@ -30,18 +30,19 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
         if not isinstance(operand, ltn.LTNObject):
             raise TypeError(f"a connective's operands must be LTNObjects, not {type(operand)}")
     for operand in operands:
-        deferred.check_range(operand)
+        results.check_range(operand)
 
     build = _builder(operator, options.get("stable")) if modes.is_eager() else None
     if build is not None:
         try:
-            nodes = [deferred.node_of(operand, snapshot=True) for operand in operands]
-            if None not in nodes:
-                return deferred.Deferred(build(*nodes))
+            terms = [term for operand in operands if (term := results.term_of(operand))]
+            if len(terms) == len(operands):
+                node = build(*[term.node for term in terms])
+                return results.Result(results.Term.over(node, terms), list(node.sizes))
         except ValueError:
             pass  # clashing sizes or devices: below they fail, or work, as in LTNtorch
 
-    flat, names, sizes = ltn.process_ltn_objects([deferred.stand_in(o) for o in operands])
+    flat, names, sizes = ltn.process_ltn_objects([results.stand_in(o) for o in operands])
     result = _apply(operator, [operand.value for operand in flat], options)
     return ltn.LTNObject(result.reshape(sizes), names)
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import ltn
+import torch
 from torch import Tensor
 
 from fastfuzzy import _checks, _functional, fuzzy_ops
-from fastfuzzy._ltn import deferred
+from fastfuzzy._ltn import results
 
 
 def _connective_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -19,7 +20,13 @@ def _connective_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
-def _pmean_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def is_one_exponent(aggregator: Any, p: Any) -> bool:
+    """LTNtorch also takes a tensor of them, which broadcasts."""
+    p = aggregator.p if p is None else p
+    return type(p) is int or not isinstance(p, Tensor) or p.numel() == 1
+
+
+def _pmean_call(function: Callable[..., Tensor], stock: Any) -> Callable[..., Tensor]:
     def call(
         self: Any,
         xs: Tensor,
@@ -29,6 +36,8 @@ def _pmean_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         p: float | Tensor | None = None,
         stable: bool | None = None,
     ) -> Tensor:
+        if not is_one_exponent(self, p):
+            return stock(self, xs, dim, keepdim, mask, p, stable)
         if mask is not None:
             fuzzy_ops.check_mask(mask, xs)
         p, stable = self.p if p is None else p, self.stable if stable is None else stable
@@ -42,7 +51,11 @@ def _mean_call(self: Any, xs: Tensor, *arguments: Any, **options: Any) -> Tensor
 
 
 def _sat_call(self: Any, *closed_formulas: Any) -> Tensor:
-    return fuzzy_ops.SatAgg.__call__(self, *deferred.batched(closed_formulas))
+    if closed_formulas and all(map(results.is_checked, closed_formulas)):
+        values = [results.tensor_of(formula) for formula in closed_formulas]
+        if not any(map(Tensor.dim, values)):
+            return self.agg_op(torch.stack(values), dim=0)
+    return fuzzy_ops.SatAgg.__call__(self, *closed_formulas)
 
 
 CALLS: dict[type, Callable[..., Tensor]] = {
@@ -50,8 +63,10 @@ CALLS: dict[type, Callable[..., Tensor]] = {
     ltn.fuzzy_ops.OrProbSum: _connective_call(_functional.or_prob_sum),
     ltn.fuzzy_ops.ImpliesReichenbach: _connective_call(_functional.implies_reichenbach),
     ltn.fuzzy_ops.ImpliesGoguen: _connective_call(_functional.implies_goguen),
-    ltn.fuzzy_ops.AggregPMean: _pmean_call(_functional.pmean),
-    ltn.fuzzy_ops.AggregPMeanError: _pmean_call(_functional.pmean_error),
+    ltn.fuzzy_ops.AggregPMean: _pmean_call(_functional.pmean, ltn.fuzzy_ops.AggregPMean.__call__),
+    ltn.fuzzy_ops.AggregPMeanError: _pmean_call(
+        _functional.pmean_error, ltn.fuzzy_ops.AggregPMeanError.__call__
+    ),
     ltn.fuzzy_ops.AggregMean: _mean_call,
     ltn.fuzzy_ops.SatAgg: _sat_call,
 }

@@ -1,6 +1,7 @@
 """Swaps methods on LTNtorch's own classes, which reaches objects and imports made earlier too."""
 
 import contextlib
+import functools
 import importlib.metadata
 import warnings
 from typing import Any
@@ -8,34 +9,55 @@ from typing import Any
 from fastfuzzy._ltn.finder import import_ltn
 
 _TESTED_VERSION = "1.0.2"
-_originals: dict[type, Any] = {}
+# A class and the name of one of its methods, with a function for that method.
+_Methods = dict[tuple[type, str], Any]
+_originals: _Methods = {}
 
 
-def patch_ltn() -> contextlib.AbstractContextManager[Any]:
-    """Sends LTNtorch's connectives and quantifiers through fused operators and formulas.
+def patch_ltn(*, predicates: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Fuses LTNtorch's connectives and quantifiers, and spares its predicates repeated work.
 
-    It takes effect at once. In a `with` statement it lasts until the end of the block.
+    With `predicates=False`, predicates and functions stay LTNtorch's, and guards get ordinary
+    tensors. It takes effect at once. In a `with` statement it lasts until the end of the block.
     """
+    if not isinstance(predicates, bool):
+        raise TypeError(f"predicates must be True or False, not {predicates!r}")
+    if not _originals:
+        import_ltn()
+        _warn_if_untested()
     undo = contextlib.ExitStack()
-    if _originals:
-        return undo
-    ltn = import_ltn()
-    _warn_if_untested()
-    from fastfuzzy._ltn import connective, operators, quantifier
-
-    calls = {ltn.Connective: connective.call, ltn.Quantifier: quantifier.call, **operators.CALLS}
-    for owner, call in calls.items():
-        _originals[owner] = owner.__call__
-        owner.__call__ = call
-    undo.callback(unpatch_ltn)
+    undo.callback(_install, {(owner, name): getattr(owner, name) for owner, name in _originals})
+    _install(_replacements(predicates))
     return undo
 
 
 def unpatch_ltn() -> None:
     """Restores LTNtorch. Results made while it was patched stay usable."""
+    _install({})
+
+
+@functools.cache
+def _replacements(predicates: bool) -> _Methods:
+    import ltn
+
+    from fastfuzzy._ltn import connective, operators, predicate, quantifier
+
+    calls = {ltn.Connective: connective.call, ltn.Quantifier: quantifier.call, **operators.CALLS}
+    methods: _Methods = {(owner, "__call__"): call for owner, call in calls.items()}
+    if predicates:
+        methods[ltn.Predicate, "forward"] = predicate.predicate
+        methods[ltn.Function, "forward"] = predicate.function
+    return methods
+
+
+def _install(methods: _Methods) -> None:
+    """These, in the place of any that were installed before."""
     while _originals:
-        owner, call = _originals.popitem()
-        owner.__call__ = call  # type: ignore[method-assign]
+        (owner, name), original = _originals.popitem()
+        setattr(owner, name, original)
+    for (owner, name), method in methods.items():
+        _originals[owner, name] = getattr(owner, name)
+        setattr(owner, name, method)
 
 
 def _warn_if_untested() -> None:

@@ -1,6 +1,5 @@
 """`ltn.Quantifier.__call__`: p-means fuse the whole body, and other aggregators get its grid."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +7,12 @@ import ltn
 import torch
 
 from fastfuzzy import _checks, fuzzy_ops
-from fastfuzzy._formula import evaluate, tree
+from fastfuzzy._formula import tree
 from fastfuzzy._ir.program import MAX_AXES
-from fastfuzzy._ltn import deferred, operators
+from fastfuzzy._ltn import grounding, operators, predicate, results
 from fastfuzzy._runtime import modes
 
 _FUSED = {"f": "AggregPMeanError", "e": "AggregPMean"}
-# Past this, copying a rule's atoms into a batch costs more than a call of its own does.
-_MAX_BATCHED_GROUNDINGS = 2**14
 _STOCK_COMPUTE_MASK = ltn.Quantifier.compute_mask
 
 
@@ -32,7 +29,7 @@ def call(
     variables = _variables(vars, "vars")
     if not isinstance(formula, ltn.LTNObject):
         raise TypeError(f"'formula' must be an LTNObject, not {type(formula)}")
-    deferred.check_range(formula)
+    results.check_range(formula)
     guard_variables = [] if cond_vars is None else _variables(cond_vars, "cond_vars")
     if cond_fn is not None and not callable(cond_fn):
         raise TypeError(f"'cond_fn' must be callable, not {type(cond_fn)}")
@@ -47,18 +44,17 @@ def call(
         operators.stock_name(self.agg_op) == _FUSED.get(self.quantifier, "")
         and self.compute_mask is _STOCK_COMPUTE_MASK
         and options.keys() <= {"p", "stable"}
+        and operators.is_one_exponent(self.agg_op, options.get("p"))
         and len(grid) <= MAX_AXES
         and modes.is_eager()
     )
-    # A small closed rule waits for SatAgg, which evaluates rules of one form together.
-    is_closed = fusable and cond_fn is None and len(bound) == len(grid) < MAX_AXES
-    waits = is_closed and formula.shape().numel() <= _MAX_BATCHED_GROUNDINGS
-    body = deferred.node_of(formula, snapshot=waits) if fusable and bound else None
-    if body is None:
+    body = results.term_of(formula, is_read_at_once=True) if fusable and bound else None
+    guard_sizes = grounding.grid_of(guard_variables) if guard_variables else None
+    if body is None or (cond_fn is not None and guard_sizes is None):
         result = _on_the_grid(self, bound, formula, guard_variables, cond_fn, options)
     else:
-        guard = None if cond_fn is None else _guard(guard_variables, cond_fn)
-        result = _fused(self, bound, body, guard, waits, **options)
+        guard = None if guard_sizes is None else _guard(guard_variables, guard_sizes, cond_fn)
+        result = _fused(self, bound, body.node, guard, **options)
     ltn.undiag(*variables)
     return result
 
@@ -75,26 +71,17 @@ def _labels(variables: list[Any]) -> list[str]:
     return list(dict.fromkeys([variable.free_vars[0] for variable in variables]))
 
 
-def _guard(variables: list[Any], condition: Callable[..., Any]) -> tree.Atom:
-    """Calls the condition as LTNtorch does, on a flat batch of every tuple of its own variables."""
-    sizes = {variable.free_vars[0]: len(variable.value) for variable in variables}
-    names, shape = list(sizes), list(sizes.values())
-    arguments = []
-    for variable in variables:
-        axis, individuals = names.index(variable.free_vars[0]), variable.value
-        before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-        arguments.append(ltn.LTNObject(_tiled(individuals, before, after), list(names)))
-    mask = torch.reshape(condition(*arguments), shape)
-    _checks.bool_mask(mask)
-    return tree.Atom(mask, tuple(names), True)
+def _guard(variables: list[Any], sizes: dict[str, int], condition: Any) -> tree.Atom:
+    """Calls the condition as LTNtorch does, on every tuple of its own variables."""
 
+    def run(batches: list[torch.Tensor]) -> Any:
+        return condition(*[ltn.LTNObject(batch, list(sizes)) for batch in batches])
 
-def _tiled(individuals: torch.Tensor, before: int, after: int) -> torch.Tensor:
-    """Each individual `after` times in a row, and all of that `before` times, in one copy."""
-    count, features = len(individuals), individuals.shape[1:]
-    rows = individuals.reshape(1, count, 1, math.prod(features))
-    tiled = rows.expand(before, count, after, -1).clone(memory_format=torch.contiguous_format)
-    return tiled.view(before * count * after, *features)
+    spares_rows = ltn.Predicate.forward is predicate.predicate
+    mask = grounding.call(run, condition, variables, sizes, spares_rows)
+    _checks.bool_mask(mask := torch.reshape(mask, tuple(sizes.values())))
+    # Backward reads it again, and by then the user may have changed their own.
+    return tree.Atom(mask.clone(), tuple(sizes), True)
 
 
 def _fused(
@@ -102,7 +89,6 @@ def _fused(
     bound: list[str],
     body: tree.Node,
     guard: tree.Atom | None,
-    waits: bool,
     p: Any = None,
     stable: bool | None = None,
 ) -> Any:
@@ -114,16 +100,13 @@ def _fused(
         rule = tree.Quantified(kind, tuple(bound), eps, p, body, guard)
     except ValueError as error:  # torch's own error for clashing sizes or devices
         raise RuntimeError(str(error)) from None
-    # Only half types depend on the autocast of the moment.
-    if waits and type(p) is float and body.dtype.itemsize > 2:
-        return deferred.Deferred(rule)
-    value, names = evaluate.value_of(rule), list(rule.sizes)
+    value, names = results.value_of(rule), list(rule.sizes)
     if guard is not None:
         # LTNtorch moves a guard's variables to the front, and returns float64.
         order = [name for name in {**guard.sizes, **rule.sizes} if name not in bound]
         value, names = value.permute([names.index(name) for name in order]), order
         value = value.double().contiguous()
-    return deferred.mark_checked(ltn.LTNObject(value, names))
+    return results.Result(value, names)
 
 
 def _on_the_grid(
@@ -134,7 +117,7 @@ def _on_the_grid(
     condition: Callable[..., Any] | None,
     options: dict[str, Any],
 ) -> Any:
-    formula, aggregator = deferred.stand_in(formula), quantifier.agg_op
+    formula, aggregator = results.stand_in(formula), quantifier.agg_op
     if condition is not None:
         formula, mask = quantifier.compute_mask(formula, guard_variables, condition, bound)
     dims = [formula.free_vars.index(name) for name in bound]

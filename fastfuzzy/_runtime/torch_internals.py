@@ -4,6 +4,7 @@ Where a name is gone, its stand-in gives the cautious answer, which leads to a s
 """
 
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +14,10 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_COMPILED_OR_HOOKED = (
+    *("_torchdynamo_orig_callable", "dynamo_ctx", "_compiled_call_impl"),
+    *("_forward_hooks", "_backward_hooks", "_backward_pre_hooks"),
+)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -39,8 +44,17 @@ _dispatch_modes = _find("_C._len_torch_dispatch_stack", _perhaps)
 _is_tracing = _find("_C._is_tracing", _find("jit.is_tracing", _perhaps))
 _interpreters = _find("_C._functorch.get_interpreter_stack")
 _top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _perhaps)
+_NO_HOOKS = (Tensor.detach, lambda tensor: tensor)
 _FakeTensor = _find("_subclasses.FakeTensor", ())
+_make_wrapper = _find("Tensor._make_wrapper_subclass")
+_forbid_addresses = _find("_C._set_throw_on_mutable_data_ptr")
 
+without_torch_function = _find("_C.DisableTorchFunctionSubclass")
+without_torch_dispatch = _find("_C._DisableTorchDispatch")
+_frame_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback", _perhaps)
+CAN_LACK_MEMORY = all(
+    (_make_wrapper, _forbid_addresses, without_torch_function, without_torch_dispatch)
+)
 is_transforming = _find("_C._are_functorch_transforms_active", _perhaps)
 current_stream = _find(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
@@ -93,7 +107,12 @@ def only_grad_and_vmap() -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    return _top_hooks(False) is not None
+    hooks = _top_hooks(False)
+    return hooks is not None and hooks != _NO_HOOKS
+
+
+def without_saved_tensor_hooks() -> torch.autograd.graph.saved_tensors_hooks:
+    return torch.autograd.graph.saved_tensors_hooks(*_NO_HOOKS)
 
 
 def is_plain(tensor: Any) -> bool:
@@ -114,11 +133,25 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
-def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that owns its memory, or None if that is unknown."""
-    if not hasattr(tensor, "_base"):
-        return None
-    return tensor if tensor._base is None else tensor._base
+def without_memory(kind: type[Tensor], shape: Any, strides: Any, like: Tensor) -> Any:
+    """A tensor that has only a layout. Asking for its address raises."""
+    tensor = _make_wrapper(kind, shape, strides, dtype=like.dtype, device=like.device)
+    _forbid_addresses(tensor)
+    return tensor
+
+
+def is_inside_compiled_code() -> bool:
+    """Also between its graphs, where Python runs as usual."""
+    return is_dynamo_compiling() or _frame_callback() is not None
+
+
+def is_compiled_or_hooked(thing: Any) -> bool:
+    """For a module or a function. Anything else is neither."""
+    if isinstance(thing, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+        return True
+    if not isinstance(thing, (torch.nn.Module, types.FunctionType)):
+        return False
+    return any(map(vars(thing).get, _COMPILED_OR_HOOKED))
 
 
 def is_static(number: float) -> bool:

@@ -41,7 +41,7 @@ def truth(*names, count=30):
 
 
 def methods():
-    classes = [ltn.Connective, ltn.Quantifier, *vars(ops).values()]
+    classes = [ltn.Connective, ltn.Quantifier, ltn.Predicate, ltn.Function, *vars(ops).values()]
     return [dict(vars(c)) for c in classes if isinstance(c, type)]
 
 
@@ -57,6 +57,20 @@ def test_patching_nests_and_is_undone_whole():
     with pytest.raises(ZeroDivisionError), ff.patch_ltn():
         _ = 1 / 0
     assert methods() == original
+
+
+def test_predicates_can_be_left_alone_for_a_block():
+    patched = methods()
+    with ff.patch_ltn(predicates=False):
+        assert ltn.Predicate.forward.__module__ == ltn.Function.forward.__module__ == "ltn.core"
+        assert ltn.Connective.__call__.__module__ != "ltn.core"
+        x, y = variable("x"), variable("y")
+        seen = []
+        Forall([x, y], truth("x", "y"), [x, y], lambda a, b: seen.append(a.value) or always(a))
+        assert list(map(type, seen)) == [torch.Tensor]
+    assert methods() == patched
+    with pytest.raises(TypeError, match="predicates must be True or False"):
+        ff.patch_ltn(predicates="no")
 
 
 def test_an_untested_version_is_named(monkeypatch):
@@ -191,13 +205,15 @@ def test_an_operand_may_change_before_the_result_is_read():
     assert result.value.item() == pytest.approx(0.50005**2)
 
 
-def test_each_atom_is_checked_once_until_it_changes(monkeypatch):
+def test_a_predicates_result_is_checked_once_until_it_is_read(monkeypatch):
     checks, check = [], _checks.in_unit_range_now
     monkeypatch.setattr(_checks, "in_unit_range_now", lambda *given: checks.append(check(*given)))
-    a, b = truth("x"), truth("y")
-    Forall(variable("x"), Not(Exists(variable("y"), Implies(And(a, b), Not(And(b, a))))))
+    x, y, first = variable("x"), variable("y"), ltn.Predicate(func=lambda v: v[:, 0])
+    a, b = first(x), first(y)
+    rule = Forall(x, Not(Exists(y, Implies(And(a, b), Not(And(b, a))))))
+    ops.SatAgg()(rule, Not(rule), Forall(y, b))
     assert len(checks) == 2
-    a.value.detach().add_(1)
+    a.value.data.add_(1)
     with pytest.raises(ValueError, match=r"\[0, 1\]"):
         And(a, b)
 
@@ -307,33 +323,3 @@ def test_a_satisfied_formula_has_a_finite_gradient_at_large_p():
     ones = torch.ones(8, requires_grad=True)
     Forall(variable("x", 8), ltn.LTNObject(ones, ["x"]), p=12).value.backward()
     torch.testing.assert_close(ones.grad, torch.full((8,), 0.1249875))
-
-
-def test_satagg_evaluates_rules_of_one_form_together(backend):
-    x = variable("x")
-    tensors = [backend.tensor(torch.rand(30)) for _ in range(4)]
-
-    def satisfaction():
-        # Made afresh for each use, since LTNtorch reshapes its operands.
-        def atom(i):
-            return ltn.LTNObject(tensors[i % 4] * 1, ["x"])
-
-        rules = [Forall(x, Implies(atom(i), atom(i + 1))) for i in range(4)]
-        rules += [Exists(x, Not(atom(i)), p=3) for i in range(2)] + [Forall(x, atom(0), p=3)]
-        value = ops.SatAgg()(*rules[::2], atom(1).value[0], *rules[1::2])
-        return value, torch.autograd.grad(value, tensors), [rule.value for rule in rules]
-
-    found = satisfaction()
-    if backend.name in ("cpu", "triton"):
-        assert backend.calls["gradient"] == 4  # three forms, and SatAgg itself
-    ff.unpatch_ltn()
-    torch.testing.assert_close(found, satisfaction())
-
-
-def test_a_waiting_rule_keeps_the_values_of_its_call():
-    a = truth("x")
-    expected = ff.pmean_error(a.value)
-    first = Forall(variable("x"), a)
-    a.value.detach().zero_()
-    second = Forall(variable("x"), a)
-    torch.testing.assert_close(ops.SatAgg(ops.AggregMean())(first, second), expected / 2)

@@ -1,6 +1,7 @@
 """Whole LTNtorch programs give the same results with and without the patch."""
 
 import contextlib
+import pkgutil
 import random
 
 import pytest
@@ -129,24 +130,29 @@ def test_random_programs(seed):
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
-        ("clustering", [80]),
-        ("friends", [24]),
-        ("rules", [128, 20]),
-        ("addition", [4]),
-        ("multilabel", [256]),
+        ("programs.clustering", [80]),
+        ("programs.friends", [24]),
+        ("programs.rules", [128, 20]),
+        ("programs.multilabel", [256]),
+        ("ordinary.binary", []),
+        ("ordinary.classes", []),
+        ("ordinary.labels", []),
+        ("ordinary.regression", []),
+        ("ordinary.smokers", [5]),
+        ("ordinary.similar_points", [64]),
+        ("ordinary.addition", [4]),
     ],
 )
 def test_training_curves_agree(name, sizes):
-    from benchmarks import programs
-
+    make = pkgutil.resolve_name(f"benchmarks.{name}")
     curves = []
     for patch in (contextlib.nullcontext, ff.patch_ltn):
         torch.manual_seed(1)
-        model, satisfaction = getattr(programs, name)(*sizes)
-        optimizer = torch.optim.Adam(model.parameters(), lr=0.001 if name == "addition" else 0.01)
+        model, satisfaction = make(*sizes)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.001 if "addition" in name else 0.01)
         curves.append([])
         with patch():
-            for _ in range(40):
+            for _ in range(41):  # the last batch is the first
                 optimizer.zero_grad()
                 truth = satisfaction()
                 (1 - truth).backward()
