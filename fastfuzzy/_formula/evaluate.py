@@ -46,3 +46,18 @@ def value_of(root: Node, strategy: str | None = None) -> Tensor:
         return routing.evaluate(stage.program, operands, flat.exponents[stage.exponent], strategy)
 
     return carry_out(instructions_for(root, flat), flat.tensors, run_stage)
+
+
+def as_one_call(root: Node, request: str) -> tuple[routing.Call, tuple[int, ...]] | None:
+    """The one launch that gives the value, and its tensors' places among the formula's.
+
+    It serves any plain tensors of the same layouts, in eager mode. None if there is no such launch.
+    """
+    flat = lowering.flatten(root)
+    (stage, *others), (p, *_) = instructions_for(root, flat), flat.exponents or [1.0]
+    depends_on_autocast = root.dtype.itemsize <= 2
+    if others or depends_on_autocast or not isinstance(stage, Stage) or isinstance(p, Tensor):
+        return None
+    tensors = [flat.tensors[place] for place in stage.sources]
+    call = routing.direct_call(stage.program, tensors, p, request)
+    return None if call is None else (call, stage.sources)

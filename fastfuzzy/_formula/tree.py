@@ -1,7 +1,7 @@
 """The nodes of a formula, as the user wrote it. Each has its own eps; 0 means `stable=False`."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,18 @@ from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._runtime import torch_internals
 
 ATOM, FORALL, EXISTS = "atom", "forall", "exists"
+
+
+class ClashError(ValueError):
+    """Two parts of a formula differ in a variable's size, or in their device."""
+
+
+class _HasChildren(Protocol):
+    @property
+    def children(self) -> Sequence[Any]: ...
+
+
+_Vertex = TypeVar("_Vertex", bound=_HasChildren)
 
 
 class Node:
@@ -111,9 +123,9 @@ class Quantified(Node):
         self.device, self.dtype, self.quantified = body.device, body.dtype, True
 
 
-def post_order(root: Node) -> list[Node]:
+def post_order(root: _Vertex) -> list[_Vertex]:
     """Each node once, after its children. It is a loop, since formulas can be thousands deep."""
-    ordered: dict[Node, None] = {}
+    ordered: dict[_Vertex, None] = {}
     pending = [root]
     while pending:
         node, height = pending[-1], len(pending)
@@ -133,7 +145,7 @@ def _promoted(a: Node, b: Node) -> torch.dtype:
 
 def _grid_of(a: Node, b: Node) -> dict[str, int]:
     if a.device != b.device:
-        raise ValueError(
+        raise ClashError(
             f"a formula cannot mix devices, but has atoms on {a.device} and {b.device}"
         )
     return _joined(dict(a.sizes), b.sizes.items())
@@ -142,7 +154,7 @@ def _grid_of(a: Node, b: Node) -> dict[str, int]:
 def _joined(sizes: dict[str, int], more: Iterable[tuple[str, int]]) -> dict[str, int]:
     for name, size in more:
         if sizes.setdefault(name, size) != size:
-            raise ValueError(f"variable {name!r} has two sizes: {sizes[name]} and {size}")
+            raise ClashError(f"variable {name!r} has two sizes: {sizes[name]} and {size}")
     if len(sizes) > MAX_AXES:
         raise ValueError(f"at most {MAX_AXES} variables can be free at once, but {len(sizes)} are")
     return sizes

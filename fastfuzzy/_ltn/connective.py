@@ -1,17 +1,20 @@
 """`ltn.Connective.__call__`: product connectives build a formula, and the rest run at once."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import ltn
+import torch
 from torch import Tensor
 
 from fastfuzzy._formula import tree
 from fastfuzzy._logic import connectives
-from fastfuzzy._ltn import operators, results
+from fastfuzzy._ltn import operators, results, terms
 from fastfuzzy._runtime import modes
 
+# A connective and its eps, or an equivalence and the meanings of its two parts.
+_Meaning = tuple[Any, ...]
+_NEGATION = (connectives.NOT, 0.0)
 _KINDS = {
     "AndProd": connectives.AND,
     "OrProbSum": connectives.OR,
@@ -21,24 +24,28 @@ _KINDS = {
 
 def call(self: Any, *operands: Any, **options: Any) -> Any:
     operator = self.connective_op
-    unary = isinstance(operator, ltn.fuzzy_ops.UnaryConnectiveOperator)
-    binary = isinstance(operator, ltn.fuzzy_ops.BinaryConnectiveOperator)
-    if (unary and len(operands) != 1) or (binary and len(operands) != 2):
-        needed = "one operand" if unary else "two operands"
-        raise ValueError(f"{operator!r} takes {needed}, but got {len(operands)}")
+    if len(operands) != 2 and isinstance(operator, ltn.fuzzy_ops.BinaryConnectiveOperator):
+        raise ValueError(f"{operator!r} takes two operands, but got {len(operands)}")
+    if len(operands) != 1 and isinstance(operator, ltn.fuzzy_ops.UnaryConnectiveOperator):
+        raise ValueError(f"{operator!r} takes one operand, but got {len(operands)}")
     for operand in operands:
         if not isinstance(operand, ltn.LTNObject):
             raise TypeError(f"a connective's operands must be LTNObjects, not {type(operand)}")
     for operand in operands:
         results.check_range(operand)
 
-    build = _builder(operator, options.get("stable")) if modes.is_eager() else None
-    if build is not None:
+    meaning = _meaning(operator, options.get("stable")) if modes.is_eager() else None
+    if meaning is _NEGATION and not operands[0].free_vars:
+        # On a ground fact the copy for a formula would cost as much as this does.
+        truth = results.tensor_of(operands[0])
+        if not truth.dim() and truth.is_floating_point():
+            return results.Result(torch.rsub(truth, 1), [])
+    if meaning is not None:
+        found = [term for operand in operands if (term := results.term_of(operand))]
         try:
-            terms = [term for operand in operands if (term := results.term_of(operand))]
-            if len(terms) == len(operands):
-                node = build(*[term.node for term in terms])
-                return results.Result(results.Term.over(node, terms), list(node.sizes))
+            if len(found) == len(operands):
+                term = terms.over(found, _connected, meaning)
+                return results.Result(term, [*term.pattern.sketch.sizes])
         except ValueError:
             pass  # clashing sizes or devices: below they fail, or work, as in LTNtorch
 
@@ -47,18 +54,25 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
     return ltn.LTNObject(result.reshape(sizes), names)
 
 
-def _builder(operator: Any, stable: bool | None) -> Callable[..., tree.Node] | None:
-    name = operators.stock_name(operator)
+def _meaning(operator: Any, stable: bool | None) -> _Meaning | None:
+    name, library = operators.stock(operator)
     if name == "NotStandard":
-        return tree.negation
+        return _NEGATION
     if name in _KINDS:
-        kind, eps = _KINDS[name], operators.shift_of(operator, stable)
-        return lambda a, b: tree.Connected(kind, eps, a, b)
+        return _KINDS[name], operators.shift_of(operator, library, stable)
     if name == "Equiv":
-        both, implies = _builder(operator.and_op, stable), _builder(operator.implies_op, stable)
-        if both is not None and implies is not None:
-            return lambda a, b: both(implies(a, b), implies(b, a))
+        both, implies = _meaning(operator.and_op, stable), _meaning(operator.implies_op, stable)
+        if both and implies and _NEGATION not in (both, implies):
+            return connectives.EQUIV, both, implies
     return None
+
+
+def _connected(meaning: _Meaning, *operands: tree.Node) -> tree.Node:
+    kind, *details = meaning
+    if kind != connectives.EQUIV:
+        return tree.Connected(kind, details[0], *operands)
+    both, implies = details
+    return _connected(both, _connected(implies, *operands), _connected(implies, *operands[::-1]))
 
 
 def _apply(operator: Any, values: list[Tensor], options: dict[str, Any]) -> Tensor:

@@ -1,105 +1,129 @@
 """Calls a model or a guard as LTNtorch does: on a batch with a row for each grounding."""
 
 import contextlib
+import functools
+import itertools
 import math
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ltn
 import torch
 from torch import Tensor, nn
 
-from fastfuzzy._ltn import repeated, results
+from fastfuzzy._ltn import repeated
 from fastfuzzy._ltn.hollow import Tiling
 from fastfuzzy._runtime import torch_internals
+from fastfuzzy._runtime.torch_internals import is_plain
 
 # However few features an individual has, a network is taken to be this wide.
 _ASSUMED_WIDTH = 64
+_SYMBOLS = (ltn.Variable, ltn.Constant)
 # The modules, and the code of the functions, that turned out to need all their rows.
 _needing_all_rows: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def grid_of(operands: Sequence[Any]) -> dict[str, int] | None:
-    """The size of each variable. None for odd operands, which are left to LTNtorch."""
-    sizes: dict[str, int] = {}
+class _Operand(NamedTuple):
+    order: tuple[int, ...] | None  # of its dimensions, if it has several variables
+    variables: int
+    tiling: Tiling
+
+    def distinct(self, value: Tensor) -> Tensor:
+        """A row for each of its own groundings."""
+        if self.order is not None:
+            return value.permute(self.order).flatten(0, self.variables - 1)
+        return value if self.variables else value.unsqueeze(0)
+
+
+class Batching(NamedTuple):
+    """All that follows from the operands' variables and shapes."""
+
+    names: tuple[str, ...]
+    grid: tuple[int, ...]
+    operands: tuple[_Operand, ...]
+    is_worth_sparing: bool
+
+
+def batching_of(operands: Sequence[Any]) -> Batching | None:
+    """None for odd operands, which are left to LTNtorch."""
+    forms = []
     for operand in operands:
-        if not isinstance(operand, ltn.LTNObject):
+        if not isinstance(operand, ltn.LTNObject) or not is_plain(value := operand.value):
             return None
-        value, names = results.tensor_of(operand), operand.free_vars
-        if not torch_internals.is_plain(value) or value.dim() < len(names):
+        forms.append((value.shape, *operand.free_vars))
+    return _batching(*forms)
+
+
+@functools.lru_cache(maxsize=4096)
+def _batching(*forms: tuple[Any, ...]) -> Batching | None:
+    sizes: dict[str, int] = {}
+    for shape, *names in forms:
+        if not len(set(names)) == len(names) <= len(shape):
             return None
-        if len(names) > 1 and len(set(names)) < len(names):
-            return None
-        for name, size in zip(names, value.shape, strict=False):
+        for name, size in zip(names, shape, strict=False):
             if sizes.setdefault(name, size) != size:
                 return None
-    return sizes
+    grid, operands, spared = tuple(sizes.values()), [], 0
+    for shape, *names in forms:
+        order = [names.index(name) for name in sizes if name in names]
+        order += range(len(names), len(shape))
+        tiling = Tiling(grid, tuple([sizes[name] if name in names else 1 for name in sizes]))
+        operands.append(_Operand(tuple(order) if len(names) > 1 else None, len(names), tiling))
+        width = max(math.prod(shape[len(names) :]), _ASSUMED_WIDTH)
+        spared = max(spared, tiling.repeats * width)
+    is_empty = any(0 in shape for shape, *_ in forms)
+    is_worth_sparing = spared > repeated.MIN_SPARED_VALUES and not is_empty
+    return Batching(tuple(sizes), grid, tuple(operands), is_worth_sparing)
 
 
 def call(
-    run: Callable[[list[Tensor]], Any],
+    run: Callable[..., Any],
+    options: dict[str, Any],
     model: Any,
     operands: Sequence[Any],
-    sizes: dict[str, int],
-    spares_rows: bool = True,
+    batching: Batching,
 ) -> Any:
-    """What `run` makes of the operands' batches. `model` is the user's code behind it."""
-    grid = tuple(sizes.values())
-    batches = [_Batch(operand, sizes, grid) for operand in operands]
-    is_worth_it = spares_rows and any(map(_Batch.is_worth_sparing, batches))
-    can_be_undone = is_worth_it and not any(batch.is_shared for batch in batches)
-    modules = _modules_that_can_spare_rows(model) if can_be_undone else None
-    if modules is None:
-        return run([batch.whole() for batch in batches])
+    """What `run` makes of the batches. `model` is the user's code behind it, to be spared rows."""
+    pairs = [*zip(operands, batching.operands, strict=True)]
+    modules = _modules_that_can_spare_rows(model) if batching.is_worth_sparing else None
+    if modules is None or any(itertools.starmap(_is_shared, pairs)):
+        return run(*itertools.starmap(_whole, pairs), **options)
 
     # Code that reads raw memory, or wants each row's own gradient, fails on a hollow tensor.
-    restore = _restorer(modules, batches[0].distinct.device)
+    restore = _restorer(modules, operands[0].value.device)
     with contextlib.suppress(Exception):
-        return repeated.written_out(run([batch.hollow() for batch in batches]))
+        return repeated.written_out(run(*itertools.starmap(_hollow, pairs), **options))
     restore()
-    output = run([batch.whole() for batch in batches])
+    output = run(*itertools.starmap(_whole, pairs), **options)
     _needing_all_rows.add(_identity(model))
     return output
 
 
-class _Batch:
-    """One operand's rows. The model gets a copy, which it may change or keep."""
+def _is_shared(operand: Any, form: _Operand) -> bool:
+    """LTNtorch hands on a function's result itself. All else it copies, for the model to keep."""
+    if isinstance(operand, _SYMBOLS) or operand.value.grad_fn is None:
+        return False
+    return form.variables == len(form.tiling.grid)
 
-    __slots__ = ("distinct", "is_shared", "tiling")
 
-    def __init__(self, operand: Any, sizes: dict[str, int], grid: tuple[int, ...]) -> None:
-        value, names = operand.value, operand.free_vars
-        # LTNtorch hands on a function's result itself.
-        is_symbol = isinstance(operand, (ltn.Variable, ltn.Constant))
-        self.is_shared = not is_symbol and value.grad_fn is not None and len(names) == len(sizes)
-        if not names:
-            value = value.unsqueeze(0)
-        elif len(names) > 1:
-            order = [names.index(name) for name in sizes if name in names]
-            value = value.permute(*order, *range(len(names), value.dim()))
-            value = value.flatten(0, len(names) - 1)
-        counts = tuple([size if name in names else 1 for name, size in sizes.items()])
-        self.distinct, self.tiling = value, Tiling(grid, counts)
+def _whole(operand: Any, form: _Operand) -> Tensor:
+    value, (grid, counts) = operand.value, form.tiling
+    if counts == grid:
+        if _is_shared(operand, form):
+            return form.distinct(value)
+        return form.distinct(value).clone() if form.variables else torch.unsqueeze_copy(value, 0)
+    if not form.variables:
+        return value.expand(math.prod(grid), *value.shape).contiguous()
+    return form.tiling.tiled(form.distinct(value))
 
-    def is_worth_sparing(self) -> bool:
-        repeats = self.tiling.repeats
-        if repeats <= 0 or not self.distinct.numel():
-            return False
-        width = max(math.prod(self.distinct.shape[1:]), _ASSUMED_WIDTH)
-        return repeats * width >= repeated.MIN_SPARED_VALUES
 
-    def whole(self) -> Tensor:
-        if self.tiling.counts != self.tiling.grid:
-            return self.tiling.tiled(self.distinct)
-        return self.distinct if self.is_shared else self.distinct.clone()
-
-    def hollow(self) -> Tensor:
-        if not self.tiling.repeats or not self.distinct.numel():
-            return self.whole()
-        copy = self.distinct.clone(memory_format=torch.contiguous_format)
-        return repeated.repeating(copy, self.tiling)
+def _hollow(operand: Any, form: _Operand) -> Tensor:
+    if not form.tiling.repeats:
+        return _whole(operand, form)
+    copy = form.distinct(operand.value).clone(memory_format=torch.contiguous_format)
+    return repeated.repeating(copy, form.tiling)
 
 
 def _function_of(model: Any) -> Any:

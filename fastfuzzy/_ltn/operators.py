@@ -26,7 +26,7 @@ def is_one_exponent(aggregator: Any, p: Any) -> bool:
     return type(p) is int or not isinstance(p, Tensor) or p.numel() == 1
 
 
-def _pmean_call(function: Callable[..., Tensor], stock: Any) -> Callable[..., Tensor]:
+def _pmean_call(function: Callable[..., Tensor], original: Any) -> Callable[..., Tensor]:
     def call(
         self: Any,
         xs: Tensor,
@@ -37,7 +37,7 @@ def _pmean_call(function: Callable[..., Tensor], stock: Any) -> Callable[..., Te
         stable: bool | None = None,
     ) -> Tensor:
         if not is_one_exponent(self, p):
-            return stock(self, xs, dim, keepdim, mask, p, stable)
+            return original(self, xs, dim, keepdim, mask, p, stable)
         if mask is not None:
             fuzzy_ops.check_mask(mask, xs)
         p, stable = self.p if p is None else p, self.stable if stable is None else stable
@@ -88,23 +88,25 @@ _STOCK = [
 
 @functools.lru_cache(maxsize=256)
 def _identify(kind: Any, call: Any) -> tuple[str | None, Any]:
-    for stock, stock_call, module in _STOCK:
-        if issubclass(kind, stock) and call is stock_call:
-            return stock.__name__, module
+    for base, base_call, module in _STOCK:
+        if issubclass(kind, base) and call is base_call:
+            return base.__name__, module
     return None, None
 
 
-def _stock(operator: Any) -> tuple[str | None, Any]:
+def stock(operator: Any) -> tuple[str | None, Any]:
+    """The class that the operator behaves as, and its library's module. Nones for any other."""
     kind: Any = type(operator)
     return _identify(kind, kind.__call__)
 
 
 def stock_name(operator: Any) -> str | None:
-    """The class that the operator behaves as, in either library. None if it has its own call."""
-    return _stock(operator)[0]
+    return stock(operator)[0]
 
 
-def shift_of(operator: Any, stable: bool | None) -> float:
+def shift_of(operator: Any, library: Any, stable: bool | None) -> float:
     """A stock operator's epsilon for a call made now."""
-    module = _stock(operator)[1]
-    return _checks.shift(operator.stable if stable is None else stable, module.eps)
+    eps = library.eps
+    if type(eps) is float and 0 <= eps < 1:
+        return eps if (operator.stable if stable is None else stable) else 0.0
+    return _checks.shift(operator.stable if stable is None else stable, eps)

@@ -9,10 +9,11 @@ import torch
 from fastfuzzy import _checks, fuzzy_ops
 from fastfuzzy._formula import tree
 from fastfuzzy._ir.program import MAX_AXES
-from fastfuzzy._ltn import grounding, operators, predicate, results
+from fastfuzzy._ltn import grounding, operators, predicate, results, terms
 from fastfuzzy._runtime import modes
 
-_FUSED = {"f": "AggregPMeanError", "e": "AggregPMean"}
+_FUSED = {"f": (tree.FORALL, "AggregPMeanError"), "e": (tree.EXISTS, "AggregPMean")}
+_OPTIONS = {"p", "stable"}
 _STOCK_COMPUTE_MASK = ltn.Quantifier.compute_mask
 
 
@@ -34,28 +35,14 @@ def call(
     if cond_fn is not None and not callable(cond_fn):
         raise TypeError(f"'cond_fn' must be callable, not {type(cond_fn)}")
 
-    bound = _labels(variables)
-    grid = {*formula.free_vars, *_labels(guard_variables)}
-    for name in bound:
-        if name not in grid:
-            raise ValueError(f"cannot quantify over {name!r}: the formula has {formula.free_vars}")
-
-    fusable = (
-        operators.stock_name(self.agg_op) == _FUSED.get(self.quantifier, "")
-        and self.compute_mask is _STOCK_COMPUTE_MASK
-        and options.keys() <= {"p", "stable"}
-        and operators.is_one_exponent(self.agg_op, options.get("p"))
-        and len(grid) <= MAX_AXES
-        and modes.is_eager()
-    )
-    body = results.term_of(formula, is_read_at_once=True) if fusable and bound else None
-    guard_sizes = grounding.grid_of(guard_variables) if guard_variables else None
-    if body is None or (cond_fn is not None and guard_sizes is None):
-        result = _on_the_grid(self, bound, formula, guard_variables, cond_fn, options)
-    else:
-        guard = None if guard_sizes is None else _guard(guard_variables, guard_sizes, cond_fn)
-        result = _fused(self, bound, body.node, guard, **options)
-    ltn.undiag(*variables)
+    bound = tuple(dict.fromkeys([variable.free_vars[0] for variable in variables]))
+    result = None
+    if modes.is_eager() and self.compute_mask is _STOCK_COMPUTE_MASK and bound:
+        result = _fused(self, bound, formula, guard_variables, cond_fn, options)
+    if result is None:
+        result = _on_the_grid(self, [*bound], formula, guard_variables, cond_fn, options)
+    for variable in variables:
+        variable.free_vars = [variable.latent_var]  # the end of any `ltn.diag`
     return result
 
 
@@ -67,46 +54,62 @@ def _variables(given: Any, name: str) -> list[Any]:
     return variables
 
 
-def _labels(variables: list[Any]) -> list[str]:
-    return list(dict.fromkeys([variable.free_vars[0] for variable in variables]))
-
-
-def _guard(variables: list[Any], sizes: dict[str, int], condition: Any) -> tree.Atom:
-    """Calls the condition as LTNtorch does, on every tuple of its own variables."""
-
-    def run(batches: list[torch.Tensor]) -> Any:
-        return condition(*[ltn.LTNObject(batch, list(sizes)) for batch in batches])
-
-    spares_rows = ltn.Predicate.forward is predicate.predicate
-    mask = grounding.call(run, condition, variables, sizes, spares_rows)
-    _checks.bool_mask(mask := torch.reshape(mask, tuple(sizes.values())))
-    # Backward reads it again, and by then the user may have changed their own.
-    return tree.Atom(mask.clone(), tuple(sizes), True)
-
-
 def _fused(
     quantifier: Any,
-    bound: list[str],
-    body: tree.Node,
-    guard: tree.Atom | None,
-    p: Any = None,
-    stable: bool | None = None,
+    bound: tuple[str, ...],
+    formula: Any,
+    guard_variables: list[Any],
+    condition: Callable[..., Any] | None,
+    options: dict[str, Any],
 ) -> Any:
-    aggregator = quantifier.agg_op
-    p = _checks.exponent_for(aggregator.p if p is None else p, body.device)
-    eps = operators.shift_of(aggregator, stable)
+    """None if it is no formula of ours."""
+    aggregator, (kind, fused_name) = quantifier.agg_op, _FUSED.get(quantifier.quantifier, ("", ""))
+    (name, library), p = operators.stock(aggregator), options.get("p")
+    if (
+        name != fused_name
+        or options.keys() - _OPTIONS
+        or not operators.is_one_exponent(aggregator, p)
+    ):
+        return None
+    names = {*formula.free_vars, *[variable.free_vars[0] for variable in guard_variables]}
+    if len(names) > MAX_AXES or not names.issuperset(bound):
+        return None
+    batching = grounding.batching_of(guard_variables) if guard_variables else None
+    body = results.term_of(formula, is_read_at_once=condition is None)
+    if body is None or (condition is not None and batching is None):
+        return None
+    operands = [body] if batching is None else [body, _guard(guard_variables, batching, condition)]
+    p = _checks.exponent_for(aggregator.p if p is None else p, body.pattern.sketch.device)
+    eps = operators.shift_of(aggregator, library, options.get("stable"))
     try:
-        kind = tree.FORALL if quantifier.quantifier == "f" else tree.EXISTS
-        rule = tree.Quantified(kind, tuple(bound), eps, p, body, guard)
-    except ValueError as error:  # torch's own error for clashing sizes or devices
+        if type(p) is float:
+            rule = terms.over(operands, tree.Quantified, kind, bound, eps, p)
+            value, free = terms.value_of(rule), [*rule.pattern.sketch.sizes]
+        else:  # a tensor must not stay behind in a pattern
+            nodes: list[Any] = [terms.node_of(operand) for operand in operands]
+            node = tree.Quantified(kind, bound, eps, p, *nodes)
+            value, free = terms.value_of_node(node), [*node.sizes]
+    except tree.ClashError as error:  # torch's own type of error for this
         raise RuntimeError(str(error)) from None
-    value, names = results.value_of(rule), list(rule.sizes)
-    if guard is not None:
+    if batching is not None:
         # LTNtorch moves a guard's variables to the front, and returns float64.
-        order = [name for name in {**guard.sizes, **rule.sizes} if name not in bound]
-        value, names = value.permute([names.index(name) for name in order]), order
-        value = value.double().contiguous()
-    return results.Result(value, names)
+        order = [name for name in dict.fromkeys([*batching.names, *free]) if name in free]
+        value = value if order == free else value.permute([free.index(name) for name in order])
+        value, free = value.double().contiguous(), order
+    return results.Result(value, free)
+
+
+def _guard(variables: list[Any], batching: grounding.Batching, condition: Any) -> terms.Term:
+    """Calls the condition as LTNtorch does, on every tuple of its own variables."""
+
+    def run(*batches: torch.Tensor) -> Any:
+        return condition(*[ltn.LTNObject(batch, [*batching.names]) for batch in batches])
+
+    spares_rows = ltn.Predicate.forward is predicate.predicate
+    mask = grounding.call(run, {}, condition if spares_rows else None, variables, batching)
+    _checks.bool_mask(mask := torch.reshape(mask, batching.grid))
+    # Backward reads it again, and by then the user may have changed their own.
+    return terms.atom(mask.clone(), batching.names)
 
 
 def _on_the_grid(
@@ -120,6 +123,9 @@ def _on_the_grid(
     formula, aggregator = results.stand_in(formula), quantifier.agg_op
     if condition is not None:
         formula, mask = quantifier.compute_mask(formula, guard_variables, condition, bound)
+    for name in bound:
+        if name not in formula.free_vars:
+            raise ValueError(f"cannot quantify over {name!r}: the formula has {formula.free_vars}")
     dims = [formula.free_vars.index(name) for name in bound]
     empty = formula.value.numel() == 0
     if empty and operators.stock_name(aggregator) == "AggregMin":

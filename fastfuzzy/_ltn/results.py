@@ -4,55 +4,19 @@ Until `.value` is read a result needs no second range check, and a connective's 
 From then on the user may change the tensor unseen, so it counts as any other LTNObject.
 """
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import ltn
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
 from fastfuzzy import _checks
-from fastfuzzy._formula import evaluate, tree
-from fastfuzzy._runtime import modes, torch_internals
-
-# Computing a longer formula at each use would take longer than reading its stored values does.
-_MAX_CONNECTIVES = 32
-_MAX_STORED_GROUNDINGS = 2**26
-
-
-class Term(NamedTuple):
-    """A formula over copies of its atoms, so that the originals may change before it is read."""
-
-    node: tree.Node
-    connectives: int
-    largest_atom: int
-    needs_grad: bool
-
-    @classmethod
-    def over(cls, node: tree.Node, operands: Sequence["Term"]) -> "Term":
-        _, connectives, largest_atoms, needs_grad = zip(*operands, strict=True)
-        return cls(node, 1 + sum(connectives), max(largest_atoms), any(needs_grad))
-
-    def repays_fusing(self, was_used: bool) -> bool:
-        """Otherwise its values are better stored, and its atoms let go."""
-        is_long = self.connectives > _MAX_CONNECTIVES
-        groundings = math.prod(self.node.sizes.values())
-        if groundings <= self.largest_atom:
-            return self.needs_grad and not (was_used or is_long)
-        return not (was_used and is_long) or groundings > _MAX_STORED_GROUNDINGS
-
-
-def _grad_mode() -> tuple[bool, bool]:
-    return torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-
-
-def value_of(node: tree.Node) -> Tensor:
-    """What it saves depends on which results were read before, so no checkpoint may count it."""
-    if not modes.is_eager() or not torch_internals.has_saved_tensor_hooks():
-        return evaluate.value_of(node)
-    with torch_internals.without_saved_tensor_hooks():
-        return evaluate.value_of(node)
+from fastfuzzy._formula import evaluate
+from fastfuzzy._ir.program import MAX_AXES
+from fastfuzzy._ltn import terms
+from fastfuzzy._ltn.terms import Term
+from fastfuzzy._runtime import modes
+from fastfuzzy._runtime.torch_internals import version_of
 
 
 class Result(ltn.LTNObject):  # type: ignore[misc]
@@ -67,9 +31,9 @@ class Result(ltn.LTNObject):  # type: ignore[misc]
         """A tensor must be known to lie in [0, 1]."""
         self.free_vars = free_vars
         if isinstance(truths, Term):
-            self._term, self._mode = truths, _grad_mode()
+            self._term, self._mode = truths, (is_inference_mode_enabled(), is_grad_enabled())
         else:
-            self._tensor, self._version = truths, torch_internals.version_of(truths)
+            self._tensor, self._version = truths, version_of(truths)
 
     @property
     def value(self) -> Tensor:
@@ -82,7 +46,9 @@ class Result(ltn.LTNObject):  # type: ignore[misc]
 
     def shape(self) -> torch.Size:
         term = self._term
-        return self._tensor.shape if term is None else torch.Size(term.node.sizes.values())
+        return (
+            self._tensor.shape if term is None else torch.Size(term.pattern.sketch.sizes.values())
+        )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         public = {name: item for name, item in vars(self).items() if name not in self._INTERNALS}
@@ -92,17 +58,17 @@ class Result(ltn.LTNObject):  # type: ignore[misc]
         term = self._term
         if term is None:
             return self._tensor
-        if modes.is_eager() and self._mode == _grad_mode():
-            tensor = value_of(term.node).contiguous()
-        else:
-            is_inference, with_grad = self._mode
-            with torch.inference_mode(is_inference), torch.set_grad_enabled(with_grad):
-                tensor = value_of(term.node).contiguous()
-            if not modes.seems_eager():
-                return tensor  # it belongs to a transform or a trace, and must end with it
+        is_inference, with_grad = self._mode
+        with torch.inference_mode(is_inference), torch.set_grad_enabled(with_grad):
+            if modes.is_eager():
+                tensor = terms.value_of(term).contiguous()
+            else:
+                tensor = evaluate.value_of(terms.node_of(term)).contiguous()
+        if not modes.seems_eager():
+            return tensor  # it belongs to a transform or a trace, and must end with it
         # If two threads got here, both take the first one's tensor.
         tensor = self.__dict__.setdefault("_tensor", tensor)
-        self._version, self._term = torch_internals.version_of(tensor), None
+        self._version, self._term = version_of(tensor), None
         return tensor
 
 
@@ -115,30 +81,36 @@ def is_checked(operand: Any) -> bool:
     if type(operand) is not Result or operand._was_read:
         return False
     # A predicate's model may have kept its output, and changed it since.
-    return bool(operand._term) or operand._version == torch_internals.version_of(operand._tensor)
+    return operand._term is not None or operand._version == version_of(operand._tensor)
 
 
 def check_range(operand: Any) -> None:
-    if modes.seems_eager() and not is_checked(operand):
+    if not is_checked(operand) and modes.seems_eager():
         values = _checks.truth_tensor(tensor_of(operand), "a formula's value")
         _checks.in_unit_range_now(values, "truth values")
 
 
 def term_of(operand: Any, is_read_at_once: bool = False) -> Term | None:
-    """None unless there is one axis for each variable."""
+    """None unless there is one axis for each variable.
+
+    An atom is a copy, since the operand may change before the formula is read or differentiated.
+    """
     term = operand._term if type(operand) is Result else None
     if term is not None:
         was_used, operand._was_used = operand._was_used, True
-        is_unchanged = operand._mode == _grad_mode() and operand.free_vars == [*term.node.sizes]
-        if is_unchanged and ((is_read_at_once and not was_used) or term.repays_fusing(was_used)):
+        if (
+            ((is_read_at_once and not was_used) or term.pattern.repays_fusing(was_used))
+            and operand._mode == (is_inference_mode_enabled(), is_grad_enabled())
+            and operand.free_vars == [*term.pattern.sketch.sizes]
+        ):
+            if was_used:
+                term.tensors = None
             return term
     value, names = tensor_of(operand), tuple(operand.free_vars)
-    if not value.dim() == len(names) == len(set(names)):
+    if not value.dim() == len(names) == len(set(names)) <= MAX_AXES:
         return None
-    needs_grad = value.requires_grad and torch.is_grad_enabled()
-    if needs_grad or not is_read_at_once:
-        value = value.clone()
-    return Term(tree.Atom(value, names, True), 0, value.numel(), needs_grad)
+    needs_copy = not is_read_at_once or is_grad_enabled()
+    return terms.atom(value.clone() if needs_copy else value, names)
 
 
 def stand_in(operand: Any) -> Any:

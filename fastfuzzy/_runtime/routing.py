@@ -93,6 +93,19 @@ def evaluate(
     return reference.run(program, tensors, p)[0]
 
 
+def direct_call(program: Program, tensors: Sequence[Tensor], p: float, request: str) -> Call | None:
+    """For a caller that keeps it. None if an eager call would not go straight to one launch."""
+    if program.reducer.has_state:
+        shapes = tuple([tensor.shape for tensor in tensors])
+        plan = planner.plan(
+            program, shapes, planner.whole_exponent(p), request, tensors[0].device, None
+        )
+        if plan.contraction or plan.parts:
+            return None
+    prepared = prepare(program, signature(tensors), exponent_kind(p), request)
+    return Call(prepared, p, False) if prepared.is_fused else None
+
+
 def can_plan(tensors: Sequence[Any]) -> bool:
     """Whether the sizes are plain numbers, and nothing has to see the operations on the grid."""
     return (is_eager() and all(map(is_plain, tensors))) or modes.suits_torch_func(tensors)

@@ -11,7 +11,6 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy import _checks
-from fastfuzzy._formula import evaluate
 
 ltn = pytest.importorskip("ltn")
 ops = ltn.fuzzy_ops
@@ -107,7 +106,7 @@ def test_a_quantifier_fuses_its_whole_body(backend, library):
 def test_a_result_is_an_ordinary_ltn_object(monkeypatch):
     a, b = truth("x", "y"), truth("z", "x")
     with monkeypatch.context() as patch:
-        patch.delattr(evaluate, "value_of")
+        patch.delattr("fastfuzzy._ltn.terms.value_of")
         result = And(b, a)
         assert isinstance(result, ltn.LTNObject)
         assert (result.shape(), result.free_vars) == (torch.Size([30] * 3), ["z", "x", "y"])

@@ -31,6 +31,7 @@ def _on_the_cpu(monkeypatch):
 @pytest.fixture
 def _at_any_size(monkeypatch):
     monkeypatch.setattr(repeated, "MIN_SPARED_VALUES", 0)
+    monkeypatch.setattr(grounding, "_batching", grounding._batching.__wrapped__)
 
 
 def rows_seen(operator, program):
@@ -203,7 +204,9 @@ OTHERS = [
             with_its_derivative,
             from_raw_memory,
             lambda x, layer: x + torch.randn_like(x),
-            lambda x, layer: functional.dropout(x.unflatten(1, (2, 4)).transpose(1, 2) * 2).flatten(1),
+            lambda x, layer: functional.dropout(x.unflatten(1, (2, 4)).transpose(1, 2) * 2).flatten(
+                1
+            ),
             lambda x, layer: x - x.mean(0),
             lambda x, layer: x / (1 + x.norm()),
             lambda x, layer: x.cumsum(-2) / len(x),

@@ -9,7 +9,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fastfuzzy as ff
-from fastfuzzy._formula import evaluate
 from tests.support.both_ways import assert_same, both_ways
 from tests.support.memory import needs_resident_memory, peak_mebibytes
 
@@ -190,16 +189,18 @@ def test_a_result_that_is_first_read_inside_a_transform(transform):
 
 
 def test_two_threads_that_read_one_result_get_one_tensor(monkeypatch):
-    both_inside, value_of = threading.Barrier(2, timeout=60), evaluate.value_of
+    from fastfuzzy._ltn import terms
 
-    def slowly(node):
+    both_inside, value_of = threading.Barrier(2, timeout=60), terms.value_of
+
+    def slowly(term):
         both_inside.wait()
-        return value_of(node)
+        return value_of(term)
 
     with ff.patch_ltn():
         a = atom(variable())[0]
         result = Not(a)
-    monkeypatch.setattr(evaluate, "value_of", slowly)
+    monkeypatch.setattr(terms, "value_of", slowly)
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: result.value, range(2))
     assert first is second is result.value

@@ -1,6 +1,7 @@
 """The back ends under test, each wrapped so that a test can prove that its kernels ran."""
 
 import contextlib
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -96,6 +97,8 @@ def _load(label):
 def forget_choices():
     for cache in (selection.resolve, planner.plan, prepared.prepare, _functional._usual_call):
         cache.cache_clear()
+    if terms := sys.modules.get("fastfuzzy._ltn.terms"):
+        terms._pattern.cache_clear()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,129 @@
+"""The formulas behind patched calls, each split into its tensors and its *pattern*: all the rest.
+
+A training step makes the same patterns as the one before. They are looked up, with all that follows
+from them, because on a small batch building and lowering a tree takes longer than the kernels do.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._backends.selection import requested
+from fastfuzzy._formula import evaluate, tree
+from fastfuzzy._runtime import routing, torch_internals
+from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks
+
+# Computing a longer formula at each use would take longer than reading its stored values does.
+_MAX_CONNECTIVES = 32
+_MAX_STORED_GROUNDINGS = 2**26
+# Batch sizes vary, and p may follow a schedule.
+_remembered = functools.lru_cache(maxsize=4096)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Pattern:
+    make: Callable[..., tree.Node]  # from an atom's tensor, or from the operands' nodes
+    sketch: tree.Node  # a node with the right sizes, dtype and device
+    connectives: int
+    largest_atom: int
+    needs_grad: bool
+    is_plain: bool
+    # By the back end that is asked for: the launch and its tensors' places, if one launch will do.
+    launches: dict[str, tuple[routing.Call, Sequence[int]] | None] = dataclasses.field(
+        default_factory=dict
+    )
+
+    def repays_fusing(self, was_used: bool) -> bool:
+        """Otherwise its values are better stored, and its atoms let go."""
+        is_long = self.connectives > _MAX_CONNECTIVES
+        groundings = math.prod(self.sketch.sizes.values())
+        if groundings <= self.largest_atom:
+            return self.needs_grad and not (was_used or is_long)
+        return not (was_used and is_long) or groundings > _MAX_STORED_GROUNDINGS
+
+
+class Term:
+    """`tensors` are its atoms' in order. They are None if a subformula may occur twice."""
+
+    __slots__ = ("children", "pattern", "tensor", "tensors")
+
+    def __init__(
+        self, pattern: Pattern, children: Sequence["Term"], tensor: Tensor | None = None
+    ) -> None:
+        self.pattern, self.children, self.tensor = pattern, children, tensor
+        self.tensors: tuple[Tensor, ...] | None = () if tensor is None else (tensor,)
+        for child in children:
+            if child.tensors is None or pattern.connectives > _MAX_CONNECTIVES:
+                self.tensors = None
+                break
+            self.tensors += child.tensors
+
+
+def atom(tensor: Tensor, names: tuple[str, ...]) -> Term:
+    """Of a tensor that lies in [0, 1], and that nobody will change."""
+    is_plain = torch_internals.is_plain(tensor)
+    layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    return Term(_atom_pattern(names, layout, tensor.requires_grad, is_plain), (), tensor)
+
+
+@_remembered
+def _atom_pattern(
+    names: tuple[str, ...], layout: tuple[Any, ...], needs_grad: bool, is_plain: bool
+) -> Pattern:
+    shape, _, dtype, device = layout
+    make = functools.partial(tree.Atom, names=names, in_range=True)
+    sketch = make(torch.empty((), dtype=dtype, device=device).expand(shape))
+    return Pattern(make, sketch, 0, shape.numel(), needs_grad, is_plain)
+
+
+def over(operands: Sequence[Term], build: Callable[..., tree.Node], *details: Any) -> Term:
+    """The term for `build(*details, *nodes)`. A ValueError says that the operands clash."""
+    return Term(_pattern(build, details, *[term.pattern for term in operands]), operands)
+
+
+@_remembered
+def _pattern(
+    build: Callable[..., tree.Node], details: tuple[Any, ...], *operands: Pattern
+) -> Pattern:
+    make = functools.partial(build, *details)
+    return Pattern(
+        make,
+        make(*[operand.sketch for operand in operands]),
+        1 + sum(operand.connectives for operand in operands),
+        max(operand.largest_atom for operand in operands),
+        any(operand.needs_grad for operand in operands),
+        all(operand.is_plain for operand in operands),
+    )
+
+
+def node_of(root: Term) -> tree.Node:
+    nodes: dict[Term, tree.Node] = {}
+    for term in tree.post_order(root):
+        operands = [nodes[child] for child in term.children]
+        nodes[term] = term.pattern.make(*operands or [term.tensor])
+    return nodes[root]
+
+
+def value_of(term: Term) -> Tensor:
+    """In eager mode."""
+    tensors, launches, request = term.tensors, term.pattern.launches, requested()
+    if tensors is not None and term.pattern.is_plain and not has_saved_tensor_hooks():
+        if request not in launches:
+            launches[request] = evaluate.as_one_call(node_of(term), request)
+        if launch := launches[request]:
+            call, places = launch
+            return routing.apply_directly(call, call.p, *[tensors[place] for place in places])[0]
+    return value_of_node(node_of(term))
+
+
+def value_of_node(node: tree.Node) -> Tensor:
+    """What it saves depends on which results were read before, so no checkpoint may count it."""
+    if not has_saved_tensor_hooks():
+        return evaluate.value_of(node)
+    with torch_internals.without_saved_tensor_hooks():
+        return evaluate.value_of(node)
