@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import math
-import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,13 +12,11 @@ import ltn
 import torch
 from torch import Tensor, nn
 
-from fastfuzzy._ltn import repeated
+from fastfuzzy._ltn import inspection, repeated
 from fastfuzzy._ltn.hollow import Tiling
 from fastfuzzy._runtime import torch_internals
 from fastfuzzy._runtime.torch_internals import is_plain
 
-# However few features an individual has, a network is taken to be this wide.
-_ASSUMED_WIDTH = 64
 _SYMBOLS = (ltn.Variable, ltn.Constant)
 # The modules, and the code of the functions, that turned out to need all their rows.
 _needing_all_rows: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -43,7 +40,11 @@ class Batching(NamedTuple):
     names: tuple[str, ...]
     grid: tuple[int, ...]
     operands: tuple[_Operand, ...]
-    is_worth_sparing: bool
+    # The operand with the most features is taken to be the one that a network reads.
+    repeats: int = 0
+    features: int = 0
+    positions: int = 0  # of an image or a sequence
+    kind: Any = None  # which operand has which variable
 
 
 def batching_of(operands: Sequence[Any]) -> Batching | None:
@@ -65,17 +66,25 @@ def _batching(*forms: tuple[Any, ...]) -> Batching | None:
         for name, size in zip(names, shape, strict=False):
             if sizes.setdefault(name, size) != size:
                 return None
-    grid, operands, spared = tuple(sizes.values()), [], 0
+    grid, operands = tuple(sizes.values()), []
     for shape, *names in forms:
         order = [names.index(name) for name in sizes if name in names]
         order += range(len(names), len(shape))
         tiling = Tiling(grid, tuple([sizes[name] if name in names else 1 for name in sizes]))
         operands.append(_Operand(tuple(order) if len(names) > 1 else None, len(names), tiling))
-        width = max(math.prod(shape[len(names) :]), _ASSUMED_WIDTH)
-        spared = max(spared, tiling.repeats * width)
-    is_empty = any(0 in shape for shape, *_ in forms)
-    is_worth_sparing = spared > repeated.MIN_SPARED_VALUES and not is_empty
-    return Batching(tuple(sizes), grid, tuple(operands), is_worth_sparing)
+    batching = Batching(tuple(sizes), grid, tuple(operands))
+    if not forms or any(0 in shape for shape, *_ in forms):
+        return batching
+    individuals = [shape[len(names) :] for shape, *names in forms]
+    widest, individual = max(
+        zip(operands, individuals, strict=True), key=lambda pair: pair[1].numel()
+    )
+    return batching._replace(
+        repeats=widest.tiling.repeats,
+        features=individual.numel(),
+        positions=individual[1:].numel(),
+        kind=tuple([tuple([name in names for name in sizes]) for _, *names in forms]),
+    )
 
 
 def call(
@@ -87,18 +96,41 @@ def call(
 ) -> Any:
     """What `run` makes of the batches. `model` is the user's code behind it, to be spared rows."""
     pairs = [*zip(operands, batching.operands, strict=True)]
-    modules = _modules_that_can_spare_rows(model) if batching.is_worth_sparing else None
-    if modules is None or any(itertools.starmap(_is_shared, pairs)):
+    modules = _modules_to_spare(model, batching, pairs) if batching.repeats else None
+    if modules is None:
         return run(*itertools.starmap(_whole, pairs), **options)
 
     # Code that reads raw memory, or wants each row's own gradient, fails on a hollow tensor.
     restore = _restorer(modules, operands[0].value.device)
     with contextlib.suppress(Exception):
-        return repeated.written_out(run(*itertools.starmap(_hollow, pairs), **options))
+        batches = [*itertools.starmap(_hollow, pairs)]
+        output = repeated.written_out(run(*batches, **options))
+        if not any(map(repeated.was_spared, batches)):
+            inspection.costs_of(model).futile.add(batching.kind)
+        return output
     restore()
     output = run(*itertools.starmap(_whole, pairs), **options)
-    _needing_all_rows.add(_identity(model))
+    _needing_all_rows.add(inspection.identity(model))
     return output
+
+
+def _modules_to_spare(model: Any, batching: Batching, pairs: Any) -> list[nn.Module] | None:
+    """The modules that the model is seen to use. None if it had better get ordinary tensors."""
+    if not inspection.is_inspectable(model):
+        return None
+    costs = inspection.costs_of(model)
+    if not costs.repays(batching.repeats, batching.features, batching.positions):
+        return None
+    if (
+        batching.kind in costs.futile
+        or inspection.identity(model) in _needing_all_rows
+        or not (torch_internals.CAN_LACK_MEMORY and repeated.can_spare_rows())
+        or torch_internals.is_inside_compiled_code()
+        or any(itertools.starmap(_is_shared, pairs))  # a change to it could not be undone
+    ):
+        return None
+    modules = inspection.modules_of(model)
+    return None if inspection.is_compiled_or_hooked(model, modules) else modules
 
 
 def _is_shared(operand: Any, form: _Operand) -> bool:
@@ -124,42 +156,6 @@ def _hollow(operand: Any, form: _Operand) -> Tensor:
         return _whole(operand, form)
     copy = form.distinct(operand.value).clone(memory_format=torch.contiguous_format)
     return repeated.repeating(copy, form.tiling)
-
-
-def _function_of(model: Any) -> Any:
-    return model.func if type(model) is ltn.core.LambdaModel else model
-
-
-def _identity(model: Any) -> Any:
-    """A lambda is often made anew at each step, but its code stays."""
-    function = _function_of(model)
-    return getattr(function, "__code__", function)
-
-
-def _modules_that_can_spare_rows(model: Any) -> list[nn.Module] | None:
-    """The modules that the model is seen to use. None if it had better get ordinary tensors."""
-    if not (torch_internals.CAN_LACK_MEMORY and repeated.can_spare_rows()):
-        return None
-    if torch_internals.is_inside_compiled_code():
-        return None
-    function = _function_of(model)
-    if not isinstance(function, (nn.Module, types.FunctionType)):
-        return None
-    if _identity(model) in _needing_all_rows:
-        return None
-    used = [model, *_names_used_by(function)]
-    modules = [part for each in used if isinstance(each, nn.Module) for part in each.modules()]
-    return None if any(map(torch_internals.is_compiled_or_hooked, [*used, *modules])) else modules
-
-
-def _names_used_by(function: Any) -> list[Any]:
-    if not isinstance(function, types.FunctionType):
-        return []
-    found = [function, *[function.__globals__.get(name) for name in function.__code__.co_names]]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it is not assigned yet
-            found.append(cell.cell_contents)
-    return found
 
 
 def _restorer(modules: list[nn.Module], device: torch.device) -> Callable[[], None]:

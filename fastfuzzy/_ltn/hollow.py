@@ -58,6 +58,7 @@ class Memory:
     filled: Tensor | None = None
     has_views: bool = False
     is_bypassed: bool = False  # something was computed from the distinct rows
+    was_spared: bool = False  # and that was hollow too
 
     def fill(self) -> Tensor:
         if self.filled is None:

@@ -11,9 +11,6 @@ from fastfuzzy._ltn.hollow import Hollow, Tiling, replaced
 from fastfuzzy._ltn.rowwise import RULES, Call, Kind, Rule
 from fastfuzzy._runtime import modes, torch_internals
 
-# Following a function takes about as long as computing this many values and their gradients.
-MIN_SPARED_VALUES = 2**14
-
 
 class Repeated(Hollow):
     @classmethod
@@ -41,6 +38,11 @@ def can_spare_rows() -> bool:
 def repeating(distinct: Tensor, tiling: Tiling) -> Tensor:
     """All the rows, hollow unless none repeats."""
     return Repeated.repeating(distinct, tiling) if tiling.repeats else distinct
+
+
+def was_spared(batch: Tensor) -> bool:
+    """Whether anything that the model made from it still had repeated rows."""
+    return type(batch) is Repeated and batch._memory.was_spared
 
 
 def written_out(output: Any) -> Any:
@@ -75,6 +77,7 @@ def _on_distinct_rows(func: Any, rule: Rule, call: Call) -> Tensor | None:
         return None
     for hollow in hollows:
         hollow._memory.is_bypassed |= result is not None and result is not hollow
+        hollow._memory.was_spared |= type(result) is Repeated and result is not hollow
     return result
 
 
@@ -161,10 +164,6 @@ def _mapped(func: Any, kind: Kind, call: Call, hollow: Repeated) -> Tensor | Non
     result = func(distinct, *rest, **call.kwargs)
     if result is distinct:
         return hollow
-    if kind is Kind.LAYER and result.is_contiguous():
-        width = (distinct.numel() + result.numel()) // len(distinct)
-        if tiling.repeats * width < MIN_SPARED_VALUES:
-            return tiling.tiled(result)
     return _unless_interleaved(result, tiling)
 
 
@@ -172,7 +171,7 @@ def _unless_interleaved(result: Any, tiling: Tiling) -> Tensor | None:
     """Random numbers are drawn in the order of memory, so the strides must be LTNtorch's too."""
     if not isinstance(result, Tensor) or not result.numel():
         return None
-    if len(result) > 1 and result.stride(0) != math.prod(result.shape[1:]):
+    if result.size(0) > 1 and result.stride(0) != math.prod(result.shape[1:]):
         return None
     return repeating(result, tiling)
 
@@ -192,7 +191,7 @@ def _batch_norm(
         return functional.batch_norm(distinct, running_mean, running_var, **options)
     update = torch.zeros_like(running_var)
     result = functional.batch_norm(distinct, running_mean, update, **options)
-    all_values = values // len(distinct) * tiling.rows
+    all_values = values // distinct.size(0) * tiling.rows
     correction = (values - 1) / values * all_values / (all_values - 1)
     # Through `.data`, since torch's own update counts as no change for autograd either.
     running_var.data.mul_(1 - options["momentum"]).add_(update, alpha=correction)

@@ -18,7 +18,6 @@ class Kind(enum.Enum):
     BROADCASTING = enum.auto()  # element by element, over all its tensors
     JOINING = enum.auto()  # all its tensors have the rows
     MAPPING = enum.auto()  # only its first argument has the rows
-    LAYER = enum.auto()  # likewise, and shows how wide the network is
     BATCH_NORM = enum.auto()  # its statistics are the same if every row repeats equally often
 
 
@@ -162,11 +161,11 @@ _add(
     lambda call: not (call.argument(2, "training") and call.argument(1, "p")),
 )
 
-_add(_LAYERS, "linear", Kind.LAYER, _of_rank(2))
-_add(_LAYERS, "embedding", Kind.LAYER, _is_plain_embedding)
-_add((torch, Tensor), "matmul mm __matmul__", Kind.LAYER, _is_by_a_matrix)
+_add(_LAYERS, "linear", Kind.MAPPING, _of_rank(2))
+_add(_LAYERS, "embedding", Kind.MAPPING, _is_plain_embedding)
+_add((torch, Tensor), "matmul mm __matmul__", Kind.MAPPING, _is_by_a_matrix)
 _add(_LAYERS, "batch_norm", Kind.BATCH_NORM, _of_rank(2))
 for _dims in (1, 2, 3):
     # With one dimension fewer there is no batch, and the rows would be the channels.
-    _add(_LAYERS, f"conv{_dims}d conv_transpose{_dims}d", Kind.LAYER, _of_rank(_dims + 2))
+    _add(_LAYERS, f"conv{_dims}d conv_transpose{_dims}d", Kind.MAPPING, _of_rank(_dims + 2))
     _add(_LAYERS, _POOLS.format(_dims), Kind.MAPPING, _of_rank(_dims + 2))

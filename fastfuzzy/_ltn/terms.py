@@ -104,8 +104,8 @@ def _pattern(
 def node_of(root: Term) -> tree.Node:
     nodes: dict[Term, tree.Node] = {}
     for term in tree.post_order(root):
-        operands = [nodes[child] for child in term.children]
-        nodes[term] = term.pattern.make(*operands or [term.tensor])
+        make, operands = term.pattern.make, [nodes[child] for child in term.children]
+        nodes[term] = make(*operands) if operands else make(term.tensor)
     return nodes[root]
 
 

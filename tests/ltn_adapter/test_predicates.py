@@ -16,7 +16,7 @@ import fastfuzzy as ff
 from tests.support.both_ways import assert_same, both_ways
 
 ltn = pytest.importorskip("ltn")
-from fastfuzzy._ltn import grounding, repeated, rowwise  # noqa: E402
+from fastfuzzy._ltn import grounding, inspection, repeated, rowwise  # noqa: E402
 
 ops = ltn.fuzzy_ops
 WIDTH = 8
@@ -30,8 +30,8 @@ def _on_the_cpu(monkeypatch):
 
 @pytest.fixture
 def _at_any_size(monkeypatch):
-    monkeypatch.setattr(repeated, "MIN_SPARED_VALUES", 0)
-    monkeypatch.setattr(grounding, "_batching", grounding._batching.__wrapped__)
+    monkeypatch.setattr(inspection, "CALL_COST", 0)
+    monkeypatch.setattr(inspection, "LAYER_COST", 0)
 
 
 def rows_seen(operator, program):
@@ -319,7 +319,9 @@ def test_row_wise_parts_run_on_the_distinct_rows(part):
     assert set(rows_seen("linear", through(part))) == {5}
 
 
-@pytest.mark.parametrize(("images", "width", "rows"), [(32, 64, 32), (32, 4, 320), (4, 64, 40)])
+@pytest.mark.parametrize(
+    ("images", "width", "rows"), [(32, 1024, 32), (32, 16, 320), (4, 1024, 40), (3000, 16, 3000)]
+)
 def test_rows_are_spared_only_where_it_pays(images, width, rows):
     network = nn.Sequential(nn.Linear(2, width), nn.Linear(width, 10))
     digit = ltn.Predicate(func=lambda x, d: network(x).softmax(1).gather(1, d))
@@ -327,6 +329,22 @@ def test_rows_are_spared_only_where_it_pays(images, width, rows):
     assert rows_seen("linear", lambda: digit(x, d))[-1] == rows
 
 
+@pytest.mark.usefixtures("_at_any_size")
+def test_a_model_that_joins_its_arguments_at_once_is_followed_only_once():
+    kinds = []
+
+    def model(*arguments):
+        kinds.append(type(arguments[0]))
+        return torch.cat(arguments, 1).mean(1)
+
+    x, y = (ltn.Variable(name, torch.rand(4, 2)) for name in "xy")
+    with ff.patch_ltn():
+        predicate = ltn.Predicate(func=model)
+        assert torch.equal(predicate(x, y).value, predicate(x, y).value)
+    assert kinds == [repeated.Repeated, torch.Tensor]
+
+
+@pytest.mark.usefixtures("_at_any_size")
 def test_a_guard_computes_on_the_variables_that_it_has_met():
     a, b, c = (ltn.Variable(name, torch.arange(20)) for name in "abc")
     exists, body = ltn.Quantifier(ops.AggregPMean(), "e"), ltn.LTNObject(torch.rand(20), ["a"])
