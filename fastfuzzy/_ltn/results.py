@@ -16,16 +16,17 @@ from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._ltn import terms
 from fastfuzzy._ltn.terms import Term
 from fastfuzzy._runtime import modes
-from fastfuzzy._runtime.torch_internals import version_of
+from fastfuzzy._runtime.torch_internals import is_from_autograd, version_of
 
 
 class Result(ltn.LTNObject):  # type: ignore[misc]
     """Autocast needs no recording, as it changes no connective."""
 
-    _term: Term | None = None
+    _term: Term | None = None  # while it waits
+    _atom: Term | None = None  # afterwards
     _was_used = _was_read = False
     _version: int | None = None
-    _INTERNALS = ("_term", "_mode", "_tensor", "_version", "_was_used", "_was_read")
+    _INTERNALS = ("_term", "_atom", "_mode", "_tensor", "_version", "_was_used", "_was_read")
 
     def __init__(self, truths: Tensor | Term, free_vars: list[str]) -> None:
         """A tensor must be known to lie in [0, 1]."""
@@ -37,12 +38,12 @@ class Result(ltn.LTNObject):  # type: ignore[misc]
 
     @property
     def value(self) -> Tensor:
-        self._was_read = True
+        self._was_read, self._atom = True, None
         return self._computed()
 
     @value.setter
     def value(self, value: Tensor) -> None:
-        self._was_read, self._tensor, self._term = True, value, None
+        self._was_read, self._tensor, self._term, self._atom = True, value, None, None
 
     def shape(self) -> torch.Size:
         term = self._term
@@ -95,22 +96,34 @@ def term_of(operand: Any, is_read_at_once: bool = False) -> Term | None:
 
     An atom is a copy, since the operand may change before the formula is read or differentiated.
     """
-    term = operand._term if type(operand) is Result else None
+    if type(operand) is not Result:
+        return _atom(operand.value, operand.free_vars, is_read_at_once)
+    term = operand._term
     if term is not None:
         was_used, operand._was_used = operand._was_used, True
-        if (
-            ((is_read_at_once and not was_used) or term.pattern.repays_fusing(was_used))
-            and operand._mode == (is_inference_mode_enabled(), is_grad_enabled())
-            and operand.free_vars == [*term.pattern.sketch.sizes]
-        ):
-            if was_used:
-                term.tensors = None
+        is_fused = (is_read_at_once and not was_used) or term.pattern.repays_fusing(was_used)
+        if is_fused and _stands_for(term, operand):
             return term
-    value, names = tensor_of(operand), tuple(operand.free_vars)
-    if not value.dim() == len(names) == len(set(names)) <= MAX_AXES:
+    elif (atom := operand._atom) and is_checked(operand) and _stands_for(atom, operand):
+        return atom
+    tensor = operand._computed()
+    atom = _atom(tensor, operand.free_vars, is_read_at_once)
+    # Only through `.value` is a tensor that autograd computed changed unseen, so uses share a copy.
+    if is_grad_enabled() and is_checked(operand) and is_from_autograd(tensor):
+        operand._atom, operand._mode = atom, (is_inference_mode_enabled(), True)
+    return atom
+
+
+def _stands_for(term: Term, result: Result) -> bool:
+    same_mode = result._mode == (is_inference_mode_enabled(), is_grad_enabled())
+    return same_mode and result.free_vars == [*term.pattern.sketch.sizes]
+
+
+def _atom(tensor: Tensor, names: list[str], is_read_at_once: bool) -> Term | None:
+    if not tensor.dim() == len(names) == len(set(names)) <= MAX_AXES:
         return None
     needs_copy = not is_read_at_once or is_grad_enabled()
-    return terms.atom(value.clone() if needs_copy else value, names)
+    return terms.atom(tensor.clone() if needs_copy else tensor, tuple(names))
 
 
 def stand_in(operand: Any) -> Any:

@@ -48,7 +48,7 @@ class Pattern:
 
 
 class Term:
-    """`tensors` are its atoms' in order. They are None if a subformula may occur twice."""
+    """`tensors` are its atoms' in order. A long formula has None."""
 
     __slots__ = ("children", "pattern", "tensor", "tensors")
 
@@ -109,12 +109,19 @@ def node_of(root: Term) -> tree.Node:
     return nodes[root]
 
 
+def _over_distinct_tensors(term: Term) -> tree.Node:
+    """Lowering would merge equal ones, which the next term of this pattern may not have."""
+    if term.tensor is not None:
+        return term.pattern.make(term.tensor.detach())
+    return term.pattern.make(*map(_over_distinct_tensors, term.children))
+
+
 def value_of(term: Term) -> Tensor:
     """In eager mode."""
     tensors, launches, request = term.tensors, term.pattern.launches, requested()
     if tensors is not None and term.pattern.is_plain and not has_saved_tensor_hooks():
         if request not in launches:
-            launches[request] = evaluate.as_one_call(node_of(term), request)
+            launches[request] = evaluate.as_one_call(_over_distinct_tensors(term), request)
         if launch := launches[request]:
             call, places = launch
             return routing.apply_directly(call, call.p, *[tensors[place] for place in places])[0]

@@ -255,3 +255,24 @@ def test_a_step_reads_values_less_often_than_ltntorch(monkeypatch):
 
     plain, patched = both_ways(program)
     assert (patched, plain) == (8, 21)  # ours is one for each predicate
+
+
+def test_a_view_of_a_parameter_follows_the_optimiser():
+    def program():
+        table = torch.rand(6, 2, requires_grad=True)
+        b = ltn.Predicate(func=lambda _: table[:, 0])(variable())
+        before = Not(b)
+        table.data.mul_(0.5)  # as a fused optimiser does
+        return before.value, Not(b).value
+
+    assert_same(program)
+
+
+def test_one_pattern_with_equal_and_with_different_atoms():
+    def program():
+        x = variable(count=11)
+        (a, by_a), (b, by_b) = atom(x), atom(x)
+        rules = [Forall(x, And(*pair)) for pair in [(a, a), (a, b), (b, b)]]
+        return [rule.value for rule in rules], torch.autograd.grad(Sat(*rules), (by_a, by_b))
+
+    assert_same(program)
