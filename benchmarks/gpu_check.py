@@ -156,7 +156,8 @@ def benchmarks(rehearse: bool, results: Path) -> list[Part]:
     return [
         part("operators", 140),  # 12 cases
         part("formulas", 130),  # 11 with a grid to compile
-        part("programs", 20, "ltn"),
+        part("ordinary", 25, "ltn"),
+        part("programs", 15, "ltn"),
     ]
 
 

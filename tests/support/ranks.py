@@ -21,6 +21,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import fastfuzzy as ff
 from fastfuzzy._ltn.finder import find_ltn
 from tests.support import backends
+from tests.support.both_ways import assert_same
 
 TIMEOUT = datetime.timedelta(seconds=30)
 
@@ -161,6 +162,24 @@ def check_dtensors():
         torch.testing.assert_close(found.full_tensor(), expected)
         (gradient,) = torch.autograd.grad(found.full_tensor().sum(), spread[0])
         torch.testing.assert_close(gradient.full_tensor(), *torch.autograd.grad(expected.sum(), x))
+
+
+def check_dtensors_under_the_patch():
+    ltn = find_ltn()
+    if ltn is None:
+        return "LTNtorch is not installed"
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    x = distribute_tensor(torch.rand(6, 12), mesh, [Shard(0)]).requires_grad_()
+
+    def program():
+        ops, found = ltn.fuzzy_ops, []
+        for aggregator in (ops.AggregPMean(3), ops.AggregPMeanError(), ops.AggregMean()):
+            for dim in (0, 1):
+                value = aggregator(ops.AndProd()(x, x), dim=dim).full_tensor()
+                found += [value, torch.autograd.grad(value.sum(), x)[0].full_tensor()]
+        return found
+
+    assert_same(program)
 
 
 def check_inside_a_quantifier():
