@@ -25,8 +25,8 @@ class Result(ltn.LTNObject):  # type: ignore[misc]
     _term: Term | None = None  # while it waits
     _atom: Term | None = None  # afterwards
     _was_used = _was_read = False
-    _version: int | None = None
-    _INTERNALS = ("_term", "_atom", "_mode", "_tensor", "_version", "_was_used", "_was_read")
+    _checked_at: int | None = None
+    _INTERNALS = ("_term", "_atom", "_mode", "_tensor", "_checked_at", "_was_used", "_was_read")
 
     def __init__(self, truths: Tensor | Term, free_vars: list[str]) -> None:
         """A tensor must be known to lie in [0, 1]."""
@@ -34,7 +34,7 @@ class Result(ltn.LTNObject):  # type: ignore[misc]
         if isinstance(truths, Term):
             self._term, self._mode = truths, (is_inference_mode_enabled(), is_grad_enabled())
         else:
-            self._tensor, self._version = truths, version_of(truths)
+            self._tensor, self._checked_at = truths, version_of(truths)
 
     @property
     def value(self) -> Tensor:
@@ -69,7 +69,7 @@ class Result(ltn.LTNObject):  # type: ignore[misc]
             return tensor  # it belongs to a transform or a trace, and must end with it
         # If two threads got here, both take the first one's tensor.
         tensor = self.__dict__.setdefault("_tensor", tensor)
-        self._version, self._term = version_of(tensor), None
+        self._checked_at, self._term = version_of(tensor), None
         return tensor
 
 
@@ -82,7 +82,7 @@ def is_checked(operand: Any) -> bool:
     if type(operand) is not Result or operand._was_read:
         return False
     # A predicate's model may have kept its output, and changed it since.
-    return operand._term is not None or operand._version == version_of(operand._tensor)
+    return operand._term is not None or operand._checked_at == version_of(operand._tensor)
 
 
 def check_range(operand: Any) -> None:

@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import fastfuzzy as ff
 from fastfuzzy import fuzzy_ops as ops
+from fastfuzzy._runtime import operators
 from tests.support.backends import Backend
 from tests.support.formulas import transitivity
 from tests.support.oracle import CONNECTIVES, assert_gradient, assert_value, uniform
@@ -18,6 +19,7 @@ REFERENCE = Backend("reference", DEVICE, None)
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
+    operators._hooked.clear()
     torch.compiler.reset()
     yield
     torch.compiler.reset()
