@@ -154,8 +154,8 @@ def benchmarks(rehearse: bool, results: Path) -> list[Part]:
         return Part(suite, seconds, command, missing_packages("pytest", *packages))
 
     return [
-        part("operators", 140),  # 12 cases
-        part("formulas", 130),  # 11 with a grid to compile
+        part("operators", 130),  # 12 cases
+        part("formulas", 120),  # 11 with a grid to compile
         part("ordinary", 25, "ltn"),
         part("programs", 15, "ltn"),
     ]

@@ -30,6 +30,13 @@ def pytest_configure(config):
         backends.prefer_modules_in(folder)
 
 
+def pytest_itemcollected(item):
+    is_on_triton = hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton"
+    is_interpreted = is_on_triton and not torch.cuda.is_available()
+    if is_interpreted and item.get_closest_marker("slow_when_interpreted"):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--backends"):
         return

@@ -49,7 +49,8 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
         except ValueError:
             pass  # clashing sizes or devices: below they fail, or work, as in LTNtorch
 
-    flat, names, sizes = ltn.process_ltn_objects([results.stand_in(o) for o in operands])
+    stand_ins = [results.stand_in(operand, operators.is_fused(operator)) for operand in operands]
+    flat, names, sizes = ltn.process_ltn_objects(stand_ins)
     result = _apply(operator, [operand.value for operand in flat], options)
     return ltn.LTNObject(result.reshape(sizes), names)
 

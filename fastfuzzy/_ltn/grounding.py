@@ -1,25 +1,20 @@
 """Calls a model or a guard as LTNtorch does: on a batch with a row for each grounding."""
 
-import contextlib
 import functools
 import itertools
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import ltn
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastfuzzy._ltn import inspection, repeated
+from fastfuzzy._ltn import repeated, sparing
 from fastfuzzy._ltn.hollow import Tiling
-from fastfuzzy._runtime import torch_internals
 from fastfuzzy._runtime.torch_internals import is_plain
 
 _SYMBOLS = (ltn.Variable, ltn.Constant)
-# The modules, and the code of the functions, that turned out to need all their rows.
-_needing_all_rows: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Operand(NamedTuple):
@@ -40,11 +35,7 @@ class Batching(NamedTuple):
     names: tuple[str, ...]
     grid: tuple[int, ...]
     operands: tuple[_Operand, ...]
-    # The operand with the most features is taken to be the one that a network reads.
-    repeats: int = 0
-    features: int = 0
-    positions: int = 0  # of an image or a sequence
-    kind: Any = None  # which operand has which variable
+    load: sparing.Load | None = None  # unless no row repeats
 
 
 def batching_of(operands: Sequence[Any]) -> Batching | None:
@@ -79,12 +70,9 @@ def _batching(*forms: tuple[Any, ...]) -> Batching | None:
     widest, individual = max(
         zip(operands, individuals, strict=True), key=lambda pair: pair[1].numel()
     )
-    return batching._replace(
-        repeats=widest.tiling.repeats,
-        features=individual.numel(),
-        positions=individual[1:].numel(),
-        kind=tuple([tuple([name in names for name in sizes]) for _, *names in forms]),
-    )
+    kind = tuple([tuple([name in names for name in sizes]) for _, *names in forms])
+    load = sparing.Load(widest.tiling.repeats, individual.numel(), individual[1:].numel(), kind)
+    return batching._replace(load=load if load.repeats else None)
 
 
 def call(
@@ -96,41 +84,16 @@ def call(
 ) -> Any:
     """What `run` makes of the batches. `model` is the user's code behind it, to be spared rows."""
     pairs = [*zip(operands, batching.operands, strict=True)]
-    modules = _modules_to_spare(model, batching, pairs) if batching.repeats else None
-    if modules is None:
+    # A change to a shared operand could not be undone for a second try.
+    if batching.load is None or any(itertools.starmap(_is_shared, pairs)):
         return run(*itertools.starmap(_whole, pairs), **options)
-
-    # Code that reads raw memory, or wants each row's own gradient, fails on a hollow tensor.
-    restore = _restorer(modules, operands[0].value.device)
-    with contextlib.suppress(Exception):
-        batches = [*itertools.starmap(_hollow, pairs)]
-        output = repeated.written_out(run(*batches, **options))
-        if not any(map(repeated.was_spared, batches)):
-            inspection.costs_of(model).futile.add(batching.kind)
-        return output
-    restore()
-    output = run(*itertools.starmap(_whole, pairs), **options)
-    _needing_all_rows.add(inspection.identity(model))
-    return output
-
-
-def _modules_to_spare(model: Any, batching: Batching, pairs: Any) -> list[nn.Module] | None:
-    """The modules that the model is seen to use. None if it had better get ordinary tensors."""
-    if not inspection.is_inspectable(model):
-        return None
-    costs = inspection.costs_of(model)
-    if not costs.repays(batching.repeats, batching.features, batching.positions):
-        return None
-    if (
-        batching.kind in costs.futile
-        or inspection.identity(model) in _needing_all_rows
-        or not (torch_internals.CAN_LACK_MEMORY and repeated.can_spare_rows())
-        or torch_internals.is_inside_compiled_code()
-        or any(itertools.starmap(_is_shared, pairs))  # a change to it could not be undone
-    ):
-        return None
-    modules = inspection.modules_of(model)
-    return None if inspection.is_compiled_or_hooked(model, modules) else modules
+    return sparing.call(
+        model,
+        batching.load,
+        operands[0].value.device,
+        lambda: run(*itertools.starmap(_hollow, pairs), **options),
+        lambda: run(*itertools.starmap(_whole, pairs), **options),
+    )
 
 
 def _is_shared(operand: Any, form: _Operand) -> bool:
@@ -141,11 +104,16 @@ def _is_shared(operand: Any, form: _Operand) -> bool:
 
 
 def _whole(operand: Any, form: _Operand) -> Tensor:
+    """With LTNtorch's strides, on which `view` and the order of random draws depend."""
     value, (grid, counts) = operand.value, form.tiling
+    if _is_shared(operand, form):
+        return form.distinct(value)
+    if not grid and value.is_contiguous():
+        return torch.unsqueeze_copy(value, 0)
+    if form.variables == len(grid):
+        return form.distinct(value.clone())
     if counts == grid:
-        if _is_shared(operand, form):
-            return form.distinct(value)
-        return form.distinct(value).clone() if form.variables else torch.unsqueeze_copy(value, 0)
+        return form.distinct(value).clone(memory_format=torch.contiguous_format)
     if not form.variables:
         return value.expand(math.prod(grid), *value.shape).contiguous()
     return form.tiling.tiled(form.distinct(value))
@@ -156,25 +124,3 @@ def _hollow(operand: Any, form: _Operand) -> Tensor:
         return _whole(operand, form)
     copy = form.distinct(operand.value).clone(memory_format=torch.contiguous_format)
     return repeated.repeating(copy, form.tiling)
-
-
-def _restorer(modules: list[nn.Module], device: torch.device) -> Callable[[], None]:
-    """Puts the random generators and the running statistics back to what they are now."""
-    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
-    on_the_host = torch.get_rng_state()
-    on_the_device = accelerator and accelerator.get_rng_state(device)
-    statistics = [
-        (buffer, buffer.clone())
-        for module in modules
-        if module.training and vars(module).get("track_running_stats")
-        for buffer in module.buffers()
-    ]
-
-    def restore() -> None:
-        torch.set_rng_state(on_the_host)
-        if accelerator is not None:
-            accelerator.set_rng_state(on_the_device, device)
-        for buffer, before in statistics:
-            buffer.data.copy_(before)
-
-    return restore

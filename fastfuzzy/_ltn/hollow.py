@@ -58,7 +58,6 @@ class Memory:
     filled: Tensor | None = None
     has_views: bool = False
     is_bypassed: bool = False  # something was computed from the distinct rows
-    was_spared: bool = False  # and that was hollow too
 
     def fill(self) -> Tensor:
         if self.filled is None:
@@ -180,8 +179,8 @@ def replaced(nest: Any, replace: Callable[[Any], Any]) -> Any:
 
 def _summed_over_repeats(gradient: Tensor, tiling: Tiling) -> Tensor:
     _, *features = gradient.shape
-    summed = gradient.unflatten(0, tiling.grid).sum_to_size(*tiling.counts, *features)
-    return summed.flatten(0, len(tiling.grid) - 1)
+    summed = gradient.reshape(*tiling.grid, *features).sum_to_size(*tiling.counts, *features)
+    return summed.reshape(-1, *features)
 
 
 class _Repeat(torch.autograd.Function):

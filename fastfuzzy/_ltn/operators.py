@@ -40,14 +40,22 @@ def _pmean_call(function: Callable[..., Tensor], original: Any) -> Callable[...,
             return original(self, xs, dim, keepdim, mask, p, stable)
         if mask is not None:
             fuzzy_ops.check_mask(mask, xs)
+            mask = mask.clone()  # LTNtorch lets it change before backward
         p, stable = self.p if p is None else p, self.stable if stable is None else stable
         return function(xs, p, dim, keepdim, mask=mask, stable=stable, eps=ltn.fuzzy_ops.eps)
 
     return call
 
 
-def _mean_call(self: Any, xs: Tensor, *arguments: Any, **options: Any) -> Tensor:
-    return fuzzy_ops.AggregMean()(xs, *arguments, **options)
+def _mean_call(
+    self: Any,
+    xs: Tensor,
+    dim: _checks.Dim = None,
+    keepdim: bool = False,
+    mask: Tensor | None = None,
+) -> Tensor:
+    mask = mask.clone() if isinstance(mask, Tensor) else mask
+    return fuzzy_ops.AggregMean()(xs, dim, keepdim, mask)
 
 
 def _sat_call(self: Any, *closed_formulas: Any) -> Tensor:
@@ -98,6 +106,11 @@ def stock(operator: Any) -> tuple[str | None, Any]:
     """The class that the operator behaves as, and its library's module. Nones for any other."""
     kind: Any = type(operator)
     return _identify(kind, kind.__call__)
+
+
+def is_fused(operator: Any) -> bool:
+    """Whether its call may reach one of those above."""
+    return isinstance(operator, (*CALLS, ltn.fuzzy_ops.Equiv))
 
 
 def stock_name(operator: Any) -> str | None:

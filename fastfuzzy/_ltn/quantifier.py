@@ -120,7 +120,8 @@ def _on_the_grid(
     condition: Callable[..., Any] | None,
     options: dict[str, Any],
 ) -> Any:
-    formula, aggregator = results.stand_in(formula), quantifier.agg_op
+    aggregator = quantifier.agg_op
+    formula = results.stand_in(formula, operators.is_fused(aggregator))
     if condition is not None:
         formula, mask = quantifier.compute_mask(formula, guard_variables, condition, bound)
     for name in bound:

@@ -1,6 +1,10 @@
 """Runs row-wise functions on the distinct rows of hollow tensors alone."""
 
+import contextlib
+import contextvars
+import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,26 +12,57 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastfuzzy._ltn.hollow import Hollow, Tiling, replaced
+from fastfuzzy._ltn.inspection import WEIGHTS_PER_ACTIVATION
 from fastfuzzy._ltn.rowwise import RULES, Call, Kind, Rule
 from fastfuzzy._runtime import modes, torch_internals
+
+
+@dataclasses.dataclass(slots=True)
+class Tally:
+    functions: int = 0
+    spared: int = 0  # in activations
+
+
+_tally: contextvars.ContextVar[Tally | None] = contextvars.ContextVar("tally", default=None)
+
+
+@contextlib.contextmanager
+def following() -> Iterator[Tally]:
+    """Outside this, any function of a hollow tensor fills it."""
+    token = _tally.set(tally := Tally())
+    try:
+        yield tally
+    finally:
+        _tally.reset(token)
 
 
 class Repeated(Hollow):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch_internals.is_inside_compiled_code():
-            raise RuntimeError(
-                "compiled code needs all the rows. Pass `predicates=False` to `patch_ltn`"
-            )
-        rule, call = RULES.get(func), Call(args, kwargs or {})
+        rule, call, tally = RULES.get(func), Call(args, kwargs or {}), _tally.get()
+        if tally is not None and torch_internals.is_inside_compiled_code():
+            raise RuntimeError("compiled code needs all the rows")
         with torch_internals.without_torch_function():
             if rule is not None and rule.kind is Kind.LAYOUT:
                 return func(*args, **call.kwargs)
-            if rule is not None and {cls, Tensor}.issuperset(types) and can_spare_rows():
-                result = _on_distinct_rows(func, rule, call)
-                if result is not None:
-                    return result
+            if tally is not None:
+                tally.functions += 1
+                if rule is not None and {cls, Tensor}.issuperset(types) and can_spare_rows():
+                    result = _on_distinct_rows(func, rule, call)
+                    if result is not None:
+                        tally.spared += _spared(rule, call, result)
+                        return result
             return cls._call_on_all_rows(func, *call)
+
+
+def _spared(rule: Rule, call: Call, result: Tensor) -> int:
+    if type(result) is not Repeated or rule.kind is Kind.VIEW:
+        return 0
+    tiling, per_row = result._memory.tiling, math.prod(result.shape[1:])
+    if rule.kind is Kind.MAPPING:  # as if it were a linear layer, or a reduction
+        read = call.args[0].numel() // tiling.rows
+        per_row = max(per_row, read) + per_row * read // WEIGHTS_PER_ACTIVATION
+    return tiling.repeats * per_row
 
 
 def can_spare_rows() -> bool:
@@ -38,11 +73,6 @@ def can_spare_rows() -> bool:
 def repeating(distinct: Tensor, tiling: Tiling) -> Tensor:
     """All the rows, hollow unless none repeats."""
     return Repeated.repeating(distinct, tiling) if tiling.repeats else distinct
-
-
-def was_spared(batch: Tensor) -> bool:
-    """Whether anything that the model made from it still had repeated rows."""
-    return type(batch) is Repeated and batch._memory.was_spared
 
 
 def written_out(output: Any) -> Any:
@@ -77,7 +107,6 @@ def _on_distinct_rows(func: Any, rule: Rule, call: Call) -> Tensor | None:
         return None
     for hollow in hollows:
         hollow._memory.is_bypassed |= result is not None and result is not hollow
-        hollow._memory.was_spared |= type(result) is Repeated and result is not hollow
     return result
 
 

@@ -16,7 +16,7 @@ from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._ltn import terms
 from fastfuzzy._ltn.terms import Term
 from fastfuzzy._runtime import modes
-from fastfuzzy._runtime.torch_internals import is_from_autograd, version_of
+from fastfuzzy._runtime.torch_internals import is_plain, version_of
 
 
 class Result(ltn.LTNObject):  # type: ignore[misc]
@@ -24,9 +24,9 @@ class Result(ltn.LTNObject):  # type: ignore[misc]
 
     _term: Term | None = None  # while it waits
     _atom: Term | None = None  # afterwards
-    _was_used = _was_read = False
+    _uses, _was_read = 0, False
     _checked_at: int | None = None
-    _INTERNALS = ("_term", "_atom", "_mode", "_tensor", "_checked_at", "_was_used", "_was_read")
+    _INTERNALS = ("_term", "_atom", "_mode", "_tensor", "_checked_at", "_uses", "_was_read")
 
     def __init__(self, truths: Tensor | Term, free_vars: list[str]) -> None:
         """A tensor must be known to lie in [0, 1]."""
@@ -100,16 +100,21 @@ def term_of(operand: Any, is_read_at_once: bool = False) -> Term | None:
         return _atom(operand.value, operand.free_vars, is_read_at_once)
     term = operand._term
     if term is not None:
-        was_used, operand._was_used = operand._was_used, True
-        is_fused = (is_read_at_once and not was_used) or term.pattern.repays_fusing(was_used)
+        earlier_uses, operand._uses = operand._uses, operand._uses + 1
+        is_fused = (is_read_at_once and not earlier_uses) or term.pattern.repays_fusing(
+            earlier_uses
+        )
         if is_fused and _stands_for(term, operand):
             return term
-    elif (atom := operand._atom) and is_checked(operand) and _stands_for(atom, operand):
-        return atom
-    tensor = operand._computed()
+    tensor, atom = operand._computed(), operand._atom
+    if atom and atom.tensor is not None and is_checked(operand) and _stands_for(atom, operand):
+        if torch.equal(atom.tensor, tensor):
+            return atom
+        operand._was_read = True  # by somebody who wrote through `.data`
+        check_range(operand)
     atom = _atom(tensor, operand.free_vars, is_read_at_once)
-    # Only through `.value` is a tensor that autograd computed changed unseen, so uses share a copy.
-    if is_grad_enabled() and is_checked(operand) and is_from_autograd(tensor):
+    # Later uses share the copy, where comparing with it waits for no device.
+    if is_grad_enabled() and is_checked(operand) and is_plain(tensor) and tensor.is_cpu:
         operand._atom, operand._mode = atom, (is_inference_mode_enabled(), True)
     return atom
 
@@ -126,6 +131,10 @@ def _atom(tensor: Tensor, names: list[str], is_read_at_once: bool) -> Term | Non
     return terms.atom(tensor.clone() if needs_copy else tensor, tuple(names))
 
 
-def stand_in(operand: Any) -> Any:
-    """A copy for LTNtorch's helpers, which reshape the objects that they are given."""
-    return ltn.LTNObject(operand.value, list(operand.free_vars))
+def stand_in(operand: Any, is_saved: bool) -> Any:
+    """An object for LTNtorch's helpers, which reshape those that they are given.
+
+    Our operators save their inputs for backward, where LTNtorch's save shifted copies.
+    """
+    value = operand.value.clone() if is_saved and is_grad_enabled() else operand.value
+    return ltn.LTNObject(value, list(operand.free_vars))

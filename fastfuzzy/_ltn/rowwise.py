@@ -79,6 +79,15 @@ def _is_by_a_matrix(call: Call) -> bool:
     return call.rank >= 2 and isinstance(other, Tensor) and other.dim() <= 2
 
 
+def _is_switched_off(call: Call) -> bool:
+    return not (call.argument(2, "training") and call.argument(1, "p"))
+
+
+def _drops_no_channel(rank: int) -> Condition:
+    """At any other rank it returns a view."""
+    return lambda call: call.rank == rank and _is_switched_off(call)
+
+
 def _is_plain_embedding(call: Call) -> bool:
     options = ("max_norm", "scale_grad_by_freq", "sparse")
     return not any(call.kwargs.get(option) for option in options)
@@ -154,12 +163,7 @@ _add(
     Kind.MAPPING,
     lambda call: len(call.argument(1, "normalized_shape")) < call.rank,
 )
-_add(
-    _LAYERS,
-    "dropout dropout1d dropout2d dropout3d alpha_dropout",
-    Kind.MAPPING,
-    lambda call: not (call.argument(2, "training") and call.argument(1, "p")),
-)
+_add(_LAYERS, "dropout alpha_dropout", Kind.MAPPING, _is_switched_off)
 
 _add(_LAYERS, "linear", Kind.MAPPING, _of_rank(2))
 _add(_LAYERS, "embedding", Kind.MAPPING, _is_plain_embedding)
@@ -169,3 +173,4 @@ for _dims in (1, 2, 3):
     # With one dimension fewer there is no batch, and the rows would be the channels.
     _add(_LAYERS, f"conv{_dims}d conv_transpose{_dims}d", Kind.MAPPING, _of_rank(_dims + 2))
     _add(_LAYERS, _POOLS.format(_dims), Kind.MAPPING, _of_rank(_dims + 2))
+    _add(_LAYERS, f"dropout{_dims}d", Kind.MAPPING, _drops_no_channel(_dims + 2))

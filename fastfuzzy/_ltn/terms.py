@@ -18,7 +18,8 @@ from fastfuzzy._formula import evaluate, tree
 from fastfuzzy._runtime import routing, torch_internals
 from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks
 
-# Computing a longer formula at each use would take longer than reading its stored values does.
+# Computing so few connectives again at each use is as quick as reading their stored values.
+_CHEAP_CONNECTIVES = 8
 _MAX_CONNECTIVES = 32
 _MAX_STORED_GROUNDINGS = 2**26
 # Batch sizes vary, and p may follow a schedule.
@@ -30,7 +31,7 @@ class Pattern:
     make: Callable[..., tree.Node]  # from an atom's tensor, or from the operands' nodes
     sketch: tree.Node  # a node with the right sizes, dtype and device
     connectives: int
-    largest_atom: int
+    held_values: int  # in its atoms
     needs_grad: bool
     is_plain: bool
     # By the back end that is asked for: the launch and its tensors' places, if one launch will do.
@@ -38,13 +39,14 @@ class Pattern:
         default_factory=dict
     )
 
-    def repays_fusing(self, was_used: bool) -> bool:
+    def repays_fusing(self, earlier_uses: int) -> bool:
         """Otherwise its values are better stored, and its atoms let go."""
-        is_long = self.connectives > _MAX_CONNECTIVES
         groundings = math.prod(self.sketch.sizes.values())
-        if groundings <= self.largest_atom:
-            return self.needs_grad and not (was_used or is_long)
-        return not (was_used and is_long) or groundings > _MAX_STORED_GROUNDINGS
+        if groundings <= self.held_values:
+            return self.needs_grad and not earlier_uses and self.connectives <= _MAX_CONNECTIVES
+        is_costly = self.connectives > _CHEAP_CONNECTIVES
+        is_repeated = is_costly and earlier_uses * self.connectives > _MAX_CONNECTIVES
+        return not is_repeated or groundings > _MAX_STORED_GROUNDINGS
 
 
 class Term:
@@ -95,7 +97,7 @@ def _pattern(
         make,
         make(*[operand.sketch for operand in operands]),
         1 + sum(operand.connectives for operand in operands),
-        max(operand.largest_atom for operand in operands),
+        sum(operand.held_values for operand in operands),
         any(operand.needs_grad for operand in operands),
         all(operand.is_plain for operand in operands),
     )

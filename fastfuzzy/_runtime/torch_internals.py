@@ -133,12 +133,6 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
-def is_from_autograd(tensor: Tensor) -> bool:
-    """Whether a recorded operation wrote its memory, which is then no parameter's or table's."""
-    base = getattr(tensor, "_base", "unknown")
-    return getattr(tensor if base is None else base, "grad_fn", None) is not None
-
-
 def without_memory(kind: type[Tensor], shape: Any, strides: Any, like: Tensor) -> Any:
     """A tensor that has only a layout. Asking for its address raises."""
     tensor = _make_wrapper(kind, shape, strides, dtype=like.dtype, device=like.device)

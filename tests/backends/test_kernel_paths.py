@@ -87,6 +87,7 @@ def check(function, *inputs):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.slow_when_interpreted
 def test_reduction_layouts(backend, name, dtype):
     layout, dim = REDUCTIONS[name]
     x = uniform(backend, layout, dtype)
@@ -105,6 +106,7 @@ def test_each_way_of_taking_a_power(backend, p):
 
 @pytest.mark.parametrize("name", ["ragged pack", "short rows", "split columns"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.slow_when_interpreted
 def test_small_powers_which_are_summed_in_float64(backend, name, dtype):
     layout, dim = REDUCTIONS[name]
     mask = flags(backend, layout)

@@ -152,6 +152,7 @@ def test_unaligned_views_do_not_read_their_neighbours(backend, dtype):
 
 @pytest.mark.parametrize("rank", [16, 17])
 @pytest.mark.may_fall_back
+@pytest.mark.slow_when_interpreted
 def test_many_axes_that_cannot_merge(backend, rank):
     x = uniform(backend, *[2] * rank)
     mask = random_mask(backend, *[2] * rank).permute(*reversed(range(rank)))

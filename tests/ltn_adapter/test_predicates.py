@@ -6,6 +6,7 @@ import functools
 import io
 import random
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -16,7 +17,7 @@ import fastfuzzy as ff
 from tests.support.both_ways import assert_same, both_ways
 
 ltn = pytest.importorskip("ltn")
-from fastfuzzy._ltn import grounding, inspection, repeated, rowwise  # noqa: E402
+from fastfuzzy._ltn import repeated, rowwise, sparing  # noqa: E402
 
 ops = ltn.fuzzy_ops
 WIDTH = 8
@@ -25,13 +26,15 @@ WIDTH = 8
 @pytest.fixture(autouse=True)
 def _on_the_cpu(monkeypatch):
     monkeypatch.setattr(ltn, "device", torch.device("cpu"))
-    grounding._needing_all_rows.clear()
+    sparing._break_even.clear()
 
 
 @pytest.fixture
 def _at_any_size(monkeypatch):
-    monkeypatch.setattr(inspection, "CALL_COST", 0)
-    monkeypatch.setattr(inspection, "LAYER_COST", 0)
+    """And as if all the model's code were out of sight, so that no fault can hide behind that."""
+    monkeypatch.setattr(sparing, "CALL_COST", 0)
+    monkeypatch.setattr(sparing, "FUNCTION_COST", 0)
+    monkeypatch.setattr(sparing.inspection, "needs_all_rows", lambda model: False)
 
 
 def rows_seen(operator, program):
@@ -105,6 +108,12 @@ def write_through_numpy(x, layer):
     y = layer(x)
     y.detach().numpy()[-1] = 0
     return y.sin()
+
+
+def write_after_idle_dropout(x, layer):
+    y = layer(x)
+    functional.dropout1d(y, training=False).mul_(3)
+    return y
 
 
 def residual(x, layer):
@@ -198,6 +207,7 @@ OTHERS = [
         for function in (
             write_through_a_view,
             write_by_index,
+            write_after_idle_dropout,
             write_through_numpy,
             with_a_hook,
             with_a_late_hook,
@@ -375,6 +385,7 @@ def samples(func):
             yield rank, lambda x, y, dim=dim: func(x, dim, (3 * y).long())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("_at_any_size")
 def test_every_listed_function_gives_what_it_gives_on_all_the_rows():
@@ -390,7 +401,8 @@ def test_every_listed_function_gives_what_it_gives_on_all_the_rows():
             except Exception:
                 continue
             torch.default_generator.manual_seed(0)
-            found = repeated.written_out(call(*map(repeated.repeating, distinct, tilings)))
+            with repeated.following():
+                found = repeated.written_out(call(*map(repeated.repeating, distinct, tilings)))
             if isinstance(expected, torch.Tensor):
                 torch.testing.assert_close(found, expected, equal_nan=True, msg=str(func))
                 compared += 1
@@ -487,18 +499,24 @@ def test_asking_later_for_the_gradient_of_each_row_names_the_remedy():
 
 @pytest.mark.usefixtures("_at_any_size")
 def test_a_model_that_needs_all_its_rows_is_tried_without_them_once():
-    calls, norm = [], nn.BatchNorm1d(3)
+    calls = []
 
-    def model(x, y):
-        calls.append(None)
-        z = functional.dropout(norm(y) * 1)
-        return (with_its_derivative(x, torch.sin) * z).sum(1).sigmoid()
+    def program():
+        random.seed(0), numpy.random.seed(0), calls.clear()
+        parts = {"norm": nn.BatchNorm1d(3), "layer": nn.utils.spectral_norm(nn.Linear(3, 3))}
 
-    x, y = (ltn.Variable(name, torch.randn(4, 3, requires_grad=True)) for name in "xy")
-    with ff.patch_ltn():
-        for _ in range(3):
-            ltn.Predicate(func=model)(x, y)
-    assert (len(calls), norm.num_batches_tracked) == (4, 3)
+        def model(x, y):
+            calls.append(None)
+            z = functional.dropout(parts["norm"](parts["layer"](y)))
+            noise = random.random() + numpy.random.rand()
+            return (with_its_derivative(x, torch.sin) * z * noise).sum(1).sigmoid()
+
+        x, y = (ltn.Variable(name, torch.randn(4, 3, requires_grad=True)) for name in "xy")
+        values = [ltn.Predicate(func=model)(x, y).value for _ in range(3)]
+        return values, [part.state_dict() for part in parts.values()]
+
+    assert_same(program)
+    assert len(calls) == 4
 
 
 @pytest.mark.usefixtures("_at_any_size")
@@ -543,3 +561,91 @@ def test_odd_calls_end_as_in_ltntorch(kind, model, arguments):
     (plain_ending, plain), (ending, patched) = both_ways(program)
     assert ending == plain_ending
     torch.testing.assert_close(patched, plain, equal_nan=True)
+
+
+def clamp_unseen(h):
+    h.data.clamp_(0.4, 0.6)
+    return h
+
+
+def hook_the_node(h):
+    squared = h.square()
+    h.grad_fn.register_prehook(lambda gradients: (3 * gradients[0],))
+    return squared
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(1))
+
+    def forward(self, h):
+        self.remember(h)
+        return h * self.last
+
+    def remember(self, h):
+        self.last.data = h
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda: Part(lambda x, layer: clamp_unseen(layer(x).sigmoid())),
+        lambda: Part(lambda x, layer: hook_the_node(layer(x))),
+        Remembering,
+        nn.LazyBatchNorm1d,
+    ],
+)
+def test_models_that_are_seen_to_need_all_their_rows(monkeypatch, part):
+    monkeypatch.setattr(sparing, "CALL_COST", 0)
+    monkeypatch.setattr(sparing, "FUNCTION_COST", 0)
+    assert_same(through(part))
+    assert set(rows_seen("linear", through(part))) == {20}
+    assert set(rows_seen("linear", through(nn.Tanh))) == {5}
+
+
+def test_many_small_functions_are_followed_only_once():
+    cell, kinds = nn.Linear(4, 4), []
+
+    def model(sequence, label):
+        kinds.append(type(sequence))
+        state = sequence[:, 0]
+        for step in range(1, 100):
+            state = cell(state + sequence[:, step]).tanh()
+        return state.softmax(1).gather(1, label)
+
+    x, d = ltn.Variable("x", torch.rand(160, 100, 4)), ltn.Variable("d", torch.arange(3))
+    with ff.patch_ltn():
+        torch.testing.assert_close(*[ltn.Predicate(func=model)(x, d).value for _ in range(2)])
+    assert kinds == [repeated.Repeated, torch.Tensor]
+
+
+@pytest.mark.parametrize("second", ["one individual", "two individuals", "a constant", "nothing"])
+@pytest.mark.parametrize("first", ["a variable", "a constant"])
+def test_arguments_have_ltntorchs_strides(first, second):
+    def program():
+        data, seen = torch.rand(4, 3, 5).permute(2, 1, 0), []
+        x = ltn.Variable("x", data) if first == "a variable" else ltn.Constant(data)
+        others = {
+            "one individual": [ltn.Variable("y", torch.rand(1, 2))],
+            "two individuals": [ltn.Variable("y", torch.rand(2, 2))],
+            "a constant": [ltn.Constant(torch.rand(2))],
+            "nothing": [],
+        }
+        ltn.Function(func=lambda v, *_: seen.append(v) or v)(x, *others[second])
+        return functional.dropout(seen[0]), seen[0].is_contiguous()
+
+    assert_same(program)
+
+
+@pytest.mark.usefixtures("_at_any_size")
+def test_batched_gradients():
+    def program():
+        network = nn.Sequential(nn.Linear(3, 2), nn.Dropout())
+        predicate = ltn.Predicate(func=lambda x, y: (network(x).sum(1) * y[:, 0]).sigmoid())
+        value = predicate(*[ltn.Variable(name, torch.randn(4, 3)) for name in "xy"]).value
+        return torch.autograd.grad(
+            value, network[0].weight, torch.rand(2, 4, 4), is_grads_batched=True
+        )
+
+    assert_same(program)

@@ -48,16 +48,19 @@ def steps_run(backend):
 
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 @pytest.mark.parametrize("other", ["x", "y"], ids=["one variable", "a grid"])
-def test_a_long_subformula_that_many_rules_share_is_computed_once(backend, other):
+@pytest.mark.parametrize("length", [30, 100])
+def test_a_long_subformula_that_many_rules_share_is_computed_once(backend, other, length):
     def program():
-        x, y = variable("x"), variable(other)
-        atoms, weights = zip(*[atom([x, y][i % 2]) for i in range(100)], strict=True)
+        x, y = variable("x", 300), variable(other, 300 if other == "x" else 200)
+        atoms, weights = zip(*[atom([x, y][i % 2]) for i in range(length)], strict=True)
         shared = functools.reduce(Implies, atoms)
-        truth = Sat(*[Forall([x, y], Implies(reusable(shared), atom(x)[0])) for _ in range(100)])
+        truth = Sat(*[Forall([x, y], Implies(reusable(shared), atom(x)[0])) for _ in range(40)])
         return truth, torch.autograd.grad(truth, weights)
 
     assert_same(program)
-    assert steps_run(backend) < 5000  # computing it in each rule takes 90,000
+    assert (
+        steps_run(backend) < 60 * length + 1000
+    )  # computing it in each rule takes 360 times the length
 
 
 @needs_resident_memory
@@ -67,8 +70,9 @@ def test_rules_without_gradients_keep_nothing():
     def program():
         atoms = [atom(x)[0] for _ in range(20)]
         rules = [Forall(x, Implies(atoms[i % 20], atoms[i % 19])) for i in range(1000)]
-        chain = functools.reduce(And, (Not(atoms[i % 20]) for i in range(1000)))
-        return Sat(*rules, Forall(x, chain))
+        label = variable("label", 2)
+        chain = functools.reduce(And, (Not(atoms[i % 20]) for i in range(1000)), atom(label)[0])
+        return Sat(*rules, Forall([x, label], chain))
 
     with ff.patch_ltn(), torch.no_grad():
         assert peak_mebibytes(program) < 20  # a copy of each atom would take 190
@@ -98,12 +102,12 @@ def test_each_use_sees_the_values_of_its_own_time(source, change):
 
 def test_a_model_that_changes_its_output_afterwards():
     def program():
-        table = torch.rand(6)
+        table = torch.rand(6, requires_grad=True) * 1
         b = ltn.Predicate(func=lambda _: table)(variable())
         before = Not(b)
         table.data.clamp_(min=0.9)
         after = Not(b)
-        table.add_(1)
+        table.data.add_(1)
         with pytest.raises(ValueError, match=r"\[0\.?, 1\.?\]"):
             Not(b)
         return before.value, after.value
@@ -213,7 +217,15 @@ def test_changes_in_place_before_backward(changed):
         weight, mask = torch.rand(1, requires_grad=True), torch.rand(6) < 0.5
         x = ltn.Variable("x", torch.rand(6))
         truths = ltn.Predicate(func=lambda v: weight * v)(x)
-        truth = Sat(Forall(x, truths), Exists(x, truths, x, lambda _: mask))
+        on_the_grid = [ltn.Quantifier(op, "f") for op in (ops.AggregMean(), ops.AggregPMean())]
+        truth = Sat(
+            Forall(x, truths),
+            Forall(
+                x, ltn.Connective(ops.ImpliesGoguen())(truths, ltn.LTNObject(torch.rand(6), ["x"]))
+            ),
+            ops.AggregPMeanError()(weight * torch.rand(6), mask=mask),
+            *[quantifier(x, truths, x, lambda _: mask) for quantifier in (Exists, *on_the_grid)],
+        )
         {"mask": mask, "truths": truths.value.detach(), "individuals": x.value}[changed].zero_()
         return torch.autograd.grad(truth, weight)
 

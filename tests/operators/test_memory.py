@@ -94,6 +94,7 @@ def test_results_and_gradients_keep_a_permuted_layout(fused):
 @needs_resident_memory
 @pytest.mark.parametrize("backend", CPU_NAMES, indirect=True)
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_the_kernels_own_allocations_are_small_too(backend, layout):
     view, dim = LAYOUTS[layout]
     x = view(torch.rand(64, 256, 512)).requires_grad_()

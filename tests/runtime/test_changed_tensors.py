@@ -23,6 +23,7 @@ def exact_in_half(backend, *shape):
 
 @pytest.mark.parametrize("hooks", HALVING_HOOKS)
 @pytest.mark.parametrize("p", [1, 2, 300])
+@pytest.mark.slow_when_interpreted
 def test_hooks_that_keep_activations_in_float16(backend, hooks, p):
     x = exact_in_half(backend, 70_000)
     mask = None if p == 2 else x >= 0
@@ -47,6 +48,7 @@ def test_those_hooks_around_a_formula(backend, strategy, hooks):
     assert_gradient(backend, *[torch.autograd.grad(v, a)[0] for v in (hooked, value())])
 
 
+@pytest.mark.slow_when_interpreted
 def test_those_hooks_around_a_double_backward(backend):
     x = exact_in_half(backend, 70_000)
 

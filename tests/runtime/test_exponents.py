@@ -71,6 +71,7 @@ on_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 @on_triton
 @pytest.mark.parametrize("shape", [(3, 70), (1, 17_000)], ids=["whole rows", "split rows"])
 @pytest.mark.parametrize("p", [-30, -1, -0.05, 0.3, 1, 2.5])
+@pytest.mark.slow_when_interpreted
 def test_the_kernels_serve_any_p_that_the_host_has_not_read(unread, p, shape):
     check_learnt(unread, ff.pmean_error, p, shape)
     assert unread.calls == {"reduction": 1, "gradient": 1}
