@@ -1,4 +1,4 @@
-"""Redraws the tables and the chart of docs/performance.md from a result file."""
+"""Redraws the tables and the chart of docs/performance.md from result files."""
 
 import argparse
 import re
@@ -22,7 +22,7 @@ def with_tables(page: str, rows: list[results.Row]) -> str:
 
 def draw(rows: list[results.Row], path: Path) -> None:
     """Every operator, formula and program, with huge pages for all."""
-    suites = ("operators", "formulas", "ordinary", "programs")
+    suites = ("ordinary", "operators", "formulas", "programs")
     cases = [case for suite in suites for case in results.by_case(rows, suite)]
     figure, panel = plt.subplots(figsize=(9, 1.2 + 0.22 * len(cases)), layout="constrained")
     for name, marker in RIVALS.items():
@@ -36,7 +36,7 @@ def draw(rows: list[results.Row], path: Path) -> None:
         panel.errorbar(
             medians, list(ratios), xerr=errors, fmt=marker, ms=4, label=f"against {name}"
         )
-    panel.set(xscale="log", title=rows[0].hardware)
+    panel.set(xscale="log", title="\n".join(dict.fromkeys(row.hardware for row in rows)))
     panel.set_xlabel("times faster, forward plus backward; in the shade we lose")
     panel.set_xlim(panel.get_xlim())
     panel.axvspan(panel.get_xlim()[0], 1, color="red", alpha=0.08)
@@ -50,8 +50,8 @@ def draw(rows: list[results.Row], path: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("file", type=Path)
-    measured = results.read(parser.parse_args().file)
+    parser.add_argument("files", type=Path, nargs="+", help="each suite must be in only one")
+    measured = [row for file in parser.parse_args().files for row in results.read(file)]
     performance = DOCS / "performance.md"
     performance.write_text(with_tables(performance.read_text(), measured))
     draw(measured, DOCS / "images" / "speedups.png")

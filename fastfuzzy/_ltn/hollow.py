@@ -85,7 +85,10 @@ class Hollow(Tensor):
     def repeating(cls, distinct: Tensor, tiling: Tiling) -> Any:
         """The distinct rows must each be dense, and be nobody else's."""
         with torch_internals.without_torch_function():
-            hollow = _repeat(cls, distinct, tiling)
+            shape, strides = _layout_of_all_rows(distinct, tiling)
+            hollow = torch_internals.without_memory(cls, shape, strides, distinct)
+            if distinct.requires_grad:
+                _stand_for(hollow, distinct, tiling)
             hollow._adopt(Memory(distinct, tiling), distinct)
         return hollow
 
@@ -120,7 +123,7 @@ class Hollow(Tensor):
     def _follow_change(self) -> None:
         """After the distinct rows were changed in place."""
         if self._distinct.requires_grad and torch.is_grad_enabled():
-            _Change.apply(self, self._distinct, self._memory.tiling)
+            _stand_for(self, self._distinct, self._memory.tiling)
         self._adopt(self._memory, self._distinct)
 
     def _fill(self) -> None:
@@ -177,28 +180,9 @@ def replaced(nest: Any, replace: Callable[[Any], Any]) -> Any:
     return nest
 
 
-def _summed_over_repeats(gradient: Tensor, tiling: Tiling) -> Tensor:
-    _, *features = gradient.shape
-    summed = gradient.reshape(*tiling.grid, *features).sum_to_size(*tiling.counts, *features)
-    return summed.reshape(-1, *features)
+class _StandFor(torch.autograd.Function):
+    """Sends a hollow tensor's gradient to its distinct rows, whatever history it had before."""
 
-
-class _Repeat(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kind: type[Hollow], distinct: Tensor, tiling: Tiling) -> Any:
-        ctx.tiling = tiling
-        shape, strides = _layout_of_all_rows(distinct, tiling)
-        return torch_internals.without_memory(kind, shape, strides, distinct)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, _summed_over_repeats(gradient, ctx.tiling), None
-
-
-_repeat = torch_internals.direct_apply(_Repeat)
-
-
-class _Change(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hollow: Hollow, distinct: Tensor, tiling: Tiling) -> Hollow:
         ctx.tiling = tiling
@@ -207,4 +191,9 @@ class _Change(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, _summed_over_repeats(gradient, ctx.tiling), None
+        (grid, counts), (_, *features) = ctx.tiling, gradient.shape
+        summed = gradient.reshape(*grid, *features).sum_to_size(*counts, *features)
+        return None, summed.reshape(-1, *features), None
+
+
+_stand_for = torch_internals.direct_apply(_StandFor)

@@ -16,6 +16,8 @@ from fastfuzzy._ltn.inspection import WEIGHTS_PER_ACTIVATION
 from fastfuzzy._ltn.rowwise import RULES, Call, Kind, Rule
 from fastfuzzy._runtime import modes, torch_internals
 
+_NUMBERS = (int, float, bool)  # `isinstance(number, Tensor)` is slow to fail
+
 
 @dataclasses.dataclass(slots=True)
 class Tally:
@@ -88,17 +90,17 @@ def written_out(output: Any) -> Any:
 
 def _on_distinct_rows(func: Any, rule: Rule, call: Call) -> Tensor | None:
     """None if this call needs all the rows."""
-    tensors = _tensors_in(call)
-    hollows = [tensor for tensor in tensors if type(tensor) is Repeated]
+    tensors, hollows = _tensors_in(call)
     if not call.args or "out" in call.kwargs or not hollows or not rule.holds(call):
         return None
     tiling = hollows[0]._memory.tiling
     for hollow in hollows:
         if not hollow._is_intact() or hollow._memory.tiling.grid != tiling.grid:
             return None
-    if rule.kind is Kind.BROADCASTING:
-        is_in_place = rule.is_in_place or call.kwargs.get("inplace")
-        result = (_in_place if is_in_place else _broadcast)(func, call, tensors, hollows)
+    if rule.is_in_place or (rule.kind is Kind.BROADCASTING and call.kwargs.get("inplace")):
+        result = _in_place(func, call, tensors)
+    elif rule.kind is Kind.BROADCASTING and (len(tensors) > 1 or call.args[0] is not hollows[0]):
+        result = _broadcast(func, call, tensors, hollows)
     elif rule.kind is Kind.JOINING:
         result = _joined(func, call, tensors, hollows)
     elif len(hollows) == 1 and call.args[0] is hollows[0]:
@@ -110,12 +112,18 @@ def _on_distinct_rows(func: Any, rule: Rule, call: Call) -> Tensor | None:
     return result
 
 
-def _tensors_in(call: Call) -> list[Any]:
-    found = []
+def _tensors_in(call: Call) -> tuple[list[Any], list[Repeated]]:
+    """All of them, and the hollow ones."""
+    tensors: list[Tensor] = []
+    hollows: list[Repeated] = []
     for argument in (*call.args, *call.kwargs.values()):
-        items = argument if type(argument) in (tuple, list) else (argument,)
-        found += [item for item in items if isinstance(item, Tensor)]
-    return found
+        for item in argument if type(argument) in (tuple, list) else (argument,):
+            if type(item) is Repeated:
+                hollows.append(item)
+                tensors.append(item)
+            elif type(item) not in _NUMBERS and isinstance(item, Tensor):
+                tensors.append(item)
+    return tensors, hollows
 
 
 def _call_on(func: Any, call: Call, rows_of: Any) -> Any:
@@ -137,7 +145,7 @@ def _common_tiling(hollows: list[Repeated]) -> Tiling:
     return tilings[0]._replace(counts=tuple(map(max, counts)))
 
 
-def _in_place(func: Any, call: Call, tensors: list[Any], hollows: list[Repeated]) -> Tensor | None:
+def _in_place(func: Any, call: Call, tensors: list[Any]) -> Tensor | None:
     target = call.args[0]
     if type(target) is not Repeated or target._memory.has_views:
         return None

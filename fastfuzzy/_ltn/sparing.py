@@ -88,7 +88,7 @@ def _restorer(modules: list[nn.Module], device: torch.device) -> Callable[[], No
     buffers = [
         (module, name, buffer, buffer.detach().clone())
         for module in modules
-        if module.training
+        if module.training and torch_internals.may_have_buffers(module)
         for name, buffer in module.named_buffers(recurse=False)
     ]
 

@@ -154,6 +154,11 @@ def is_compiled_or_hooked(thing: Any) -> bool:
     return any(map(vars(thing).get, _COMPILED_OR_HOOKED))
 
 
+def may_have_buffers(module: torch.nn.Module) -> bool:
+    """Quicker than asking for them."""
+    return bool(vars(module).get("_buffers", True))
+
+
 def is_static(number: float) -> bool:
     """False for a number or a size that a compiler has made a symbol of."""
     from torch.fx.experimental import symbolic_shapes  # slow to import
