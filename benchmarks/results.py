@@ -1,6 +1,7 @@
 """Result files, and the tables that are made from them."""
 
 import csv
+import itertools
 import statistics
 from collections.abc import Iterable
 from pathlib import Path
@@ -91,7 +92,9 @@ def by_case(rows: list[Row], suite: str) -> list[tuple[Row, dict[str, Row]]]:
 def ratio(ours: Row, rival: Row) -> Figure:
     """The rival's time over ours in each round, byte for byte where both state their traffic."""
     per_byte = ours.traffic_bytes / rival.traffic_bytes if rival.traffic_bytes else 1
-    rounds = zip(ours.seconds, rival.seconds, strict=True)
+    # If both sit rounds out, they may have hardly any in common.
+    latest = itertools.accumulate(ours.seconds, lambda earlier, own: own or earlier)
+    rounds = zip(latest, rival.seconds, strict=True)
     return Figure.of(theirs / own * per_byte for own, theirs in rounds if own and theirs)
 
 
