@@ -174,6 +174,7 @@ FORMULAS = {
 }
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("backend", [*CPU_NAMES, "triton"], indirect=True)
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize("name", FORMULAS)

@@ -48,6 +48,7 @@ def test_incoming_gradient_with_other_strides(backend, incoming):
     check_connective(backend, ff.and_prod, x[..., 0], x[0, :, 1], incoming=incoming)
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize(("shape", "dim"), [((65537, 2, 3), 2), ((65537,), 0)])
 def test_more_rows_than_a_grid_axis_and_rows_longer_than_a_block(backend, shape, dim):
     x = backend.tensor(torch.full(shape, 0.5))

@@ -154,6 +154,7 @@ def test_torch_func():
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_compile(fullgraph):
     def loss(r, mask):

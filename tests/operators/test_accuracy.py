@@ -28,6 +28,7 @@ def typical_rows(length):
     return torch.stack([*rows, outlier, 1 - outlier])
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("p", [0.1, 0.5, 1, 1.5, 2, 3, 6, 8, 9, 15.5, 20, 20.5, 100, 999.5, 1000])
 @pytest.mark.parametrize("dtype", DTYPES, ids=label)
 def test_means_against_float64(backend, dtype, p):
@@ -76,6 +77,7 @@ def test_saturated_connectives_keep_their_small_gradients(backend, op):
         check_connective(backend, op, x, y)
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("eps", [1e-4, 0, 0.1])
 def test_rounding_never_leaves_the_unit_interval(backend, eps):
     """LTNtorch checks the range of every operand, so one ulp too many would stop a training run."""
@@ -88,6 +90,7 @@ def test_rounding_never_leaves_the_unit_interval(backend, eps):
         assert ((result >= 0) & (result <= 1)).all()
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("p", [1, 2, 2.5, 12, 100.5])
 @pytest.mark.parametrize("size", [1e-20, 1e-36, 1e-41])
 def test_tiny_and_subnormal_rows_keep_their_gradient(backend, size, p):

@@ -19,6 +19,7 @@ def check(backend, function, *inputs):
     assert gradgradcheck(function, inputs, fast_mode=True)
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize(
     ("p", "dim", "masked", "stable"),
     [(1, None, True, False), (2, 0, False, True), (0.3, 1, True, True), (12.5, 1, False, False)],
@@ -29,6 +30,7 @@ def test_means(backend, op, p, dim, masked, stable):
     check(backend, lambda x: op(x, p, dim, mask=mask, stable=stable), interior(backend, 2, 3))
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("shapes", [((4,), (4,)), ((2, 1), (3,))], ids=["alike", "broadcast"])
 @pytest.mark.parametrize("op", CONNECTIVES, ids=label)
 def test_connectives(backend, op, shapes):

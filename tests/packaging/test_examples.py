@@ -111,7 +111,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_performance_page_shows_the_committed_results():
     page = (ROOT / "docs/performance.md").read_text()
-    rows = results.read(ROOT / re.search(r"benchmarks\.report (\S+)", page)[1])
+    files = sorted(ROOT.glob(re.search(r"benchmarks\.report (\S+)", page)[1]))
+    rows = [row for file in files for row in results.read(file)]
     assert rows
     for suite in {row.suite for row in rows}:
         assert results.table(rows, suite) in page

@@ -46,6 +46,7 @@ def forall(x, p):
     return ff.pmean_error(x, p, dim=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_every_function(dynamic):
     def function(x, mask):

@@ -53,6 +53,7 @@ def test_each_route_is_right_and_runs_on_the_kernels(backend, route):
     assert backend.name == "reference" or backend.calls["gradient"]
 
 
+@pytest.mark.slow
 @needs_resident_memory
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_route_needs_no_grid(route):
@@ -60,6 +61,7 @@ def test_each_route_needs_no_grid(route):
     assert peak_mebibytes(lambda: ROUTES[route](rule, r)) < 15
 
 
+@pytest.mark.slow
 @needs_resident_memory
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("p", [2, 2.5])
@@ -70,6 +72,7 @@ def test_a_compiled_graph_needs_no_grid(p, dynamic):
     assert peak_mebibytes(lambda: backward(lambda r: compiled(r, p), r)) < 15
 
 
+@pytest.mark.slow
 @needs_resident_memory
 def test_diagnose_needs_no_grid():
     def open_rule(r):

@@ -142,6 +142,8 @@ def _work(
     in_double = job.program.dtype == torch.float64
     arguments.update(eps=body.eps, DTYPE=tl.float64 if in_double else tl.float32)
     dtype = torch.float64 if arguments.get("GENTLE") else job.program.dtype
+    if dtype == torch.float64:  # left to choose, ptxas spills around each division
+        arguments["maxnreg"] = _MOST_REGISTERS
     reduces = bool(planes or job.summed_over(targets[0]))
     tiles = tiling.choose(grid, _area(len(body.steps), grid, dtype, reduces), reduces)
     if not reduces:
@@ -228,8 +230,6 @@ def _power_mean(job: Job) -> Callable[[float | Tensor], list[_Work]]:
             complemented=int(reducer.complemented),
             empty=reducer.empty_result,
             GENTLE=gentle,
-            # Left to choose, ptxas spills a few registers around each float64 division.
-            maxnreg=_MOST_REGISTERS if gentle else None,
         )
 
     return lambda p: [work(False), work(True)] if isinstance(p, Tensor) else [work(p < 1)]
