@@ -172,6 +172,8 @@ def stop(process: subprocess.Popen[bytes]) -> None:
 def run(part: Part, seconds: float, log: Path) -> str:
     if part.missing:
         return f"NOT RUN: needs {', '.join(part.missing)}"
+    if seconds <= GRACE_SECONDS:
+        return "NOT RUN: no time was left"
     print(f"\n== {part.name} (at most {seconds:.0f} s)", flush=True)
     environment = {**os.environ, "PYTHONUNBUFFERED": "1", **dict(part.settings)}
     with log.open("a+", errors="replace") as file:
@@ -204,10 +206,12 @@ def run_all(parts: Sequence[Part], log: Path, notes: Sequence[str] = ()) -> bool
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_text("")
     deadline, summary, passed = time.monotonic(), ["", "== Summary"], True
+    end = deadline + sum(part.seconds for part in parts)
     for part in parts:
-        deadline += part.seconds
         started = time.monotonic()
-        verdict = run(part, deadline - started, log)
+        deadline = max(deadline, started) + part.seconds
+        # All else needs the build, so it may take the last parts' time.
+        verdict = run(part, (end if part.name == "build" else min(deadline, end)) - started, log)
         passed &= verdict.startswith((PASSED, PARTLY))
         summary.append(f"{part.name:<28} {time.monotonic() - started:4.0f} s  {verdict}")
     text = "\n".join([*summary, *notes, f"Full output: {log}", ""])

@@ -30,6 +30,11 @@ def test_it_goes_on_past_every_kind_of_failure_and_sums_up_last(tmp_path, capsys
     assert gpu_check.run_all(parts[-1:], tmp_path / "log")
 
 
+def test_a_slow_build_takes_the_time_of_later_parts(tmp_path):
+    build = part("build", "import time; time.sleep(2)", gpu_check.GRACE_SECONDS + 1)
+    assert gpu_check.run_all([build, part("works", "")], tmp_path / "log")
+
+
 def test_a_part_that_skipped_does_not_pass_as_whole(tmp_path, capsys):
     some, all_of_it = (
         part("some", "print('3 passed, 2 skipped')"),
