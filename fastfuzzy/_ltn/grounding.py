@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -114,8 +113,6 @@ def _whole(operand: Any, form: _Operand) -> Tensor:
         return form.distinct(value.clone())
     if counts == grid:
         return form.distinct(value).clone(memory_format=torch.contiguous_format)
-    if not form.variables:
-        return value.expand(math.prod(grid), *value.shape).contiguous()
     return form.tiling.tiled(form.distinct(value))
 
 

@@ -119,7 +119,4 @@ def stock_name(operator: Any) -> str | None:
 
 def shift_of(operator: Any, library: Any, stable: bool | None) -> float:
     """A stock operator's epsilon for a call made now."""
-    eps = library.eps
-    if type(eps) is float and 0 <= eps < 1:
-        return eps if (operator.stable if stable is None else stable) else 0.0
-    return _checks.shift(operator.stable if stable is None else stable, eps)
+    return _checks.shift(operator.stable if stable is None else stable, library.eps)

@@ -41,8 +41,7 @@ def call(
         result = _fused(self, bound, formula, guard_variables, cond_fn, options)
     if result is None:
         result = _on_the_grid(self, [*bound], formula, guard_variables, cond_fn, options)
-    for variable in variables:
-        variable.free_vars = [variable.latent_var]  # the end of any `ltn.diag`
+    ltn.undiag(*variables)
     return result
 
 
