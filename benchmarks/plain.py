@@ -1,4 +1,4 @@
-"""The stable product logic as anyone would write it in PyTorch, on the grid and by algebra.
+"""The operators as anyone would write them in PyTorch, on the grid and by algebra.
 
 The classes have LTNtorch's names, and need no LTNtorch.
 """
@@ -38,6 +38,31 @@ class ImpliesReichenbach:
         return 1 - lo(u) * (1 - hi(v))
 
 
+class AndLuk:
+    def __call__(self, u: Tensor, v: Tensor) -> Tensor:
+        return (u + v - 1).clamp_min(0)
+
+
+class ImpliesLuk:
+    def __call__(self, u: Tensor, v: Tensor) -> Tensor:
+        return (1 - u + v).clamp_max(1)
+
+
+class AndMin:
+    def __call__(self, u: Tensor, v: Tensor) -> Tensor:
+        return u.minimum(v)
+
+
+class ImpliesGodel:
+    def __call__(self, u: Tensor, v: Tensor) -> Tensor:
+        return torch.where(u <= v, 1.0, v)
+
+
+class ImpliesGoguen:
+    def __call__(self, u: Tensor, v: Tensor) -> Tensor:
+        return torch.where(lo(u) <= v, 1.0, v / lo(u))
+
+
 @dataclasses.dataclass
 class Equiv:
     both: Connective
@@ -61,6 +86,16 @@ class AggregPMeanError:
 
     def __call__(self, x: Tensor, dim: Dim = None, mask: Tensor | None = None) -> Tensor:
         return 1 - power_mean(1 - hi(x), self.p, dim, mask)
+
+
+class AggregMin:
+    def __call__(self, x: Tensor, mask: None = None) -> Tensor:
+        return x.amin()
+
+
+class AggregGeometricMean:
+    def __call__(self, x: Tensor, mask: None = None) -> Tensor:
+        return lo(x).log().mean().exp()
 
 
 def _forall_squared(mean: Tensor, mean_square: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 import fastfuzzy as ff
 
+PRODUCT = ("AndProd", "ImpliesReichenbach")
+
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
@@ -18,6 +20,8 @@ class Shape:
     body: Callable[..., Any]
     guard: str = ""
     exists: str = ""  # "for all" takes the other variables
+    logic: tuple[str, str] = PRODUCT  # the classes of its conjunction and implication
+    aggregator: str = ""  # the class of "for all", unless that is a p-mean
 
     @property
     def variables(self) -> str:
@@ -34,21 +38,30 @@ CLUSTERS = Shape(((0, "xc"), (0, "yc")), lambda c, a, b: c["iff"](a, b), guard="
 DIGITS = Shape(((0, "xc"), (1, "xd")), lambda c, a, b: c["and"](a, b), guard="xcd", exists="cd")
 
 
-def connectives_of(ops: Any) -> dict[str, Any]:
-    both, implies = ops.AndProd(), ops.ImpliesReichenbach()
+def forall_of(shape: Shape, p: float, ops: Any) -> Any:
+    return getattr(ops, shape.aggregator)() if shape.aggregator else ops.AggregPMeanError(p)
+
+
+def connectives_of(shape: Shape, ops: Any) -> dict[str, Any]:
+    both, implies = (getattr(ops, name)() for name in shape.logic)
     return {"and": both, "implies": implies, "iff": ops.Equiv(both, implies)}
 
 
 def as_formula(shape: Shape, p: float, check: bool = True) -> Callable[..., Tensor]:
     connectives = {"and": ff.Formula.__and__, "implies": ff.Formula.implies, "iff": ff.Formula.iff}
 
+    chosen = connectives_of(shape, ff.fuzzy_ops)
+    logic = ff.Logic(and_op=chosen["and"], implies_op=chosen["implies"])
+    how = {"aggregator": forall_of(shape, p, ff.fuzzy_ops)} if shape.aggregator else {"p": p}
+
     def value(*tensors: Tensor) -> Tensor:
         atoms = [ff.atom(tensors[i], [*names], check=check) for i, names in shape.atoms]
         body = shape.body(connectives, *atoms)
+        body = body if shape.logic == PRODUCT else body.under(logic)
         guard = ff.atom(tensors[-1], [*shape.guard]) if shape.guard else None
         if shape.exists:
             body, guard = ff.exists([*shape.exists], body, p, where=guard), None
-        return ff.forall(body.variables, body, p, where=guard).value
+        return ff.forall(body.variables, body, where=guard, **how).value
 
     return value
 
@@ -59,7 +72,8 @@ def spread(tensor: Tensor, names: str, variables: str) -> Tensor:
 
 
 def on_the_grid(shape: Shape, p: float, ops: Any) -> Callable[..., Tensor]:
-    connectives, forall, exists = connectives_of(ops), ops.AggregPMeanError(p), ops.AggregPMean(p)
+    connectives, exists = connectives_of(shape, ops), ops.AggregPMean(p)
+    forall = forall_of(shape, p, ops)
     variables = shape.variables
     inner = [variables.index(name) for name in shape.exists]
 
@@ -74,9 +88,9 @@ def on_the_grid(shape: Shape, p: float, ops: Any) -> Callable[..., Tensor]:
 
 def in_ltntorch(shape: Shape, p: float, ltn: Any) -> Callable[..., Tensor]:
     ops = ltn.fuzzy_ops
-    connectives = {name: ltn.Connective(op) for name, op in connectives_of(ops).items()}
+    connectives = {name: ltn.Connective(op) for name, op in connectives_of(shape, ops).items()}
     forall, exists = (
-        ltn.Quantifier(ops.AggregPMeanError(p), "f"),
+        ltn.Quantifier(forall_of(shape, p, ops), "f"),
         ltn.Quantifier(ops.AggregPMean(p), "e"),
     )
 

@@ -131,6 +131,11 @@ struct Goguen {
     return a <= v ? splat<V>(T(1)) : v / a;
   }
   template <class T, class V>
+  static FF_INLINE V falsity(Shift<T> shift, V u, V v) {
+    const V a = shift.lo(u), excess = (u - v) + shift.eps * (T(1) - u);  // a - v, unrounded
+    return a <= v ? V{} : larger(excess, V{}) / a;
+  }
+  template <class T, class V>
   static FF_INLINE Partials<V> partials(Shift<T> shift, V u, V v) {
     const V a = shift.lo(u);
     return {a <= v ? V{} : -shift.slope * (v / a) / a, a <= v ? V{} : T(1) / a};

@@ -4,6 +4,7 @@ from fastfuzzy import distributed, fuzzy_ops
 from fastfuzzy._backends.selection import use_backend
 from fastfuzzy._diagnose import diagnose
 from fastfuzzy._formula.api import Formula, atom, exists, explain, forall
+from fastfuzzy._formula.logics import Logic
 from fastfuzzy._functional import (
     and_prod,
     backend_for,
@@ -19,6 +20,7 @@ from fastfuzzy._version import __version__
 
 __all__ = [
     "Formula",
+    "Logic",
     "__version__",
     "and_prod",
     "atom",

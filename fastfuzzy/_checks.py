@@ -13,8 +13,9 @@ from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy._backends import selection
 from fastfuzzy._ir.program import widest_dtype
+from fastfuzzy._logic.aggregators import Limit
 from fastfuzzy._runtime import modes
-from fastfuzzy._runtime.torch_internals import is_plain, is_static
+from fastfuzzy._runtime.torch_internals import as_constant, is_plain, is_static
 
 Dim = int | Sequence[int] | None
 # The built-in types come first, because the abstract one is slow to test.
@@ -81,6 +82,11 @@ def shift(stable: bool, eps: Any) -> Any:
     return float(eps)
 
 
+def fixed_shift(stable: bool, eps: Any) -> float:
+    """For a formula, whose program holds it. A compiler compiles again when it changes."""
+    return shift(stable, as_constant(eps) if is_dynamo_compiling() else eps)
+
+
 def default_eps() -> float:
     """A literal, since `torch.compile(dynamic=True)` makes a symbol of every global float."""
     return 1e-4
@@ -99,6 +105,8 @@ def exponent_for(p: Any, device: torch.device) -> float | Tensor:
 
     The tensor is a copy, since a schedule or an optimiser may move p before it is used.
     """
+    if type(p) is Limit:
+        return p.p
     if type(p) in _NUMBERS or not isinstance(p, Tensor):  # the second test is slow to fail
         number = exponent(p)
         changes = is_dynamo_compiling() and not is_static(number) and abs(number) <= _LARGEST_FLOAT

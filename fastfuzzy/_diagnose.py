@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks
+from fastfuzzy._formula import evaluate, lowering
 from fastfuzzy._formula.api import Formula
 
 # An output whose gradient entries add up to less than this teaches nothing.
@@ -51,16 +52,22 @@ class Diagnosis:
         )
 
 
-def diagnose(op: Callable[..., Any], *inputs: Any) -> Diagnosis:
+def diagnose(op: Callable[..., Any] | Formula, *inputs: Any) -> Diagnosis:
     """Differentiates `op(*inputs)` on copies, and reports how the gradient is spread.
 
-    Inputs are truth values: tensors, numbers or lists. Bool tensors pass through, as masks.
+    Inputs are truth values: tensors, formulas, numbers or lists. Bool tensors pass through, as
+    masks. A formula in place of `op` is differentiated by its atoms, and takes no inputs.
     """
-    if not callable(op):
-        raise TypeError(f"op must be an operator or another callable, not {type(op).__name__}")
+    if isinstance(op, Formula) and inputs:
+        raise TypeError("a formula has its own atoms, so diagnose takes no inputs beside it")
+    if not isinstance(op, Formula) and not callable(op):
+        raise TypeError(f"op must be an operator, a formula or a callable, not {type(op).__name__}")
     anomalies_off = torch.autograd.set_detect_anomaly(False)
     with anomalies_off, torch.inference_mode(False), torch.enable_grad():
-        arguments = [_copy(value) for value in inputs]
+        if isinstance(op, Formula):
+            op, arguments = _as_function(op)
+        else:
+            arguments = [_copy(value) for value in inputs]
         leaves = [argument for argument in arguments if argument.requires_grad]
         if not sum(leaf.numel() for leaf in leaves):
             raise ValueError("diagnose needs at least one truth value")
@@ -94,6 +101,21 @@ def diagnose(op: Callable[..., Any], *inputs: Any) -> Diagnosis:
     )
 
 
+def _as_function(formula: Formula) -> tuple[Callable[..., Tensor], list[Tensor]]:
+    """Of copies of its atoms' tensors. If some are being learnt, the others are data."""
+    flat = lowering.flatten(formula._node)
+    any_is_learnt = any(tensor.requires_grad for tensor in flat.tensors)
+
+    def copy(tensor: Tensor) -> Tensor:
+        is_varied = tensor.requires_grad if any_is_learnt else tensor.is_floating_point()
+        return tensor.detach().clone().requires_grad_(is_varied)
+
+    def value(*tensors: Tensor) -> Tensor:
+        return evaluate.value_with(formula._node, flat._replace(tensors=[*tensors]))
+
+    return value, [copy(tensor) for tensor in flat.tensors]
+
+
 def _call(op: Callable[..., Any], arguments: list[Tensor]) -> Tensor:
     output = op(*[argument.clone() for argument in arguments])
     output = getattr(output, "value", output)  # a formula or an LTNObject
@@ -124,12 +146,12 @@ def _inputs_used(op: Callable[..., Any], arguments: list[Tensor], gradient: Tens
 
 
 def _copy(value: Any) -> Tensor:
-    if hasattr(value, "free_vars") or isinstance(value, Formula):
+    if hasattr(value, "free_vars"):
         raise TypeError(
             f"each input must be a tensor of truth values, not {type(value).__name__}: pass its "
             "`.value`, to an operator such as a Connective's `connective_op`"
         )
-    tensor = torch.as_tensor(value).detach().clone()
+    tensor = torch.as_tensor(value.value if isinstance(value, Formula) else value).detach().clone()
     if tensor.dtype == torch.bool:
         return tensor
     tensor = _checks.truth_tensor(tensor, "each input")

@@ -16,12 +16,13 @@ from fastfuzzy._backends.selection import requested
 from fastfuzzy._checks import Dim
 from fastfuzzy._ir.program import MAX_AXES, Program
 from fastfuzzy._logic import aggregators, connectives
+from fastfuzzy._logic.aggregators import Limit
 from fastfuzzy._runtime import modes, routing, torch_internals
 from fastfuzzy._runtime.prepared import exponent_kind, prepare
 from fastfuzzy._runtime.torch_internals import is_eager, is_plain
 
 Truth = Tensor | float
-_NUMBERS, _DIMS = (int, float), (type(None), int)
+_FIXED, _DIMS = (int, float, Limit), (type(None), int)
 _UNCAST = (torch.float32, torch.float64)  # whatever autocast says
 
 _aggregator_program = modes.remembered(aggregators.aggregator_program)
@@ -29,52 +30,49 @@ _connective_program = modes.remembered(connectives.connective_program)
 
 
 def checked_aggregation(
-    universal: bool, x: Any, p: Any, dim: Dim, keepdim: bool, mask: Any, stable: bool, eps: Any
+    of_errors: bool, x: Any, p: Any, dim: Dim, keepdim: bool, mask: Any, stable: bool, eps: Any
 ) -> tuple[Program, tuple[Tensor, ...], float | Tensor]:
-    """A p-mean's program, its inputs and its p."""
+    """An aggregator's program, its inputs and its p, which may be a `Limit`."""
     x = _checks.truth_tensor(x, "x")
     tensors = (x,) if mask is None else (x, _checks.aligned_mask(mask, x))
+    empty = p.empty if type(p) is Limit and mask is not None and x.numel() > 0 else None
     p, eps = _checks.exponent_for(p, x.device), _checks.shift(stable, eps)
     _checks.range_if_debugging(*tensors)
     rows = x.dim(), _checks.reduced_dims(dim, x.dim()), bool(keepdim), mask is not None
-    types = x.dtype, modes.aggregate_dtype(x.dtype, x.device), x.device
-    return (
-        _aggregator_program(aggregators.reducer_for(p), universal, *rows, eps, *types),
-        tensors,
-        p,
-    )
+    types = x.dtype, modes.aggregate_dtype(x.dtype, x.device)
+    program = _aggregator_program(aggregators.reducer_for(p), of_errors, *rows, eps, empty, *types)
+    return program, tensors, p
 
 
-def _aggregate(
-    universal: bool, x: Any, p: Any, dim: Any, keepdim: bool, mask: Any, stable: bool, eps: Any
+def aggregate(
+    of_errors: bool, x: Any, p: Any, dim: Any, keepdim: bool, mask: Any, stable: bool, eps: Any
 ) -> Tensor:
     # On a small tensor the checks outlast the kernel, so the usual call is looked up whole.
-    is_usual = mask is None and type(p) in _NUMBERS and type(dim) in _DIMS and type(eps) is float
+    is_usual = mask is None and type(p) in _FIXED and type(dim) in _DIMS and type(eps) is float
     if is_usual and is_eager() and is_plain(x) and x.dtype in _UNCAST and not is_anomaly_enabled():
         layout = x.shape, x.stride(), x.dtype, x.device
-        call = _usual_call(universal, layout, p, dim, bool(keepdim), bool(stable), eps, requested())
+        call = _usual_call(of_errors, layout, p, dim, bool(keepdim), bool(stable), eps, requested())
         if call.prepared.is_fused:
             return routing.apply_directly(call, call.p, x)[0]
-    return routing.apply(*checked_aggregation(universal, x, p, dim, keepdim, mask, stable, eps))[0]
+    return routing.apply(*checked_aggregation(of_errors, x, p, dim, keepdim, mask, stable, eps))[0]
 
 
 @functools.lru_cache(maxsize=4096)
 def _usual_call(
-    universal: bool,
+    of_errors: bool,
     layout: tuple[Any, ...],
-    p: float,
+    p: float | Limit,
     dim: int | None,
     keepdim: bool,
     stable: bool,
     eps: float,
     request: str,
 ) -> routing.Call:
-    shape, _, dtype, device = layout
-    p, eps = _checks.exponent(p), _checks.shift(stable, eps)
+    shape, _, dtype, _ = layout
+    p, eps = p.p if isinstance(p, Limit) else _checks.exponent(p), _checks.shift(stable, eps)
     rows = len(shape), _checks.reduced_dims(dim, len(shape)), keepdim, False
-    program = _aggregator_program(
-        aggregators.reducer_for(p), universal, *rows, eps, dtype, dtype, device
-    )
+    kind = aggregators.reducer_for(p)
+    program = _aggregator_program(kind, of_errors, *rows, eps, None, dtype, dtype)
     return routing.Call(prepare(program, (layout,), exponent_kind(p), request), p, False)
 
 
@@ -92,7 +90,7 @@ def pmean(
 
     Only places where the bool `mask` is True count; it may broadcast. A row with none gives NaN.
     """
-    return _aggregate(False, x, p, dim, keepdim, mask, stable, eps)
+    return aggregate(False, x, p, dim, keepdim, mask, stable, eps)
 
 
 def pmean_error(
@@ -106,7 +104,7 @@ def pmean_error(
     eps: float = 1e-4,
 ) -> Tensor:
     """The smooth minimum for "for all": 1 - mean((1 - hi(x))^p)^(1/p). Arguments as in `pmean`."""
-    return _aggregate(True, x, p, dim, keepdim, mask, stable, eps)
+    return aggregate(True, x, p, dim, keepdim, mask, stable, eps)
 
 
 def _connective(kind: str, x: Truth, y: Truth, stable: bool, eps: float) -> Tensor:

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from fastfuzzy._ltn.finder import find_ltn
 
-_ltn = find_ltn()
+ltn = find_ltn()
 
-if TYPE_CHECKING or _ltn is None:
+if TYPE_CHECKING or ltn is None:
 
     class LTNObject:
         """Truth values with one axis for each free variable."""
@@ -37,8 +37,8 @@ if TYPE_CHECKING or _ltn is None:
         """The base of the aggregators behind quantifiers."""
 
 else:
-    LTNObject = _ltn.LTNObject
-    ConnectiveOperator = _ltn.fuzzy_ops.ConnectiveOperator
-    UnaryConnectiveOperator = _ltn.fuzzy_ops.UnaryConnectiveOperator
-    BinaryConnectiveOperator = _ltn.fuzzy_ops.BinaryConnectiveOperator
-    AggregationOperator = _ltn.fuzzy_ops.AggregationOperator
+    LTNObject = ltn.LTNObject
+    ConnectiveOperator = ltn.fuzzy_ops.ConnectiveOperator
+    UnaryConnectiveOperator = ltn.fuzzy_ops.UnaryConnectiveOperator
+    BinaryConnectiveOperator = ltn.fuzzy_ops.BinaryConnectiveOperator
+    AggregationOperator = ltn.fuzzy_ops.AggregationOperator

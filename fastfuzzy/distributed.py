@@ -129,7 +129,8 @@ def _compare_calls(
 ) -> tuple[Tensor, Tensor]:
     """Whether the ranks agree on each of _FIELDS, and whether any needs a gradient."""
     exponent = p.detach() if isinstance(p, Tensor) else p
-    fields = exponent, reducer.eps, reducer.complemented, hash(tuple(state.shape)) % 2**52
+    is_of_errors = reducer.complemented or reducer.shifts_down
+    fields = exponent, reducer.eps, is_of_errors, hash(tuple(state.shape)) % 2**52
     # Filled on the device, since copying numbers there would wait for it.
     own = [state.new_empty(()).fill_(value) for value in (*fields, state.requires_grad)]
     calls, needs_gradient = _gather(torch.stack(own), group).split([len(fields), 1], dim=1)

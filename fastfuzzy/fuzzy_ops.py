@@ -4,7 +4,7 @@ Pickles name these classes and their attributes, so neither may move or be renam
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from fastfuzzy import _checks, _functional
 from fastfuzzy._checks import Dim
 from fastfuzzy._functional import Truth
 from fastfuzzy._ir.program import arithmetic_dtype
+from fastfuzzy._logic.aggregators import LIMITS, Limit
 from fastfuzzy._operator_bases import (
     AggregationOperator,
     BinaryConnectiveOperator,
@@ -20,9 +21,12 @@ from fastfuzzy._operator_bases import (
     LTNObject,
     UnaryConnectiveOperator,
 )
-from fastfuzzy._runtime import modes
+
+if TYPE_CHECKING:
+    from fastfuzzy._formula.api import Formula
 
 __all__ = [
+    "AggregGeometricMean",
     "AggregMax",
     "AggregMean",
     "AggregMin",
@@ -227,57 +231,59 @@ class Equiv(_Described, BinaryConnectiveOperator):
 
 
 class _PlainAggregator(_Described, AggregationOperator):
+    _limit: Limit
+
     def __call__(
         self, xs: Tensor, dim: Dim = None, keepdim: bool = False, mask: Tensor | None = None
     ) -> Tensor:
-        xs = _checks.truth_tensor(xs, "xs")
-        if mask is not None:
-            check_mask(mask, xs)
-            mask = _checks.aligned_mask(mask, xs)
-        _checks.range_if_debugging(xs, mask)
-        dims = _checks.reduced_dims(dim, xs.dim())
-        if xs.numel() == 0:
-            result = xs.sum(dims, keepdim) + float("nan")
-        else:
-            result = self._reduce(xs, dims, keepdim, mask)
-        return result.to(modes.aggregate_dtype(xs.dtype, xs.device))
-
-    def _reduce(self, xs: Tensor, dims: tuple[int, ...], keepdim: bool, mask: Any) -> Tensor:
-        raise NotImplementedError
+        return _at_the_limit(self._limit, xs, dim, keepdim, mask, stable=False)
 
 
-class _Extremum(_PlainAggregator):
-    _neutral: float
-    _fold: Callable[..., Tensor]
-
-    def _reduce(self, xs: Tensor, dims: tuple[int, ...], keepdim: bool, mask: Any) -> Tensor:
-        if mask is None:
-            return self._fold(xs, dims, keepdim)
-        # Filling with the neutral truth value would tie with real ones and take their gradient.
-        beyond = float("inf") if self._neutral else -float("inf")
-        extreme = self._fold(torch.where(mask, xs, beyond), dims, keepdim)
-        return torch.where(extreme == beyond, self._neutral, extreme)
+def _at_the_limit(
+    limit: Limit, xs: Tensor, dim: Dim, keepdim: bool, mask: Tensor | None, stable: bool
+) -> Tensor:
+    xs = _checks.truth_tensor(xs, "xs")
+    if mask is not None:
+        check_mask(mask, xs)
+    return _functional.aggregate(False, xs, limit, dim, keepdim, mask, stable, eps)
 
 
-class AggregMin(_Extremum):
+class AggregMin(_PlainAggregator):
     """The minimum. Ties share the gradient evenly, and a row whose mask is empty gives 1."""
 
-    _neutral = 1.0
-    _fold = staticmethod(torch.amin)
+    _limit = LIMITS["AggregMin"]
 
 
-class AggregMax(_Extremum):
+class AggregMax(_PlainAggregator):
     """The maximum. Ties share the gradient evenly, and a row whose mask is empty gives 0."""
 
-    _neutral = 0.0
-    _fold = staticmethod(torch.amax)
+    _limit = LIMITS["AggregMax"]
 
 
 class AggregMean(_PlainAggregator):
     """The arithmetic mean."""
 
-    def _reduce(self, xs: Tensor, dims: tuple[int, ...], keepdim: bool, mask: Any) -> Tensor:
-        return _functional.pmean(xs, 1, dims, keepdim, mask=mask, stable=False)
+    _limit = LIMITS["AggregMean"]
+
+
+class AggregGeometricMean(_Described, AggregationOperator):
+    """exp(mean(log(lo(x)))). Minus its logarithm is the log-product "for all"."""
+
+    _shown = ("stable",)
+
+    def __init__(self, stable: bool = True) -> None:
+        self.stable = stable
+
+    def __call__(
+        self,
+        xs: Tensor,
+        dim: Dim = None,
+        keepdim: bool = False,
+        mask: Tensor | None = None,
+        stable: bool | None = None,
+    ) -> Tensor:
+        stable = self.stable if stable is None else stable
+        return _at_the_limit(LIMITS["AggregGeometricMean"], xs, dim, keepdim, mask, stable)
 
 
 class _PowerMean(_Described, AggregationOperator):
@@ -317,7 +323,7 @@ class AggregPMeanError(_PowerMean):
 
 
 class SatAgg(_Described):
-    """Aggregates closed formulas, as scalar tensors or LTNObjects, into one truth value."""
+    """Aggregates closed formulas, scalar tensors or LTNObjects into one truth value."""
 
     _shown = ("agg_op",)
 
@@ -326,11 +332,13 @@ class SatAgg(_Described):
             raise TypeError(f"agg_op must be an AggregationOperator, not {type(agg_op).__name__}")
         self.agg_op = agg_op
 
-    def __call__(self, *closed_formulas: Tensor | LTNObject) -> Tensor:
-        values = [f.value if isinstance(f, LTNObject) else f for f in closed_formulas]
+    def __call__(self, *closed_formulas: "Tensor | LTNObject | Formula") -> Tensor:
+        from fastfuzzy._formula.api import Formula  # which imports this module
+
+        values = [f.value if isinstance(f, (LTNObject, Formula)) else f for f in closed_formulas]
         if not all(isinstance(value, Tensor) for value in values):
             found = [type(formula).__name__ for formula in closed_formulas]
-            raise TypeError(f"SatAgg takes tensors and LTNObjects, but got {found}")
+            raise TypeError(f"SatAgg takes formulas, tensors and LTNObjects, but got {found}")
         if not values or any(value.dim() for value in values):
             shapes = [tuple(value.shape) for value in values]
             raise ValueError(f"SatAgg takes one or more scalars, but got the shapes {shapes}")

@@ -31,19 +31,22 @@ struct VectorElementary {
     return a * b + c;
   }
 
-  // For positive numbers up to 2^63. Others give NaN.
+  // For numbers up to 2^63.
   static FF_INLINE V log(V x) {
-    return x > T(0) ? T(kLn2) * log2(x) : splat<V>(Limits::quiet_NaN());
+#ifdef __AVX512F__
+    if constexpr (sizeof(T) == 4) return T(kLn2) * log2_by_instructions(x);
+#endif
+    const V irregular = x == T(0) ? splat<V>(-Limits::infinity()) : splat<V>(Limits::quiet_NaN());
+    return x > T(0) ? T(kLn2) * log2(x) : irregular;
   }
+
+  static FF_INLINE V exp(V x) { return exp2(T(1 / kLn2) * x); }
 
   // For bases up to 1, which is all that a ratio to the maximum needs. Negative ones give NaN.
   static FF_INLINE V pow(V base, T exponent) {
 #ifdef __AVX512F__
-    // These instructions deal with zeros, subnormal and negative numbers by themselves.
     if constexpr (sizeof(T) == 4) {
-      const auto unsigned_or_nan = _MM_MANTISSA_SIGN_ENUM(_MM_MANT_SIGN_zero | _MM_MANT_SIGN_nan);
-      const V f = _mm512_getmant_ps(base, _MM_MANT_NORM_p75_1p5, unsigned_or_nan);
-      const V y = exponent * log2_from(_mm512_getexp_ps(base) - _mm512_getexp_ps(f), f);
+      const V y = exponent * log2_by_instructions(base);
       const V fraction = _mm512_reduce_ps(y, _MM_FROUND_TO_NEAREST_INT);
       return _mm512_scalef_ps(exp2_near_zero(fraction), y - fraction);
     }
@@ -77,6 +80,15 @@ struct VectorElementary {
     const V z = (f - T(1)) / (f + T(1));
     return e + z * atanh_series<0>(z * z);
   }
+
+#ifdef __AVX512F__
+  // For float. These instructions deal with zeros, subnormal and negative numbers by themselves.
+  static FF_INLINE V log2_by_instructions(V x) {
+    const auto unsigned_or_nan = _MM_MANTISSA_SIGN_ENUM(_MM_MANT_SIGN_zero | _MM_MANT_SIGN_nan);
+    const V f = _mm512_getmant_ps(x, _MM_MANT_NORM_p75_1p5, unsigned_or_nan);
+    return log2_from(_mm512_getexp_ps(x) - _mm512_getexp_ps(f), f);
+  }
+#endif
 
   static FF_INLINE V exp2_near_zero(V r) {
     if constexpr (sizeof(T) == 4) return T(1) + r * polynomial(kExp2, r);

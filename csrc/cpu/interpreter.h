@@ -2,8 +2,11 @@
 // cache, so its dispatch costs little and no compiler is needed.
 #pragma once
 
+#include <optional>
+
 #include "cpu/listing.h"
 #include "cpu/lone_power.h"
+#include "cpu/truth_functions.h"
 
 namespace fastfuzzy {
 
@@ -33,7 +36,7 @@ class Interpreter {
     }
   }
 
-  // A run of a p-mean's argument. Whether that is still to be negated, the listing says.
+  // A run of a reducer's argument. Whether that is still to be negated, the listing says.
   struct Reduced {
     const T* values;
     std::uintptr_t upcoming;  // worth prefetching
@@ -153,6 +156,7 @@ class Interpreter {
       map_vectors(out, length, [=, x = lanes(line.sources[0])](int i) { return op(x(i)); });
     };
     const auto binary = [&](auto op) { map_pairs(line, length, out, op); };
+    const auto ternary = [&](auto op) { map_triples(line, length, out, op); };
     switch (line.op) {
       case Op::kConstant:
         return store(out, splat<V>(T(first)));
@@ -170,6 +174,38 @@ class Interpreter {
         return binary([shift = Shift<T>(first).times(second * (1 - first))](V w, V u) {
           return w * shift.lo(u);
         });
+      case Op::kMinimum:
+        return binary([](V u, V v) { return minimum(u, v); });
+      case Op::kMaximum:
+        return binary([](V u, V v) { return maximum(u, v); });
+      case Op::kResiduum:
+        return ternary([held = T(first)](V u, V v, V w) { return residuum(u, v, w, held); });
+      case Op::kGate:
+        return ternary([gate = Gate<T>(first, second)](V w, V x, V y) { return gate(w, x, y); });
+      case Op::kAndLuk:
+        return binary([](V u, V v) { return and_luk(u, v); });
+      case Op::kOrLuk:
+        return binary([](V u, V v) { return or_luk(u, v); });
+      case Op::kSumGate:
+        return ternary([gate = Gate<T>(0.5, second), side = T(first)](V w, V u, V v) {
+          return gate(w, side * (u + v), splat<V>(side));
+        });
+      case Op::kGoguen:
+        return binary([shift = Shift<T>(first), is_falsity = second != 0](V u, V v) {
+          return is_falsity ? Goguen::falsity(shift, u, v) : Goguen::value(shift, u, v);
+        });
+      case Op::kGoguenPull:
+        return ternary([shift = Shift<T>(first), sign = T(second)](V w, V u, V v) {
+          return shift.lo(u) <= v ? V{} : sign * w / shift.lo(u);
+        });
+      case Op::kSigmoid:
+        return unary([side = T(first)](V z) { return sigmoid(side * z); });
+      case Op::kLogSigmoid:
+        return unary([side = T(first)](V z) { return log_sigmoid(side * z); });
+      case Op::kLog:
+        return unary([shift = Shift<T>(first)](V u) { return Elementary<V>::log(shift.lo(u)); });
+      case Op::kExp:
+        return unary([](V x) { return Elementary<V>::exp(x); });
       case Op::kWeight:
         return weight(line, T(second * (1 - first)), length, out);
       case Op::kPower:
@@ -182,10 +218,8 @@ class Interpreter {
         return binary([](V x, V y) { return x * y; });
       case Op::kDivide:
         return binary([](V x, V y) { return x / y; });
-      case Op::kExceeds:
-        return binary([](V x, V y) { return x <= y ? V{} : splat<V>(T(1)); });
       case Op::kSelect:
-        return select(line, length, out);
+        return ternary([](V condition, V x, V y) { return condition != T(0) ? x : y; });
       case Op::kLoad:
       case Op::kEmit:
         break;
@@ -221,6 +255,13 @@ class Interpreter {
       with_lanes(line.sources[1],
                  [&](auto y) { map_vectors(out, length, [=](int i) { return op(x(i), y(i)); }); });
     });
+  }
+
+  template <class Ternary>
+  FF_FLATTEN FF_NOINLINE void map_triples(const Instruction& line, int length, T* out,
+                                          Ternary op) const {
+    const auto x = lanes(line.sources[0]), y = lanes(line.sources[1]), z = lanes(line.sources[2]);
+    map_vectors(out, length, [=](int i) { return op(x(i), y(i), z(i)); });
   }
 
   // Calls `body` with a reader of m as a divisor. One m for the whole run is inverted just once.
@@ -293,12 +334,6 @@ class Interpreter {
         return t == T(0) ? V{} : Elementary<V>::log(scale(i).quick(t));
       });
     });
-  }
-
-  FF_FLATTEN FF_NOINLINE void select(const Instruction& line, int length, T* out) const {
-    const auto condition = lanes(line.sources[0]);
-    const auto x = lanes(line.sources[1]), y = lanes(line.sources[2]);
-    map_vectors(out, length, [=](int i) { return condition(i) != T(0) ? x(i) : y(i); });
   }
 
   // A whole run, with zeros where the mask is false: 0 times an unchecked NaN would not be 0.

@@ -1,5 +1,6 @@
 #include "cpu/kernels.h"
 
+#include "cpu/folds.h"
 #include "cpu/pmean.h"
 #include "cpu/sums.h"
 
@@ -8,7 +9,17 @@ namespace {
 
 template <class T>
 std::unique_ptr<Kernel> prepare_in(const Program& program, const Grid& grid) {
-  if (program.mean) return std::make_unique<PMeanKernel<T>>(program, grid);
+  switch (program.reducer.kind) {
+    case Reducer::kPowerMean:
+      return std::make_unique<PMeanKernel<T>>(program, grid);
+    case Reducer::kMaximum:
+    case Reducer::kMinimum:
+      return std::make_unique<FoldKernel<T, Extreme<T>>>(program, grid);
+    case Reducer::kExpOfMean:
+      return std::make_unique<FoldKernel<T, ExpOfMean<T>>>(program, grid);
+    case Reducer::kSum:
+      break;
+  }
   return std::make_unique<SumKernel<T>>(program, grid);
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include "cpu/team.h"
 #include "launch.h"
@@ -19,13 +18,25 @@ enum class Op {
   kAnd,
   kOr,
   kPull,
+  kMinimum,
+  kMaximum,
+  kResiduum,
+  kGate,
+  kAndLuk,
+  kOrLuk,
+  kSumGate,
+  kGoguen,
+  kGoguenPull,
+  kSigmoid,
+  kLogSigmoid,
+  kLog,
+  kExp,
   kWeight,
   kPower,
   kLogRatio,
   kAdd,
   kMultiply,
   kDivide,
-  kExceeds,
   kSelect,
   kEmit,  // no op of a program: it delivers an output
 };
@@ -36,14 +47,24 @@ struct Step {
   std::vector<double> parameters;
 };
 
-// Its operands are the mask, a p-mean's state, the outputs, and then one for each load.
+// fastfuzzy/_ir/program.py has the same Reducer.
+struct Reducer {
+  enum Kind { kSum, kPowerMean, kMaximum, kMinimum, kExpOfMean } kind;
+  double eps, offset;
+  bool complemented;
+  double empty;
+
+  bool has_state() const { return kind != kSum; }
+};
+
+// Its operands are the mask, the reducer's state, the outputs, and then one for each load.
 struct Program {
   std::vector<Step> steps;
   std::vector<int> outputs;   // the step that each one reduces
-  std::optional<PMean> mean;  // without one, the outputs are sums
+  Reducer reducer;
   bool in_double;
 
-  int first_output() const { return mean ? kResult : kMask + 1; }
+  int first_output() const { return reducer.has_state() ? kResult : kMask + 1; }
   int first_load() const { return first_output() + static_cast<int>(outputs.size()); }
 };
 

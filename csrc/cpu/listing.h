@@ -46,7 +46,7 @@ struct Stream {
 class Listing {
  public:
   std::vector<Instruction> code;
-  Source reduced;  // a p-mean's argument
+  Source reduced;  // the argument of a reducer that has a state
   // The operands of the instructions that are lone, or -1.
   int lone_input = -1, lone_output = -1;
   int steps;
@@ -70,7 +70,8 @@ class Listing {
       const Index next_run = is_large ? walk.stride(innermost_, operand) : 0;
       streams.push_back({next_run, walk.extent(operand), is_tiled});
     }
-    find_lone_instructions(walk, lanes);
+    const Reducer::Kind kind = program.reducer.kind;
+    if (kind == Reducer::kSum || kind == Reducer::kPowerMean) find_lone_instructions(walk, lanes);
     for (int axis = -1; axis < static_cast<int>(walk.sizes.size()); ++axis) {
       const auto is_current = [axis](const Instruction& line) { return line.level < axis; };
       first_stale_.push_back(std::partition_point(code.begin(), code.end(), is_current) -
@@ -98,11 +99,16 @@ class Listing {
     return op == Op::kPower ? argument == 1 : op == Op::kLogRatio ? argument == 0 : true;
   }
 
+  // An extremum's claims matter only to its gradient.
+  static std::size_t arguments_read(const Step& step) {
+    return step.op == Op::kMinimum || step.op == Op::kMaximum ? 2 : step.arguments.size();
+  }
+
   void translate(const Program& program, const Walk& walk) {
     std::vector<Source> source_of(steps);
     std::vector<int> level_of(steps);
     std::vector<std::vector<int>> outputs_of(steps);
-    for (std::size_t i = 0; i < program.outputs.size() && !program.mean; ++i) {
+    for (std::size_t i = 0; i < program.outputs.size() && !program.reducer.has_state(); ++i) {
       outputs_of[program.outputs[i]].push_back(program.first_output() + static_cast<int>(i));
     }
 
@@ -111,7 +117,7 @@ class Listing {
       const Step& step = program.steps[number];
       Instruction line{step.op, number, {}, {}, -1, -1, true};
       std::copy(step.parameters.begin(), step.parameters.end(), line.parameters.begin());
-      for (std::size_t i = 0; i < step.arguments.size(); ++i) {
+      for (std::size_t i = 0; i < arguments_read(step); ++i) {
         const int argument = step.arguments[i];
         line.sources[i] = source_of[argument];
         if (line.sources[i].negated && !reads_negated(step.op, i)) line.sources[i] = {argument};
@@ -135,15 +141,16 @@ class Listing {
         code.push_back({Op::kEmit, number, {own}, {}, output, innermost_, false});
       }
     }
-    if (program.mean) reduced = source_of[program.outputs[0]];
+    if (program.reducer.has_state()) reduced = source_of[program.outputs[0]];
   }
 
-  // That is, the negations that every reader has folded.
+  // That is, those claims, and the negations that every reader has folded.
   void drop_unread() {
     std::vector<bool> read(steps);
     if (reduced.step >= 0) read[reduced.step] = true;
-    for (const Instruction& line : code) {
-      for (const Source& source : line.sources) {
+    for (auto line = code.rbegin(); line != code.rend(); ++line) {
+      if (line->op != Op::kEmit && !read[line->step]) continue;
+      for (const Source& source : line->sources) {
         if (source.step >= 0) read[source.step] = true;
       }
     }

@@ -22,22 +22,42 @@ const std::map<std::string, OpSignature> kOps = {
     {"and", {Op::kAnd, 2, 1}},
     {"or", {Op::kOr, 2, 1}},
     {"pull", {Op::kPull, 2, 2}},
+    {"minimum", {Op::kMinimum, 4, 0}},
+    {"maximum", {Op::kMaximum, 4, 0}},
+    {"residuum", {Op::kResiduum, 3, 1}},
+    {"gate", {Op::kGate, 3, 2}},
+    {"and_luk", {Op::kAndLuk, 2, 0}},
+    {"or_luk", {Op::kOrLuk, 2, 0}},
+    {"sum_gate", {Op::kSumGate, 3, 2}},
+    {"goguen", {Op::kGoguen, 2, 2}},
+    {"goguen_pull", {Op::kGoguenPull, 3, 2}},
+    {"sigmoid", {Op::kSigmoid, 1, 1}},
+    {"log_sigmoid", {Op::kLogSigmoid, 1, 1}},
+    {"log", {Op::kLog, 1, 1}},
+    {"exp", {Op::kExp, 1, 0}},
     {"weight", {Op::kWeight, 4, 2}},
     {"power", {Op::kPower, 4, 2}},
     {"log_ratio", {Op::kLogRatio, 2, 1}},
     {"add", {Op::kAdd, 2, 0}},
     {"multiply", {Op::kMultiply, 2, 0}},
     {"divide", {Op::kDivide, 2, 0}},
-    {"exceeds", {Op::kExceeds, 2, 0}},
     {"select", {Op::kSelect, 3, 0}},
 };
 
+const std::map<std::string, Reducer::Kind> kReducers = {
+    {"sum", Reducer::kSum},
+    {"power mean", Reducer::kPowerMean},
+    {"maximum", Reducer::kMaximum},
+    {"minimum", Reducer::kMinimum},
+    {"exp of the mean", Reducer::kExpOfMean},
+};
+
 using PyStep = std::tuple<std::string, std::vector<int>, std::vector<double>>;
-using PyMean = std::tuple<double, bool, double>;  // eps, complemented, an empty row's result
 
 Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
-                   std::optional<PyMean> mean, bool in_double) {
-  Program program{{}, std::move(outputs), std::nullopt, in_double};
+                   const std::string& reducer_kind, double eps, double offset, bool complemented, double empty, bool in_double) {
+  const Reducer reducer{kReducers.at(reducer_kind), eps, offset, complemented, empty};
+  Program program{{}, std::move(outputs), reducer, in_double};
   for (const auto& [name, arguments, parameters] : steps) {
     const auto found = kOps.find(name);
     if (found == kOps.end() || found->second.arguments != arguments.size() ||
@@ -47,10 +67,6 @@ Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
       throw py::error_already_set();
     }
     program.steps.push_back({found->second.op, arguments, parameters});
-  }
-  if (mean) {
-    const auto [eps, complemented, empty] = *mean;
-    program.mean = PMean{1, eps, false, complemented, empty};
   }
   return program;
 }

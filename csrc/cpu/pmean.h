@@ -356,10 +356,9 @@ class PMeanKernel : public Kernel {
   PMeanKernel(const Program& program, const Grid& grid)
       : walk_(grid, run_length_for(program)),
         listing_(program, walk_, kLanes<T>),
-        spec_(*program.mean),
-        rows_(grid.rows()) {
-    spec_.flip_input = listing_.reduced.negated;
-  }
+        spec_{1, program.reducer.eps, listing_.reduced.negated, program.reducer.complemented,
+              program.reducer.empty},
+        rows_(grid.rows()) {}
 
   void run(const Operands& operands, double p, Team& team) const override {
     PMean spec = spec_;

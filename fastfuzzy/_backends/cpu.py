@@ -10,7 +10,7 @@ from torch import Tensor
 from fastfuzzy._backends import native
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
-from fastfuzzy._ir.program import POWER_MEAN, SUM, Program
+from fastfuzzy._ir.program import Program
 
 MODULES = {"portable": "_cpu", "avx2": "_cpu_avx2", "avx512": "_cpu_avx512"}
 _REMEDY = "GCC or Clang"
@@ -37,16 +37,14 @@ class CpuKernels:
         self._native = functools.lru_cache(maxsize=1024)(self._translate)
 
     def accepts(self, program: Program, p_on_device: bool) -> bool:
-        return program.reducer.kind in (SUM, POWER_MEAN) and not p_on_device
+        return not p_on_device
 
     def _translate(self, program: Program) -> Any:
         reducer = program.reducer
-        mean = (reducer.eps, reducer.complemented, reducer.empty_result)
+        result = (reducer.eps, reducer.offset, reducer.complemented, reducer.empty_result)
         results = [output.value for output in program.outputs]
         in_double = program.dtype == torch.float64
-        return self._module.Program(
-            program.steps, results, mean if reducer.has_state else None, in_double
-        )
+        return self._module.Program(program.steps, results, reducer.kind, *result, in_double)
 
     def prepare(self, job: Job) -> Launch:
         state = [] if job.state is None else [job.state]

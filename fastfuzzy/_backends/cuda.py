@@ -63,7 +63,7 @@ def _operator(program: Program) -> _Mean | _Connective | None:
     dtypes = [*[spec.dtype for spec in program.inputs], output.dtype]
     if reducer.has_state or others or program.lacking(output.axes) or dtypes != [dtype] * 3:
         return None
-    shifts = [step.parameters[0] for step in program.steps if step.op in ("lo", "and", "or")]
+    shifts = [step.parameters[0] for step in program.steps if step.op in ("goguen", "and", "or")]
     for eps in shifts[:1]:
         for number, kind in enumerate(_CONNECTIVES):
             if connectives.connective_program(kind, eps, dtype, 0, 0).steps == program.steps:

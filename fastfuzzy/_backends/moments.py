@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastfuzzy._backends.interface import MIN_KERNEL_P
 from fastfuzzy._ir.ops import divisor
-from fastfuzzy._ir.program import MAXIMUM, POWER_MEAN, Reducer
+from fastfuzzy._ir.program import EXP_OF_MEAN, MAXIMUM, MINIMUM, POWER_MEAN, Reducer
 
 Exponent = float | Tensor
 # Past these a power mean is the geometric mean, or an extreme, to every digit.
@@ -25,7 +25,7 @@ class Moments(NamedTuple):
 
     R does not depend on the choice of m, so m is a constant to autograd at every order. It is
     usually max |t|, or the minimum for negative p. For an extreme, only the terms equal to m count,
-    and s = sum of (t - m) carries their gradient.
+    and s = sum of (t - m) carries their gradient. For the exp of a mean, s is the plain sum.
     """
 
     m: Tensor
@@ -51,9 +51,13 @@ def of_terms(
     stored: torch.dtype,
 ) -> Moments:
     """Keeps the reduced axes, with size 1. The state may later be rounded to `stored`."""
+    if reducer.kind == EXP_OF_MEAN:
+        s = _keep(mask, t, 0.0).sum(dims, True)
+        return Moments(torch.zeros_like(s), s, count(mask, t.shape, dims, s))
     if reducer.kind != POWER_MEAN:
         m, ties = _extreme_and_ties(t.detach(), mask, dims, reducer)
-        return Moments(m, _keep(ties, t - m, 0.0).sum(dims, True), ties.sum(dims, True).to(t.dtype))
+        s = _keep(ties & m.isfinite(), t - m, 0.0).sum(dims, True)
+        return Moments(m, s, ties.sum(dims, True).to(t.dtype))
     p = _like(p, t)
     m = _extreme(t.detach().abs(), mask, dims, _sign(p))
     if isinstance(p, Tensor):  # such a row's R is 0 for any p, but the root's slope is infinite
@@ -69,6 +73,8 @@ def of_terms(
 
 def merge(parts: Moments, reducer: Reducer, p: Exponent, stored: torch.dtype) -> Moments:
     """Merges the moments of disjoint parts of each row, which are stacked on the first axis."""
+    if reducer.kind == EXP_OF_MEAN:
+        return Moments(*[plane.sum(0) for plane in parts])
     occupied = parts.n > 0
     if reducer.kind != POWER_MEAN:
         m, ties = _extreme_and_ties(parts.m, occupied, (0,), reducer)
@@ -90,11 +96,14 @@ def merge(parts: Moments, reducer: Reducer, p: Exponent, stored: torch.dtype) ->
 def finish(total: Moments, reducer: Reducer, p: Exponent) -> Tensor:
     occupied = total.n > 0
     average = _keep(occupied, total.s, 1.0) / total.n.clamp_min(1)
-    if reducer.kind != POWER_MEAN:
-        root = total.m + average
-    else:
+    if reducer.kind == POWER_MEAN:
         root = divisor(total.m) * average ** (1 / _like(p, average))
-    return _keep(occupied, 1 - root if reducer.complemented else root, reducer.empty_result)
+    else:
+        root = average.exp() if reducer.kind == EXP_OF_MEAN else total.m + average
+    result = 1 - root if reducer.complemented else root
+    if reducer.kind in (MAXIMUM, MINIMUM):
+        result = (1 - reducer.eps) * result + reducer.offset
+    return _keep(occupied, result, reducer.empty_result)
 
 
 def count(mask: Tensor | None, shape: Sequence[int], dims: tuple[int, ...], like: Tensor) -> Tensor:
@@ -153,6 +162,7 @@ def _extreme(t: Tensor, mask: Tensor | None, dims: tuple[int, ...], sign: Expone
 def _extreme_and_ties(
     t: Tensor, mask: Tensor | None, dims: tuple[int, ...], reducer: Reducer
 ) -> tuple[Tensor, Tensor]:
-    m = _extreme(t, mask, dims, 1 if reducer.kind == MAXIMUM else -1)
+    sign = 1 if reducer.kind == MAXIMUM else -1
+    m = sign * _keep(mask, sign * t, -math.inf).amax(dims, True) if t.numel() else t.sum(dims, True)
     ties = (t == m) | t.isnan()
     return m, ties if mask is None else ties & mask

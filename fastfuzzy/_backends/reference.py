@@ -13,7 +13,17 @@ from torch import Tensor
 from fastfuzzy._backends import moments, products
 from fastfuzzy._backends.moments import Exponent, Moments
 from fastfuzzy._ir.ops import OPS, lo
-from fastfuzzy._ir.program import PLANES, Axes, Input, Output, Program, Shape, Step, widest_dtype
+from fastfuzzy._ir.program import (
+    PLANES,
+    POWER_MEAN,
+    Axes,
+    Input,
+    Output,
+    Program,
+    Shape,
+    Step,
+    widest_dtype,
+)
 
 
 def aligned(tensor: Tensor, axes: Axes, rank: int) -> Tensor:
@@ -95,12 +105,14 @@ def moments_of(
     program: Program, value: Tensor, mask: Tensor | None, sizes: Shape, p: Exponent
 ) -> Moments:
     (output,), eps = program.outputs, program.reducer.eps
-    t = lo(value, eps)
+    is_power_mean = program.reducer.kind == POWER_MEAN
+    t = lo(value, eps) if is_power_mean else value
     # The root magnifies rounding when p is under 1. And autograd multiplies by m before it divides
     # by m, which underflows if terms can be tiny; 1 - u never is.
     is_ordinary = not isinstance(p, Tensor) and p >= 1
     has_floor = not isinstance(eps, Tensor) and eps > 1e-12
-    if not (is_ordinary and (has_floor or p == 1 or program.steps[output.value].op == "not")):
+    is_safe = is_ordinary and (has_floor or p == 1 or program.steps[output.value].op == "not")
+    if is_power_mean and not is_safe:
         t = t.to(torch.promote_types(t.dtype, widest_dtype(t.device)))
     dims = program.lacking(output.axes)
     if not dims:  # torch would read no dims as all of them

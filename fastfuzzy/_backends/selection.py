@@ -148,7 +148,7 @@ def resolve(request: str, device: torch.device) -> Backend:
 def serving(request: str, device: torch.device, program: Program, p_kind: str) -> Backend:
     """The requested back end if it takes this program. Triton stands in for CUDA C++."""
     backend = resolve(request, device)
-    if p_kind == UNSERVED_P or program.rank > MAX_AXES or program.widens:
+    if (p_kind == UNSERVED_P and program.reads_p) or program.rank > MAX_AXES:
         return REFERENCE
     if backend.kernels and backend.kernels.accepts(program, p_kind == UNREAD_P):
         return backend

@@ -6,17 +6,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fastfuzzy import _checks
+from fastfuzzy import _checks, _stock, fuzzy_ops
 from fastfuzzy._checks import default_eps
-from fastfuzzy._formula import evaluate, explanation, storage, tree
-from fastfuzzy._logic import connectives
+from fastfuzzy._formula import evaluate, explanation, logics, printing, storage, tree
+from fastfuzzy._formula.logics import Logic
+from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._runtime import modes, torch_internals
 
 Names = str | Sequence[str]
 
 
 class Formula:
-    """A formula under stable product semantics. `atom`, `forall` and `exists` make one."""
+    """`atom`, `forall` and `exists` make one. Its logic is the stable product, until `under`."""
 
     def __init__(self, node: tree.Node) -> None:
         self._node = node
@@ -62,12 +63,27 @@ class Formula:
         return self._connect(connectives.OR, other)
 
     def implies(self, other: "Formula") -> "Formula":
-        """The Reichenbach implication."""
+        """The implication: Reichenbach's, in the product logic."""
         return self._connect(connectives.REICHENBACH, other)
 
     def iff(self, other: "Formula") -> "Formula":
-        """The product equivalence."""
+        """The conjunction of both implications."""
         return self._connect(connectives.EQUIV, other)
+
+    def under(self, logic: Logic | str) -> "Formula":
+        """The same formula with its connectives read in a logic. An inner `under` wins.
+
+        The names are "product", "lukasiewicz" and "godel".
+        """
+        return Formula(logics.under(self._node, logics.checked(logic)))
+
+    def __float__(self) -> float:
+        if self._node.sizes:
+            raise ValueError(
+                f"only a closed formula is a number, but ({', '.join(self.variables)}) are free in "
+                f"{self}. Quantify them, or read `.value`"
+            )
+        return float(self.value.detach())
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -94,6 +110,9 @@ class Formula:
         else:
             raise ValueError(f"this formula is in format {state['format']}. Update fastfuzzy")
 
+    def __str__(self) -> str:
+        return printing.text_of(self._node)
+
     def __repr__(self) -> str:
         return f"Formula({explanation.listed(self._node.sizes)})"
 
@@ -115,15 +134,27 @@ def _split(names: Names) -> tuple[str, ...]:
     return tuple(names)
 
 
-def atom(tensor: Tensor, variables: Names = "", *, check: bool = True) -> Formula:
+def atom(
+    tensor: Tensor,
+    variables: Names = "",
+    *,
+    check: bool = True,
+    logits: bool = False,
+    name: str | None = None,
+) -> Formula:
     """Truth values with one variable for each axis. A repeated name takes the diagonal.
 
-    The values must lie in [0, 1]. Checking that stalls a GPU; `check=False` skips it.
+    The values must lie in [0, 1]. Checking that stalls a GPU; `check=False` skips it. With
+    `logits=True` the truth is their sigmoid. `name` is what the atom prints as.
     """
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"an atom's name must be a string, not {type(name).__name__}")
     is_crisp = isinstance(tensor, Tensor) and tensor.dtype == torch.bool and not tensor.is_sparse
     if not is_crisp:
         _checks.truth_tensor(tensor, "an atom")
-    names = _split(variables)
+    elif logits:
+        raise TypeError("logits must be numbers, but this tensor is bool")
+    names, check = _split(variables), check and not logits
     if len(names) != tensor.dim():
         raise ValueError(
             f"an atom needs one name for each axis, but got {len(names)} ({', '.join(names)}) "
@@ -132,6 +163,7 @@ def atom(tensor: Tensor, variables: Names = "", *, check: bool = True) -> Formul
     is_eager = modes.seems_eager()
     # A CUDA graph's capture cannot read the values. It trusts them, to keep the warm-up's plan.
     node = tree.Atom(tensor, names, is_crisp or (bool(check) and is_eager))
+    node.name = name
     if is_eager:
         if check and not is_crisp:
             used = tensor if len(node.sizes) == len(names) else evaluate.value_of(node).detach()
@@ -140,24 +172,42 @@ def atom(tensor: Tensor, variables: Names = "", *, check: bool = True) -> Formul
         if node.version is None:  # nothing would show a change
             with torch.enable_grad():  # the mode that counts is the one in which it is read
                 node.tensor = tensor.clone()
-    return Formula(node)
+    return Formula(tree.Connected(connectives.SIGMOID, 0.0, node) if logits else node)
 
 
 def _quantified(
-    kind: str, variables: Names, formula: Formula, p: float | Tensor, where: Formula | None
+    kind: str, variables: Names, formula: Formula, p: Any, where: Formula | None, aggregator: Any
 ) -> Formula:
     names = _split(variables)
     if not names or len(set(names)) != len(names):
         raise ValueError(f"a quantifier needs one or more distinct variables, not {variables!r}")
     guard = None if where is None else _guard(_node_of(where, "where"))
     body = _node_of(formula, "a quantifier's body")
-    if type(p) in (int, float):
+    eps, of_errors = default_eps(), kind == tree.FORALL
+    if aggregator is not None:
+        _check_aggregator(aggregator, p)
+        stock = _stock.identify(aggregator)
+        if stock is None:
+            own = tree.Own(aggregator)
+            return Formula(tree.Quantified(kind, names, 0.0, own, False, body, guard))
+        eps, of_errors, p = stock.shift(aggregator), stock.takes_errors, stock.exponent(aggregator)
+    if type(p) in (int, float, aggregators.Limit):
         exponent = _checks.exponent_for(p, body.device)
-        return Formula(tree.Quantified(kind, names, default_eps(), exponent, body, guard))
+        return Formula(tree.Quantified(kind, names, eps, exponent, of_errors, body, guard))
     with torch.enable_grad():
         exponent = _checks.exponent_for(p, body.device)
     source = p if isinstance(p, Tensor) and isinstance(exponent, Tensor) else None
-    return Formula(tree.Quantified(kind, names, default_eps(), exponent, body, guard, source))
+    return Formula(tree.Quantified(kind, names, eps, exponent, of_errors, body, guard, source))
+
+
+def _check_aggregator(aggregator: Any, p: Any) -> None:
+    if not isinstance(aggregator, fuzzy_ops.AggregationOperator):
+        raise TypeError(
+            "aggregator must be an instance of an AggregationOperator, such as "
+            f"fuzzy_ops.AggregMin(), not {aggregator!r}"
+        )
+    if isinstance(p, Tensor) or p != 2:
+        raise ValueError(f"the aggregator {aggregator!r} replaces p, but p={p} was given too")
 
 
 def _guard(node: tree.Node) -> tree.Atom:
@@ -170,19 +220,34 @@ def _guard(node: tree.Node) -> tree.Atom:
 
 
 def forall(
-    variables: Names, formula: Formula, p: float | Tensor = 2, where: Formula | None = None
+    variables: Names,
+    formula: Formula,
+    p: float | Tensor = 2,
+    where: Formula | None = None,
+    *,
+    aggregator: fuzzy_ops.AggregationOperator | None = None,
 ) -> Formula:
-    """pMeanError over the groundings that `where` lets through, or 1 if there are none."""
-    return _quantified(tree.FORALL, variables, formula, p, where)
+    """pMeanError, or the aggregator, over the groundings that `where` lets through. None give 1."""
+    return _quantified(tree.FORALL, variables, formula, p, where, aggregator)
 
 
 def exists(
-    variables: Names, formula: Formula, p: float | Tensor = 2, where: Formula | None = None
+    variables: Names,
+    formula: Formula,
+    p: float | Tensor = 2,
+    where: Formula | None = None,
+    *,
+    aggregator: fuzzy_ops.AggregationOperator | None = None,
 ) -> Formula:
-    """pMean over the groundings that `where` lets through, or 0 if there are none."""
-    return _quantified(tree.EXISTS, variables, formula, p, where)
+    """pMean, or the aggregator, over the groundings that `where` lets through. None give 0."""
+    return _quantified(tree.EXISTS, variables, formula, p, where, aggregator)
 
 
-def explain(formula: Formula) -> str:
-    """How each quantifier would be evaluated and why, innermost first. Nothing is computed."""
+def explain(formula: Formula | fuzzy_ops.LTNObject) -> str:
+    """How each quantifier would be evaluated and why, innermost first. Nothing is computed.
+
+    It also takes what a connective or a quantifier returns under `patch_ltn`.
+    """
+    if isinstance(formula, explanation.Explicable):
+        return formula._explanation()
     return explanation.of(_node_of(formula, "explain's argument"))

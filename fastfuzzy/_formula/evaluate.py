@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fastfuzzy._backends import reference
 from fastfuzzy._formula import lowering
-from fastfuzzy._formula.lowering import Conversion, Flattened, Instruction, Stage
+from fastfuzzy._formula.lowering import Conversion, Diagonal, Flattened, Instruction, OwnCall, Stage
 from fastfuzzy._formula.tree import Atom, Node
 from fastfuzzy._runtime import modes, routing
 
@@ -21,16 +22,16 @@ def instructions_for(root: Node, flat: Flattened) -> tuple[Instruction, ...]:
 def carry_out(
     instructions: Sequence[Instruction],
     tensors: Sequence[Tensor],
-    run_stage: Callable[[Stage, list[Tensor]], Tensor],
+    run: Callable[[Stage | OwnCall, list[Tensor]], Tensor],
 ) -> Tensor:
     values = list(tensors)
     for instruction in instructions:
-        if isinstance(instruction, Stage):
-            values.append(run_stage(instruction, [values[i] for i in instruction.sources]))
-        elif isinstance(instruction, Conversion):
+        if isinstance(instruction, Conversion):
             values.append(values[instruction.source].to(instruction.dtype))
-        else:
+        elif isinstance(instruction, Diagonal):
             values.append(values[instruction.source].diagonal(0, *instruction.dims))
+        else:
+            values.append(run(instruction, [values[i] for i in instruction.sources]))
     return values[-1]
 
 
@@ -39,13 +40,39 @@ def value_of(root: Node, strategy: str | None = None) -> Tensor:
     flat = lowering.flatten(root)
     if type(root) is Atom and root.dtype != torch.bool and len(root.sizes) == len(root.shape):
         return root.tensor
+    return value_with(root, flat, strategy)
 
-    def run_stage(stage: Stage, operands: list[Tensor]) -> Tensor:
-        if stage.exponent is None:
-            return routing.apply(stage.program, operands)[0]
-        return routing.evaluate(stage.program, operands, flat.exponents[stage.exponent], strategy)
 
-    return carry_out(instructions_for(root, flat), flat.tensors, run_stage)
+def value_with(root: Node, flat: Flattened, strategy: str | None = None) -> Tensor:
+    """Its tensors may be stand-ins for the formula's own."""
+
+    def run(work: Stage | OwnCall, operands: list[Tensor]) -> Tensor:
+        if isinstance(work, OwnCall):
+            return _call_own(work, flat.parameters[work.operator].operator, operands)
+        if work.exponent is None:
+            return routing.apply(work.program, operands)[0]
+        return routing.evaluate(work.program, operands, flat.parameters[work.exponent], strategy)
+
+    return carry_out(instructions_for(root, flat), flat.tensors, run)
+
+
+def _call_own(call: OwnCall, operator: Callable[..., Tensor], operands: list[Tensor]) -> Tensor:
+    pairs, rank = zip(operands, call.axes, strict=True), len(call.variables)
+    grids = torch.broadcast_tensors(*[reference.aligned(*pair, rank) for pair in pairs])
+    truths, *others = [grid.contiguous() for grid in grids]
+    shape = [size for axis, size in enumerate(truths.shape) if axis not in call.reduced]
+    if not call.reduced:
+        result = operator(truths, *others)
+    elif truths.numel() == 0:
+        result = truths.sum(call.reduced) + call.empty
+    else:
+        result = operator(truths, dim=call.reduced, **({"mask": others[0]} if others else {}))
+    if not isinstance(result, Tensor) or list(result.shape) != shape:
+        found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise ValueError(f"{operator!r} must return a tensor of shape {tuple(shape)}, not {found}")
+    if call.reduced and others:
+        result = torch.where(others[0].any(call.reduced), result, call.empty)
+    return result.to(call.dtype)
 
 
 def as_one_call(root: Node, request: str) -> tuple[routing.Call, tuple[int, ...]] | None:
@@ -54,7 +81,7 @@ def as_one_call(root: Node, request: str) -> tuple[routing.Call, tuple[int, ...]
     It serves any plain tensors of the same layouts, in eager mode. None if there is no such launch.
     """
     flat = lowering.flatten(root)
-    (stage, *others), (p, *_) = instructions_for(root, flat), flat.exponents or [1.0]
+    (stage, *others), (p, *_) = instructions_for(root, flat), flat.parameters or [1.0]
     depends_on_autocast = root.dtype.itemsize <= 2
     if others or depends_on_autocast or not isinstance(stage, Stage) or isinstance(p, Tensor):
         return None

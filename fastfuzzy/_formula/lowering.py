@@ -11,13 +11,24 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._formula import tree
-from fastfuzzy._formula.tree import ATOM, EXISTS, FORALL, Atom, Node, Quantified
+from fastfuzzy._formula.tree import (
+    ATOM,
+    EXISTS,
+    FORALL,
+    OWN,
+    Atom,
+    Node,
+    Own,
+    OwnConnective,
+    Quantified,
+)
 from fastfuzzy._ir.builder import Builder, pruned
-from fastfuzzy._ir.program import Input, Output, Program, Reducer, Value, arithmetic_dtype
+from fastfuzzy._ir.program import Axes, Input, Output, Program, Reducer, Value, arithmetic_dtype
 from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._runtime import modes
 
-# For each distinct subformula: its label, the number of its tensor or p, and its children's places.
+# For each distinct subformula: its label, the number of its tensor or parameter, and its children's
+# places.
 Form = tuple[tuple[Any, ...], ...]
 Names = tuple[str, ...]
 
@@ -25,13 +36,13 @@ Names = tuple[str, ...]
 class Flattened(NamedTuple):
     form: Form
     tensors: list[Tensor]
-    exponents: list[float | Tensor]
+    parameters: list[Any]  # each is a p, or an operator of the user's own
 
 
 def flatten(root: Node) -> Flattened:
     """Equal tensors get one number and equal subformulas one place, however often they occur."""
     tensors: dict[Tensor, int] = {}
-    exponents: dict[float | Tensor, int] = {}
+    parameters: dict[float | Tensor | Own, int] = {}
     entries: dict[tuple[Any, ...], int] = {}
     places: dict[Node, int] = {}
     entry: tuple[Any, ...]
@@ -44,10 +55,14 @@ def flatten(root: Node) -> Flattened:
                 )
             entry = node.label, tensors.setdefault(node.tensor, len(tensors))
         else:
-            p = exponents.setdefault(node.p, len(exponents)) if type(node) is Quantified else None
-            entry = node.label, p, *[places[child] for child in node.children]
+            number = None
+            if type(node) is Quantified:
+                number = parameters.setdefault(node.p, len(parameters))
+            elif type(node) is OwnConnective:
+                number = parameters.setdefault(node.own, len(parameters))
+            entry = node.label, number, *[places[child] for child in node.children]
         places[node] = entries.setdefault(entry, len(entries))
-    return Flattened(tuple(entries), list(tensors), list(exponents))
+    return Flattened(tuple(entries), list(tensors), list(parameters))
 
 
 class Conversion(NamedTuple):
@@ -69,8 +84,20 @@ class Stage(NamedTuple):
     exponent: int | None  # None above the last quantifier
 
 
+class OwnCall(NamedTuple):
+    """The user's operator, which gets its operands on the whole grid. A guard comes last."""
+
+    operator: int
+    sources: tuple[int, ...]
+    axes: tuple[Axes, ...]  # of each source
+    variables: Names  # the grid's
+    reduced: tuple[int, ...]  # none for a connective
+    empty: float
+    dtype: torch.dtype
+
+
 # Each makes one more tensor. A source counts the formula's tensors first, and then those made.
-Instruction = Conversion | Diagonal | Stage
+Instruction = Conversion | Diagonal | Stage | OwnCall
 
 
 class _Operand(NamedTuple):
@@ -82,12 +109,26 @@ class _Operand(NamedTuple):
     in_range: bool
 
 
+class _Grid:
+    """A stage that is being written."""
+
+    def __init__(self, variables: Names) -> None:
+        self.variables, self.b = variables, Builder()
+        self.numbers: dict[_Operand, int] = {}
+
+    def number_of(self, operand: _Operand) -> int:
+        if operand not in self.numbers:
+            axes = tuple([self.variables.index(name) for name in operand.names])
+            self.numbers[operand] = self.b.add_input(Input(axes, operand.dtype, operand.in_range))
+        return self.numbers[operand]
+
+
 class _Entry(NamedTuple):
     """One subformula of a form. tree.py says what the details of each kind's label are."""
 
     kind: str
     details: tuple[Any, ...]
-    number: int  # of its tensor or p
+    number: int  # of its tensor or parameter
     children: list[int]
 
 
@@ -102,7 +143,8 @@ class _Lowering:
         self.instructions: list[Instruction] = []
         self.next_source = len(self.uses)
         self.sources: dict[Instruction, int] = {}
-        self.results: dict[int, _Operand] = {}  # R of each quantifier
+        self.results: dict[int, _Operand] = {}  # of each quantifier, and each call of the user's
+        self.falsities: set[int] = set()  # those among them that are stored as 1 - their truth
         self.free: list[Names] = []
         for kind, details, _, children in self.entries:
             names = details[0] if kind == ATOM else self._variables_of(children)
@@ -117,75 +159,91 @@ class _Lowering:
         top, negated = root, False
         while self.entries[top].kind == connectives.NOT:
             (top,), negated = self.entries[top].children, not negated
-        for place, entry in enumerate(self.entries):
-            if entry.kind in (FORALL, EXISTS):
+        for place, (kind, details, *_) in enumerate(self.entries):
+            is_quantifier = kind in (FORALL, EXISTS)
+            if kind == OWN or (is_quantifier and OWN in details):
+                self._own_call(place, place == root)
+                if place == root:
+                    return tuple(self.instructions)
+            elif is_quantifier:
                 self._quantifier(place, place == top, negated)
-        if top not in self.results:
-            self._stage(root, None, self.free[root], (), Reducer(), self.dtype, None, False)
+                if place == top:
+                    return tuple(self.instructions)
+        self._stored(root, self.dtype)
         return tuple(self.instructions)
 
     def _quantifier(self, place: int, is_result: bool, negated: bool) -> None:
-        kind, (bound, eps, reducer), exponent, children = self.entries[place]
-        body, guard = children if len(children) == 2 else (children[0], None)
-        # An inner quantifier hands over R itself, unrounded: 1 - R would lose a small falsity.
-        complemented = is_result and negated != (kind == FORALL)
+        kind, (_, eps, reducer_kind, of_errors), exponent, children = self.entries[place]
+        body, *guard = children
+        grid = _Grid(self._variables_of(children))
+        truth, empty = self._truth(grid, body), float(kind == FORALL)
+        value, reducer = aggregators.reduction(grid.b, truth, reducer_kind, of_errors, eps, empty)
+        # An inner mean of errors hands over its root itself: 1 - that would lose a small falsity.
+        if negated if is_result else of_errors:
+            reducer = aggregators.negated(reducer)
+            self.falsities.add(place)
+        mask = grid.number_of(self._atom(guard[0], torch.bool)) if guard else None
         dtype = self.dtype if is_result else arithmetic_dtype(self.dtype)
-        self.results[place] = self._stage(
-            body,
-            guard,
-            self._variables_of(children),
-            bound,
-            Reducer(reducer, eps, complemented),
-            dtype,
-            exponent,
-            kind == FORALL,
+        self.results[place] = self._stage(grid, value, place, dtype, reducer, mask, exponent)
+
+    def _own_call(self, place: int, is_result: bool) -> None:
+        kind, _, operator, children = self.entries[place]
+        variables, arithmetic = self._variables_of(children), arithmetic_dtype(self.dtype)
+        truths, guards = (children, []) if kind == OWN else (children[:1], children[1:])
+        operands = [self._stored(child, arithmetic) for child in truths]
+        operands += [self._atom(guard, torch.bool) for guard in guards]
+        call = OwnCall(
+            operator,
+            tuple([operand.source for operand in operands]),
+            tuple([tuple(map(variables.index, operand.names)) for operand in operands]),
+            variables,
+            tuple([axis for axis, name in enumerate(variables) if name not in self.free[place]]),
+            float(kind == FORALL),
+            self.dtype if is_result else arithmetic,
         )
+        self.results[place] = _Operand(self._add(call), self.free[place], call.dtype, False)
+
+    def _stored(self, place: int, dtype: torch.dtype) -> _Operand:
+        grid = _Grid(self.free[place])
+        return self._stage(grid, self._truth(grid, place), place, dtype, Reducer())
+
+    def _truth(self, grid: _Grid, top: int) -> Value:
+        b = grid.b
+        values: dict[int, Value] = {}
+        for place in self._connected_below(top):
+            kind, details, _, children = self.entries[place]
+            if kind == ATOM:
+                values[place] = b.load(grid.number_of(self._truths(place)))
+            elif place in self.results:
+                stored = b.load(grid.number_of(self.results[place]))
+                values[place] = b.complement(stored) if place in self.falsities else stored
+            else:
+                operands = [values[child] for child in children]
+                values[place] = connectives.CONNECTIVES[kind].write(b, *operands, *details)
+        return values[top]
 
     def _stage(
         self,
-        body: int,
-        guard: int | None,
-        variables: Names,
-        bound: Names,
-        reducer: Reducer,
+        grid: _Grid,
+        value: Value,
+        place: int,
         dtype: torch.dtype,
-        exponent: int | None,
-        of_falsity: bool,
+        reducer: Reducer,
+        mask: int | None = None,
+        exponent: int | None = None,
     ) -> _Operand:
-        b = Builder()
-        numbers: dict[_Operand, int] = {}
-
-        def number_of(operand: _Operand) -> int:
-            if operand not in numbers:
-                axes = tuple([variables.index(name) for name in operand.names])
-                numbers[operand] = b.add_input(Input(axes, operand.dtype, operand.in_range))
-            return numbers[operand]
-
-        values: dict[int, Value] = {}
-        for place in self._connected_below(body):
-            kind, details, _, children = self.entries[place]
-            if kind == ATOM:
-                values[place] = b.load(number_of(self._truths(place)))
-            elif kind in (FORALL, EXISTS):
-                root = b.load(number_of(self.results[place]))
-                values[place] = b.complement(root) if kind == FORALL else root
-            else:
-                operands = [values[child] for child in children]
-                values[place] = connectives.CONNECTIVES[kind](b, *operands, *details)
-        mask = None if guard is None else number_of(self._atom(guard, torch.bool))
-        result = b.complement(values[body]) if of_falsity else values[body]
-        steps, (result,) = pruned(b.steps, [result])
-
-        free = tuple([name for name in variables if name not in bound])
-        output = Output(result, tuple([variables.index(name) for name in free]), dtype)
-        working = aggregators.working_dtype(reducer.kind, self.dtype, self.device)
-        program = Program(len(variables), working, tuple(b.inputs), steps, (output,), reducer, mask)
-        sources = tuple([operand.source for operand in numbers])
+        """Reduces a value to the free variables of the subformula at this place."""
+        variables, inputs, free = grid.variables, tuple(grid.b.inputs), self.free[place]
+        steps, (value,) = pruned(grid.b.steps, [value])
+        output = Output(value, tuple([variables.index(name) for name in free]), dtype)
+        working = arithmetic_dtype(self.dtype)
+        program = Program(len(variables), working, inputs, steps, (output,), reducer, mask)
+        sources = tuple([operand.source for operand in grid.numbers])
         source = self._add(Stage(program, sources, variables, exponent))
-        return _Operand(source, free, dtype, all(spec.in_range for spec in b.inputs))
+        return _Operand(source, free, dtype, all(spec.in_range for spec in inputs))
 
     def _connected_below(self, top: int) -> list[int]:
-        """Children first, down to the atoms and the inner quantifiers."""
+        """Children first, down to the atoms and the stored results."""
         reached = {top}
         for place in range(top, -1, -1):
             if place in reached and self.entries[place].kind in connectives.CONNECTIVES:
@@ -215,7 +273,7 @@ class _Lowering:
 
     def _add(self, instruction: Instruction) -> int:
         """The source of what it makes. A conversion or a diagonal is made once."""
-        if not isinstance(instruction, Stage):
+        if isinstance(instruction, (Conversion, Diagonal)):
             if instruction in self.sources:
                 return self.sources[instruction]
             self.sources[instruction] = self.next_source

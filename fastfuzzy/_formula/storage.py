@@ -1,7 +1,9 @@
 """A formula as plain data, for pickle and deepcopy.
 
 Format 2 is a flat list of records, children first, so that nothing recurses and no class of ours
-is named. Format 1 holds the nodes of its day: atoms, t-norms and pMeans, each perhaps negated.
+is named. A field that is read with a default is one that older files lack.
+
+Format 1 holds the nodes of its day: atoms, t-norms and pMeans, each perhaps negated.
 """
 
 from collections.abc import Sequence
@@ -43,14 +45,20 @@ def records(root: Node) -> list[Record]:
                 "names": names,
                 "in_range": in_range,
                 "changed": bool(change),
+                "name": node.name,
             }
-        if not isinstance(node, Quantified):
-            _, eps = node.label
-            return {"eps": eps}
-        _, bound, eps, _ = node.label
+        if isinstance(node, tree.OwnConnective):
+            return {"role": node.label[1], "operator": node.own.operator, "settled": True}
+        if isinstance(node, Connected):
+            return {"eps": node.label[1], "settled": node.is_settled}
+        assert isinstance(node, Quantified)
+        _, bound, eps, _, of_errors = node.label
+        common = {"bound": bound, "eps": eps, "of_errors": of_errors}
+        if isinstance(node.p, tree.Own):
+            return {**common, "p": None, "p_source": None, "operator": node.p.operator}
         p = node.p.detach() if isinstance(node.p, Tensor) else node.p
         source = None if node.p_source is None else leaf(node.p_source)
-        return {"bound": bound, "eps": eps, "p": p, "p_source": source}
+        return {**common, "p": p, "p_source": source}
 
     return [
         {"kind": node.label[0], "children": [numbers[c] for c in node.children], **details(node)}
@@ -64,14 +72,26 @@ def from_records(stored: Sequence[Record]) -> Node:
         kind, children = record["kind"], [nodes[number] for number in record["children"]]
         if kind == ATOM:
             fields = [record[name] for name in ("tensor", "names", "in_range", "changed")]
-            nodes.append(tree._copied_atom(*fields))
+            nodes.append(atom := tree._copied_atom(*fields))
+            atom.name = record.get("name")
         elif kind in (FORALL, EXISTS):
-            p, source = _linked(record["p"], record["p_source"]), record["p_source"]
-            bound, eps = record["bound"], record["eps"]
+            source, bound, eps = record["p_source"], record["bound"], record["eps"]
+            p = (
+                tree.Own(record["operator"])
+                if "operator" in record
+                else _linked(record["p"], source)
+            )
+            of_errors = record.get("of_errors", kind == FORALL)
             body, guard = children if len(children) == 2 else (children[0], None)
-            nodes.append(Quantified(kind, bound, eps, p, body, guard, source))
+            nodes.append(Quantified(kind, bound, eps, p, of_errors, body, guard, source))
         else:
-            nodes.append(Connected(kind, record["eps"], *children))
+            connected = (
+                tree.OwnConnective(record["role"], tree.Own(record["operator"]), *children)
+                if kind == tree.OWN
+                else Connected(kind, record["eps"], *children)
+            )
+            connected.is_settled = record.get("settled", False)
+            nodes.append(connected)
     return nodes[-1]
 
 
@@ -102,5 +122,5 @@ def from_format_1(stored: Sequence[Any], root: tree.Term) -> Node:
         (body,), p = children, fields["p"]
         source = p if isinstance(p, Tensor) else None
         bound, eps, guard = tuple(fields["bound"]), fields["eps"], fields["guard"]
-        nodes[old] = Quantified(EXISTS, bound, eps, p, body, guard, source)
+        nodes[old] = Quantified(EXISTS, bound, eps, p, False, body, guard, source)
     return node_of(root)

@@ -1,6 +1,6 @@
 """The nodes of a formula, as the user wrote it. Each has its own eps; 0 means `stable=False`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._runtime import torch_internals
 
 ATOM, FORALL, EXISTS = "atom", "forall", "exists"
+OWN = "own"  # a kind of connective, and of reducer
 
 
 class ClashError(ValueError):
@@ -23,6 +24,13 @@ class _HasChildren(Protocol):
 
 
 _Vertex = TypeVar("_Vertex", bound=_HasChildren)
+
+
+class Own:
+    """An operator of the user's own. The operator itself may not be hashable."""
+
+    def __init__(self, operator: Callable[..., Tensor]) -> None:
+        self.operator = operator
 
 
 class Node:
@@ -40,11 +48,12 @@ class Node:
 class Atom(Node):
     """Its label: the names of its axes, its dtype, and whether it is known to lie in [0, 1]."""
 
-    __slots__ = ("shape", "tensor", "version")
+    __slots__ = ("name", "shape", "tensor", "version")
 
     def __init__(
         self, tensor: Tensor, names: tuple[str, ...], in_range: bool, version: int | None = None
     ) -> None:
+        self.name: str | None = None  # to print
         self.tensor, self.shape, self.device = tensor, tensor.shape, tensor.device
         self.version = version  # the tensor's, if it can still be changed in place
         dtype = tensor.dtype
@@ -67,12 +76,13 @@ class Atom(Node):
 
 
 class Connected(Node):
-    """Its label: eps."""
+    """Its label: eps. An atom of logits is a sigmoid, with the tensor's own atom below it."""
 
-    __slots__ = ()
+    __slots__ = ("is_settled",)
 
     def __init__(self, kind: str, eps: float, first: Node, second: Node | None = None) -> None:
         self.label, self.device = (kind, eps), first.device
+        self.is_settled = False  # by an `under`, and so is all below it
         if second is None:
             self.children = (first,)
             self.sizes, self.dtype, self.quantified = first.sizes, first.dtype, first.quantified
@@ -80,6 +90,16 @@ class Connected(Node):
             self.children, self.sizes = (first, second), _grid_of(first, second)
             self.dtype = first.dtype if first.dtype == second.dtype else _promoted(first, second)
             self.quantified = first.quantified or second.quantified
+
+
+class OwnConnective(Connected):
+    """Its label: its role."""
+
+    __slots__ = ("own",)
+
+    def __init__(self, role: str, own: Own, *operands: Node) -> None:
+        super().__init__(OWN, 0.0, *operands)
+        self.label, self.own = (OWN, role), own
 
 
 def negation(operand: Node) -> Node:
@@ -95,7 +115,10 @@ def without_negations(node: Node) -> tuple[Node, bool]:
 
 
 class Quantified(Node):
-    """Its label: the bound variables, eps and the reducer. A guard is its second child."""
+    """Its label: the bound variables, eps, the reducer and whether that takes the errors.
+
+    A guard is its second child. The kind itself says only what no groundings give.
+    """
 
     __slots__ = ("grid", "p", "p_source")
 
@@ -104,13 +127,15 @@ class Quantified(Node):
         kind: str,
         bound: tuple[str, ...],
         eps: float,
-        p: float | Tensor,
+        p: float | Tensor | Own,
+        of_errors: bool,
         body: Node,
         guard: Node | None = None,
         p_source: Tensor | None = None,
     ) -> None:
         self.p, self.p_source = p, p_source  # a tensor p is a copy of the user's, which may move
-        self.label = kind, bound, eps, aggregators.reducer_for(p)
+        reducer = OWN if isinstance(p, Own) else aggregators.reducer_for(p)
+        self.label = kind, bound, eps, reducer, of_errors
         self.children = (body,) if guard is None else (body, guard)
         self.grid = body.sizes if guard is None else _grid_of(body, guard)
         self.sizes = dict(self.grid)
@@ -122,14 +147,20 @@ class Quantified(Node):
                 )
         self.device, self.dtype, self.quantified = body.device, body.dtype, True
 
+    def over(self, body: Node, guard: Node | None = None) -> "Quantified":
+        kind, bound, eps, _, of_errors = self.label
+        return Quantified(kind, bound, eps, self.p, of_errors, body, guard, self.p_source)
 
-def post_order(root: _Vertex) -> list[_Vertex]:
+
+def post_order(
+    root: _Vertex, children_of: Callable[[_Vertex], Sequence[Any]] | None = None
+) -> list[_Vertex]:
     """Each node once, after its children. It is a loop, since formulas can be thousands deep."""
     ordered: dict[_Vertex, None] = {}
     pending = [root]
     while pending:
         node, height = pending[-1], len(pending)
-        for child in node.children[::-1]:
+        for child in (node.children if children_of is None else children_of(node))[::-1]:
             if child not in ordered:
                 pending.append(child)
         if len(pending) == height:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from fastfuzzy._ir.ops import OPS
 from fastfuzzy._ir.program import SCALE, Input, Step, Value
 
@@ -39,7 +41,7 @@ class Builder:
         known, pending = self._complements, [value]
         while pending:
             step = self.steps[pending[-1]]
-            needed = step.arguments if OPS[step.op].dual and pending[-1] not in known else ()
+            needed = step.arguments if OPS[step.op].complement and pending[-1] not in known else ()
             missing = [argument for argument in needed if argument not in known]
             if missing:
                 pending += missing[::-1]
@@ -51,21 +53,45 @@ class Builder:
 
     def _complement_of(self, value: Value) -> Value:
         op, arguments, parameters = self.steps[value]
-        if dual := OPS[op].dual:
-            return self(dual, *[self._complements[argument] for argument in arguments], *parameters)
+        if complement := OPS[op].complement:
+            return complement(self, *arguments, *parameters)
+        if op == "constant":
+            return self("constant", 1 - parameters[0])
         if op == "not":
             return arguments[0]
         stored = self.inputs[int(parameters[0])].complement if op == "load" else None
         return self("not", value) if stored is None else self.load(stored)
+
+    def logarithm(self, value: Value, eps: float) -> Value:
+        """log(lo(value)). With no shift it goes down to the logits, so that nothing underflows."""
+        if isinstance(eps, Tensor) or eps:
+            return self("log", value, eps)
+        reached = {value}
+        for current in range(value, -1, -1):
+            if current in reached and self._is_plain_product(current):
+                reached.update(self.steps[current].arguments)
+        logarithms: dict[Value, Value] = {}
+        for current in sorted(reached):
+            op, arguments, parameters = self.steps[current]
+            if self._is_plain_product(current):
+                logarithms[current] = self("add", *[logarithms[factor] for factor in arguments])
+            elif op == "sigmoid":
+                logarithms[current] = self("log_sigmoid", *arguments, *parameters)
+            else:
+                logarithms[current] = self("log", current, 0.0)
+        return logarithms[value]
+
+    def _is_plain_product(self, value: Value) -> bool:
+        return self.steps[value].op == "and" and self.steps[value].parameters == (0.0,)
 
     def scaled(self, value: Value, factor: float) -> Value:
         return value if factor == 1 else self("multiply", value, self("constant", factor))
 
     def negative(self, value: Value) -> Value:
         op, arguments, parameters = self.steps[value]
-        if op == "pull":
-            eps, sign = parameters
-            return self("pull", *arguments, eps, -sign)
+        if "sign" in OPS[op].parameters:
+            *others, sign = parameters
+            return self(op, *arguments, *others, -sign)
         return self.scaled(value, -1)
 
     def unless_zero(self, condition: Value, value: Value) -> Value:

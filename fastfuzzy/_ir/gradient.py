@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fastfuzzy._ir.builder import Builder, pruned
 from fastfuzzy._ir.ops import OPS
 from fastfuzzy._ir.program import (
+    EXP_OF_MEAN,
     MAXIMUM,
     MINIMUM,
     PLANES,
@@ -73,21 +74,47 @@ def _root_by_p(b: Builder, root_per_point: Value, u: Value, row: _Row, eps: floa
 
 
 def _extreme_shares(b: Builder, reducer: Reducer, u: Value, row: _Row) -> list[_Share]:
-    """R = m + s/n, where s = sum (t - m) over the n terms that tie for the extreme m."""
+    """R is the shifted m + s/n, where s = sum (u - m) over the n terms that tie for m."""
+    weight = _weight_of_total(b, reducer, row, b("constant", 1 - reducer.eps))
+    leader, follower = (u, row.m) if reducer.kind == MAXIMUM else (row.m, u)
+    return [(u, b("gate", weight, leader, follower, 1.0, 1))]
+
+
+def _exp_of_mean_shares(b: Builder, reducer: Reducer, u: Value, row: _Row) -> list[_Share]:
+    """R = exp(s/n), where s = sum u."""
+    # A row with no points passes nothing back, but must not make a NaN on the way.
+    result = b("exp", b("divide", row.s, b.divisor(row.n)))
+    return [(u, _weight_of_total(b, reducer, row, result))]
+
+
+def _weight_of_total(b: Builder, reducer: Reducer, row: _Row, slope: Value) -> Value:
+    """The whole gradient of s, if R grows by this slope with s/n."""
     weights = [] if row.by_total is None else [row.by_total]
     if row.by_result is not None:
-        share = b("divide", row.by_result, row.n)
+        share = b("divide", b("multiply", row.by_result, slope), b.divisor(row.n))
         weights.append(b.negative(share) if reducer.complemented else share)
-    t = b("lo", u, reducer.eps)
-    loses = b("exceeds", row.m, t) if reducer.kind == MAXIMUM else b("exceeds", t, row.m)
-    return [(t, b("select", loses, b("constant", 0), weight)) for weight in weights]
+    return weights[0] if len(weights) == 1 else b("add", *weights)
 
 
 _REDUCER_SHARES: dict[str, Callable[[Builder, Reducer, Value, _Row], list[_Share]]] = {
     POWER_MEAN: _power_mean_shares,
     MAXIMUM: _extreme_shares,
     MINIMUM: _extreme_shares,
+    EXP_OF_MEAN: _exp_of_mean_shares,
 }
+
+
+@functools.lru_cache(maxsize=1024)
+def inert_inputs(program: Program) -> frozenset[int]:
+    """Those that no gradient reaches: a mask, or the premise of Gödel's implication."""
+    reached = {output.value for output in program.outputs}
+    for value in range(len(program.steps) - 1, -1, -1):
+        op, arguments, _ = program.steps[value]
+        if value in reached and op in OPS:
+            pairs = zip(arguments, OPS[op].partials, strict=True)
+            reached.update([argument for argument, partial in pairs if partial is not None])
+    loads = [program.steps[value] for value in reached if program.steps[value].op == "load"]
+    return frozenset(range(len(program.inputs))) - {load.parameters[0] for load in loads}
 
 
 def usually_given(program: Program) -> tuple[bool, ...]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from fastfuzzy._ir.program import Value
 
@@ -21,13 +22,14 @@ class Op(NamedTuple):
 
     There is a partial for each argument, or None where no gradient flows. It is given a builder,
     the gradient g of the op's result, that result, the arguments and the parameters, and returns g
-    times the derivative.
+    times the derivative. `complement` is given the builder, the arguments and the parameters, and
+    returns 1 - the result, where that can be had more exactly than by subtraction.
     """
 
     value: Callable[..., Any] | None  # None for a source, which the caller supplies
     partials: tuple[Callable[..., Value] | None, ...] = ()
     parameters: tuple[str, ...] = ()
-    dual: str | None = None  # 1 - op(u, v) = dual(1 - u, 1 - v)
+    complement: Callable[..., Value] | None = None
     reads_complements: bool = False  # `value` is also given 1 - each argument
 
 
@@ -53,6 +55,78 @@ def _select(condition: Tensor | float, chosen: Any, otherwise: Any) -> Any:
     taken, other = (chosen, otherwise) if condition else (otherwise, chosen)
     is_only_a_number = isinstance(other, Tensor) and not isinstance(taken, Tensor)
     return torch.full_like(other, taken) if is_only_a_number else taken
+
+
+def _dual(op: str) -> Callable[..., Value]:
+    return lambda b, u, v, eps: b(op, b.complement(u), b.complement(v), eps)
+
+
+def _extremum(choose: Callable[..., Tensor], dual: str) -> Op:
+    """Of x and y. The gradient goes to x where its claim is the larger, and is halved at a tie.
+
+    The claims are truths even where x and y are falsities, which rounding can make tie.
+    """
+
+    def value(x: Tensor, y: Tensor, x_claim: Tensor, y_claim: Tensor) -> Tensor:
+        winner = torch.where(x_claim > y_claim, x, torch.where(x_claim < y_claim, y, (x + y) / 2))
+        return choose(x, y).detach() + (winner - winner.detach())
+
+    return Op(
+        value,
+        (
+            lambda b, g, _, x, y, *claims: b("gate", g, *claims, 0.5, 1),
+            lambda b, g, _, x, y, *claims: b("gate", g, *claims[::-1], 0.5, 1),
+            None,
+            None,
+        ),
+        complement=lambda b, x, y, *claims: b(dual, b.complement(x), b.complement(y), *claims),
+    )
+
+
+def _gate(w: Tensor, x: Any, y: Any, tie: float, sign: int) -> Tensor:
+    return sign * torch.where(x < y, 0.0, torch.where(x == y, tie * w, w))
+
+
+def _residuum(u: Tensor, v: Tensor | float, otherwise: Tensor | float, held: float) -> Tensor:
+    undecided = torch.full_like(u, torch.nan)
+    return torch.where(u <= v, held, torch.where(u > v, otherwise, undecided))
+
+
+def _over_premise(w: Tensor, u: Tensor, v: Tensor, eps: float, held: float) -> Tensor:
+    premise = lo(u, eps)
+    holds = premise <= v
+    # The quotient that is not taken must stay finite, or its zero gradient would turn to NaN.
+    return torch.where(holds, held, w / torch.where(holds, 1.0, premise))
+
+
+def _goguen(u: Tensor, v: Tensor, eps: float, is_falsity: int) -> Tensor:
+    if is_falsity:
+        excess = (u - v) + eps * (1 - u)  # lo(u) - v, which rounding may take below 0
+        return _over_premise(excess - excess.detach().clamp_max(0), u, v, eps, 0.0)
+    return _over_premise(v, u, v, eps, 1.0)
+
+
+def _goguen_by_u(
+    b: "Builder", g: Value, result: Value, u: Value, v: Value, eps: float, is_falsity: int
+) -> Value:
+    by_v = b("goguen_pull", g, u, v, eps, -1 if is_falsity else 1)
+    return b("pull", by_v, b("not", result) if is_falsity else result, 0.0, eps - 1)
+
+
+def _log(u: Tensor, eps: float) -> Tensor:
+    t = lo(u, eps)
+    return torch.where(t == 0, -torch.inf, torch.where(t == 0, 1.0, t).log())
+
+
+def _log_by_u(b: "Builder", g: Value, _: Value, u: Value, eps: float) -> Value:
+    if eps:
+        return b("divide", b.scaled(g, 1 - eps), b("lo", u, eps))
+    return b.unless_zero(u, b("divide", g, b.divisor(u)))
+
+
+def _sigmoid(z: Tensor, side: int) -> Tensor:
+    # Autograd would get the derivative from 1 - sigmoid, which is 0 from a logit of 17 on.
+    return logsigmoid(side * z).exp()
 
 
 def _log_ratio(u: Tensor, m: Tensor, eps: float) -> Tensor:
@@ -108,7 +182,7 @@ OPS = {
             lambda b, g, _, u, v, eps: b("pull", g, u, eps, 1),
         ),
         ("eps",),
-        dual="or",
+        _dual("or"),
     ),
     "or": Op(
         _disjunction,
@@ -117,7 +191,7 @@ OPS = {
             lambda b, g, _, u, v, eps: b("pull", g, b.complement(u), eps, 1),
         ),
         ("eps",),
-        dual="and",
+        _dual("and"),
         reads_complements=True,
     ),
     # The gradient w, pulled back through an `and` whose other argument is u.
@@ -129,6 +203,72 @@ OPS = {
         ),
         ("eps", "sign"),
     ),
+    "minimum": _extremum(torch.minimum, "maximum"),
+    "maximum": _extremum(torch.maximum, "minimum"),
+    # `held` where u <= v, and the third argument where u > v.
+    "residuum": Op(
+        _residuum,
+        (None, None, lambda b, g, _, u, v, *rest: b("gate", g, u, v, 0.0, 1)),
+        ("held",),
+        lambda b, u, v, otherwise, held: b("residuum", u, v, b.complement(otherwise), 1 - held),
+    ),
+    # The gradient w where x > y, the share `tie` of it where they are equal, and else 0.
+    "gate": Op(_gate, (lambda b, g, _, w, *rest: b("gate", g, *rest), None, None), ("tie", "sign")),
+    # These two round exactly as the classes do, and so meet their kinks at the same points.
+    "and_luk": Op(
+        lambda u, v: (u + v - 1).maximum(u.new_zeros(())),
+        (lambda b, g, _, u, v: b("sum_gate", g, u, v, 1, 1),) * 2,
+    ),
+    "or_luk": Op(
+        lambda u, v: (u + v).minimum(u.new_ones(())),
+        (lambda b, g, _, u, v: b("sum_gate", g, u, v, -1, 1),) * 2,
+    ),
+    # The gradient w where u + v is on this side of 1, half of it at 1, and else 0.
+    "sum_gate": Op(
+        lambda w, u, v, side, sign: _gate(w, side * (u + v), side, 0.5, sign),
+        (lambda b, g, _, w, *rest: b("sum_gate", g, *rest), None, None),
+        ("side", "sign"),
+    ),
+    "goguen": Op(
+        _goguen,
+        (
+            _goguen_by_u,
+            lambda b, g, _, u, v, eps, flag: b("goguen_pull", g, u, v, eps, -1 if flag else 1),
+        ),
+        ("eps", "is_falsity"),
+        lambda b, u, v, eps, is_falsity: b("goguen", u, v, eps, 1 - is_falsity),
+    ),
+    # The gradient w, pulled back to the conclusion v of Goguen's implication.
+    "goguen_pull": Op(
+        lambda w, u, v, eps, sign: _over_premise(sign * w, u, v, eps, 0.0),
+        (
+            lambda b, g, _, w, *rest: b("goguen_pull", g, *rest),
+            lambda b, g, result, w, u, v, eps, _: b(
+                "goguen_pull", b("multiply", g, result), u, v, eps, eps - 1
+            ),
+            None,
+        ),
+        ("eps", "sign"),
+    ),
+    # Logits. A side of -1 gives the falsity.
+    "sigmoid": Op(
+        _sigmoid,
+        (
+            lambda b, g, own, z, side: b(
+                "pull", b("multiply", g, own), b.complement(own), 0.0, side
+            ),
+        ),
+        ("side",),
+        lambda b, z, side: b("sigmoid", z, -side),
+    ),
+    "log_sigmoid": Op(
+        lambda z, side: logsigmoid(side * z),
+        (lambda b, g, _, z, side: b("pull", g, b("sigmoid", z, -side), 0.0, side),),
+        ("side",),
+    ),
+    # log(lo(u)). It passes no gradient where that is minus infinity.
+    "log": Op(_log, (_log_by_u,), ("eps",)),
+    "exp": Op(torch.exp, (lambda b, g, result, x: b("multiply", g, result),)),
     # A power mean's derivative is a `weight` for the row, times a `power` of the term.
     "weight": Op(
         lambda w, s, n, p, eps, sign: w * (sign * (1 - eps)) * (s / n) ** (1 / p - 1) / n,
@@ -155,8 +295,6 @@ OPS = {
             lambda b, g, quotient, x, y: b.negative(b("multiply", b("divide", g, y), quotient)),
         ),
     ),
-    # 0 where x <= y, and 1 elsewhere: at a NaN too.
-    "exceeds": Op(lambda x, y: (~(x <= y)).to(x.dtype), (None, None)),
     "select": Op(
         _select,
         (

@@ -20,6 +20,7 @@ Shape = tuple[int, ...]
 # A reducer's state has three planes of one value a row: m, s and n. Only s is differentiable.
 SCALE, TOTAL, COUNT = PLANES = (0, 1, 2)
 SUM, POWER_MEAN, MAXIMUM, MINIMUM = "sum", "power mean", "maximum", "minimum"
+EXP_OF_MEAN = "exp of the mean"
 
 
 class Input(NamedTuple):
@@ -27,7 +28,7 @@ class Input(NamedTuple):
 
     axes: Axes
     dtype: torch.dtype
-    in_range: bool = False  # it holds nothing outside [0, 1], even where the mask is false
+    in_range: bool = False  # it is known to hold no NaN or the like, even where the mask is false
     is_state: bool = False  # the planes come before `axes`
     complement: int | None = None  # another input, which holds 1 - this one more exactly
 
@@ -50,12 +51,17 @@ class Output(NamedTuple):
 
 
 class Reducer(NamedTuple):
-    """A sum takes any number of outputs. The others take one, and reduce lo(value) to R."""
+    """A sum takes any number of outputs. The others take one, and reduce it to R.
+
+    A power mean is that of lo(value). An extreme is shifted once it is found, since rounding the
+    terms would make them tie. A geometric mean's values are logarithms, and hold the shift already.
+    """
 
     kind: str = SUM
     eps: float = 0.0
     complemented: bool = False  # the result is 1 - R
-    nan_if_empty: bool = False  # otherwise R is 0 for a row with no points
+    empty: float | None = None  # the result for a row with no points, unless that is NaN
+    shifts_down: bool = False  # an extreme's shift is hi, not lo
 
     @property
     def has_state(self) -> bool:
@@ -63,7 +69,12 @@ class Reducer(NamedTuple):
 
     @property
     def empty_result(self) -> float:
-        return float("nan") if self.nan_if_empty else float(self.complemented)
+        return float("nan") if self.empty is None else self.empty
+
+    @property
+    def offset(self) -> float:
+        """An extreme m gives this plus (1 - eps) m, or plus (1 - eps) (1 - m) if complemented."""
+        return self.eps if self.shifts_down == self.complemented else 0.0
 
 
 class Derivation(NamedTuple):
@@ -96,10 +107,8 @@ class Program:
         return sum(step.op != "not" for step in self.steps)
 
     @property
-    def widens(self) -> bool:
-        """Whether it computes in float64 on narrower inputs, as an extreme does."""
-        kept = (torch.float64, torch.bool)
-        return self.dtype == torch.float64 and any(spec.dtype not in kept for spec in self.inputs)
+    def reads_p(self) -> bool:
+        return self.reducer.kind == POWER_MEAN or Step("p") in self.steps
 
     def sizes(self, shapes: Sequence[Sequence[int]]) -> Shape:
         """The grid for inputs of these shapes."""

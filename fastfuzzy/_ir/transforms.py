@@ -38,6 +38,8 @@ def factors(b: Builder) -> dict[Value, AxisSet]:
     for value, (op, arguments, parameters) in enumerate(b.steps):
         if op == "load":
             found[value] = axis_set(b.inputs[int(parameters[0])].axes)
+        elif op == "constant":
+            found[value] = frozenset()
         elif arguments and all(argument in found for argument in arguments):
             widest = max([found[argument] for argument in arguments], key=len)
             if all(found[argument] <= widest for argument in arguments):
@@ -67,7 +69,8 @@ def hoisted(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
     steps, inputs = list(program.steps), list(program.inputs)
     taken: dict[Value, int] = {}
     for value in sorted(read & small.keys()):
-        if steps[value].op in ("load", "not"):
+        op, arguments, _ = program.steps[value]
+        if (program.steps[arguments[0]].op if op == "not" else op) in ("load", "constant"):
             continue
         if value not in taken:
             pair, axes = (value, b.complement(value)), tuple(sorted(small[value]))

@@ -1,4 +1,4 @@
-"""`ltn.Connective.__call__`: product connectives build a formula, and the rest run at once."""
+"""`ltn.Connective.__call__`: stock connectives build a formula, and the rest run at once."""
 
 import inspect
 from typing import Any
@@ -7,6 +7,7 @@ import ltn
 import torch
 from torch import Tensor
 
+from fastfuzzy import _stock
 from fastfuzzy._formula import tree
 from fastfuzzy._logic import connectives
 from fastfuzzy._ltn import operators, results, terms
@@ -15,11 +16,6 @@ from fastfuzzy._runtime import modes
 # A connective and its eps, or an equivalence and the meanings of its two parts.
 _Meaning = tuple[Any, ...]
 _NEGATION = (connectives.NOT, 0.0)
-_KINDS = {
-    "AndProd": connectives.AND,
-    "OrProbSum": connectives.OR,
-    "ImpliesReichenbach": connectives.REICHENBACH,
-}
 
 
 def call(self: Any, *operands: Any, **options: Any) -> Any:
@@ -52,20 +48,25 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
     stand_ins = [results.stand_in(operand, operators.is_fused(operator)) for operand in operands]
     flat, names, sizes = ltn.process_ltn_objects(stand_ins)
     result = _apply(operator, [operand.value for operand in flat], options)
-    return ltn.LTNObject(result.reshape(sizes), names)
+    result = result.reshape(sizes)
+    return results.unfused(result, names, operator, (result, names), operands)
 
 
 def _meaning(operator: Any, stable: bool | None) -> _Meaning | None:
-    name, library = operators.stock(operator)
-    if name == "NotStandard":
-        return _NEGATION
-    if name in _KINDS:
-        return _KINDS[name], operators.shift_of(operator, library, stable)
-    if name == "Equiv":
+    stock = _stock.identify(operator)
+    if stock is None:
+        return None
+    if kind := _stock.KINDS.get(stock.name):
+        return _NEGATION if kind == connectives.NOT else (kind, stock.shift(operator, stable))
+    if stock.name == "Equiv":
         both, implies = _meaning(operator.and_op, stable), _meaning(operator.implies_op, stable)
-        if both and implies and _NEGATION not in (both, implies):
+        if both and implies and _is_binary(both) and _is_binary(implies):
             return connectives.EQUIV, both, implies
     return None
+
+
+def _is_binary(meaning: _Meaning) -> bool:
+    return connectives.CONNECTIVES[meaning[0]].role != connectives.NEGATION
 
 
 def _connected(meaning: _Meaning, *operands: tree.Node) -> tree.Node:

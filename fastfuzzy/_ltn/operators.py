@@ -1,6 +1,5 @@
-"""Fused calls for LTNtorch's operator classes, and how to tell that an operator is a stock one."""
+"""Fused calls for LTNtorch's operator classes."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import ltn
 import torch
 from torch import Tensor
 
-from fastfuzzy import _checks, _functional, fuzzy_ops
+from fastfuzzy import _checks, _functional, _stock, fuzzy_ops
 from fastfuzzy._ltn import results
 
 
@@ -58,6 +57,19 @@ def _mean_call(
     return fuzzy_ops.AggregMean()(xs, dim, keepdim, mask)
 
 
+def _min_call(
+    self: Any,
+    xs: Tensor,
+    dim: _checks.Dim = None,
+    keepdim: bool = False,
+    mask: Tensor | None = None,
+) -> Tensor:
+    if mask is None:
+        return fuzzy_ops.AggregMin()(xs, dim, keepdim)
+    fuzzy_ops.check_mask(mask, xs)
+    return fuzzy_ops.AggregMin()(xs, dim, keepdim, mask.clone()).double()  # as LTNtorch's is
+
+
 def _sat_call(self: Any, *closed_formulas: Any) -> Tensor:
     if closed_formulas and all(map(results.is_checked, closed_formulas)):
         values = [results.tensor_of(formula) for formula in closed_formulas]
@@ -76,36 +88,11 @@ CALLS: dict[type, Callable[..., Tensor]] = {
         _functional.pmean_error, ltn.fuzzy_ops.AggregPMeanError.__call__
     ),
     ltn.fuzzy_ops.AggregMean: _mean_call,
+    ltn.fuzzy_ops.AggregMin: _min_call,
     ltn.fuzzy_ops.SatAgg: _sat_call,
 }
 
-_RECOGNISED = (
-    *("NotStandard", "AndProd", "OrProbSum", "ImpliesReichenbach", "Equiv"),
-    *("AggregPMean", "AggregPMeanError", "AggregMin"),
-)
-_STOCK = [
-    (
-        getattr(module, name),
-        CALLS.get(getattr(module, name), getattr(module, name).__call__),
-        module,
-    )
-    for module in (ltn.fuzzy_ops, fuzzy_ops)
-    for name in _RECOGNISED
-]
-
-
-@functools.lru_cache(maxsize=256)
-def _identify(kind: Any, call: Any) -> tuple[str | None, Any]:
-    for base, base_call, module in _STOCK:
-        if issubclass(kind, base) and call is base_call:
-            return base.__name__, module
-    return None, None
-
-
-def stock(operator: Any) -> tuple[str | None, Any]:
-    """The class that the operator behaves as, and its library's module. Nones for any other."""
-    kind: Any = type(operator)
-    return _identify(kind, kind.__call__)
+_stock.recognise(ltn.fuzzy_ops, CALLS)
 
 
 def is_fused(operator: Any) -> bool:
@@ -114,9 +101,5 @@ def is_fused(operator: Any) -> bool:
 
 
 def stock_name(operator: Any) -> str | None:
-    return stock(operator)[0]
-
-
-def shift_of(operator: Any, library: Any, stable: bool | None) -> float:
-    """A stock operator's epsilon for a call made now."""
-    return _checks.shift(operator.stable if stable is None else stable, library.eps)
+    stock = _stock.identify(operator)
+    return stock and stock.name

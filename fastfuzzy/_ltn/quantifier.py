@@ -1,19 +1,25 @@
-"""`ltn.Quantifier.__call__`: p-means fuse the whole body, and other aggregators get its grid."""
+"""`ltn.Quantifier.__call__`: stock aggregators fuse the whole body, and others get its grid."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import ltn
 import torch
 
-from fastfuzzy import _checks, fuzzy_ops
+from fastfuzzy import _checks, _stock
 from fastfuzzy._formula import tree
 from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._ltn import grounding, operators, predicate, results, terms
 from fastfuzzy._runtime import modes
 
-_FUSED = {"f": (tree.FORALL, "AggregPMeanError"), "e": (tree.EXISTS, "AggregPMean")}
-_OPTIONS = {"p", "stable"}
+_KINDS = {"f": tree.FORALL, "e": tree.EXISTS}
+# An empty guard gives these their own neutral value, whichever quantifier they stand for.
+_KINDS_WHEN_GUARDED = {"AggregMin": tree.FORALL, "AggregMax": tree.EXISTS}
+_OPTIONS = {
+    "AggregGeometricMean": ("stable",),
+    **dict.fromkeys(_stock.POWER_MEANS, ("p", "stable")),
+}
 _STOCK_COMPUTE_MASK = ltn.Quantifier.compute_mask
 
 
@@ -62,13 +68,12 @@ def _fused(
     options: dict[str, Any],
 ) -> Any:
     """None if it is no formula of ours."""
-    aggregator, (kind, fused_name) = quantifier.agg_op, _FUSED.get(quantifier.quantifier, ("", ""))
-    (name, library), p = operators.stock(aggregator), options.get("p")
-    if (
-        name != fused_name
-        or options.keys() - _OPTIONS
-        or not operators.is_one_exponent(aggregator, p)
-    ):
+    aggregator, kind = quantifier.agg_op, _KINDS.get(quantifier.quantifier)
+    stock = _stock.identify(aggregator)
+    if kind is None or stock is None or options.keys() - _OPTIONS.get(stock.name, ()):
+        return None
+    p = stock.exponent(aggregator, options.get("p"))
+    if not operators.is_one_exponent(aggregator, p):
         return None
     names = {*formula.free_vars, *[variable.free_vars[0] for variable in guard_variables]}
     if len(names) > MAX_AXES or not names.issuperset(bound):
@@ -78,24 +83,27 @@ def _fused(
     if body is None or (condition is not None and batching is None):
         return None
     operands = [body] if batching is None else [body, _guard(guard_variables, batching, condition)]
-    p = _checks.exponent_for(aggregator.p if p is None else p, body.pattern.sketch.device)
-    eps = operators.shift_of(aggregator, library, options.get("stable"))
+    if batching is not None and 0 not in (*batching.grid, *body.pattern.sketch.sizes.values()):
+        kind = _KINDS_WHEN_GUARDED.get(stock.name, kind)
+    p = _checks.exponent_for(p, body.pattern.sketch.device)
+    details = kind, bound, stock.shift(aggregator, options.get("stable")), p, stock.takes_errors
     try:
         if type(p) is float:
-            rule = terms.over(operands, tree.Quantified, kind, bound, eps, p)
-            value, free = terms.value_of(rule), [*rule.pattern.sketch.sizes]
+            rule = terms.over(operands, tree.Quantified, *details)
+            value, sketch = terms.value_of(rule), rule.pattern.sketch
         else:  # a tensor must not stay behind in a pattern
-            nodes: list[Any] = [terms.node_of(operand) for operand in operands]
-            node = tree.Quantified(kind, bound, eps, p, *nodes)
-            value, free = terms.value_of_node(node), [*node.sizes]
+            make: Any = functools.partial(tree.Quantified, *details)
+            value = terms.value_of_node(make(*map(terms.node_of, operands)))
+            sketch = make(*[operand.pattern.sketch for operand in operands])
     except tree.ClashError as error:  # torch's own type of error for this
         raise RuntimeError(str(error)) from None
+    free = [*sketch.sizes]
     if batching is not None:
         # LTNtorch moves a guard's variables to the front, and returns float64.
         order = [name for name in dict.fromkeys([*batching.names, *free]) if name in free]
         value = value if order == free else value.permute([free.index(name) for name in order])
         value, free = value.double().contiguous(), order
-    return results.Result(value, free)
+    return results.Result(value, free, sketch, body.pattern.notes)
 
 
 def _guard(variables: list[Any], batching: grounding.Batching, condition: Any) -> terms.Term:
@@ -119,7 +127,7 @@ def _on_the_grid(
     condition: Callable[..., Any] | None,
     options: dict[str, Any],
 ) -> Any:
-    aggregator = quantifier.agg_op
+    aggregator, body = quantifier.agg_op, formula
     formula = results.stand_in(formula, operators.is_fused(aggregator))
     if condition is not None:
         formula, mask = quantifier.compute_mask(formula, guard_variables, condition, bound)
@@ -128,12 +136,11 @@ def _on_the_grid(
             raise ValueError(f"cannot quantify over {name!r}: the formula has {formula.free_vars}")
     dims = [formula.free_vars.index(name) for name in bound]
     empty = formula.value.numel() == 0
-    if empty and operators.stock_name(aggregator) == "AggregMin":
-        aggregator = fuzzy_ops.AggregMin()  # LTNtorch's raises
     if condition is None:
         value = aggregator(formula.value, dim=tuple(dims), **options)
     else:
         value = aggregator(formula.value, dims, mask=mask.value, **options).double()
     if empty or condition is not None:
         value = torch.where(value.isnan(), float(quantifier.quantifier == "f"), value)
-    return ltn.LTNObject(value, [name for name in formula.free_vars if name not in bound])
+    free = [name for name in formula.free_vars if name not in bound]
+    return results.unfused(value, free, aggregator, (formula.value, formula.free_vars), [body])

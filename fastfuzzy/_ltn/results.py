@@ -4,34 +4,48 @@ Until `.value` is read a result needs no second range check, and a connective's 
 From then on the user may change the tensor unseen, so it counts as any other LTNObject.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import ltn
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
-from fastfuzzy import _checks
-from fastfuzzy._formula import evaluate
+from fastfuzzy import _checks, _stock
+from fastfuzzy._formula import evaluate, explanation, tree
 from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._ltn import terms
 from fastfuzzy._ltn.terms import Term
 from fastfuzzy._runtime import modes
 from fastfuzzy._runtime.torch_internals import is_plain, version_of
 
+_UNSUITED = "its parts, options or operands are not those of a formula"
+_MOST_NOTES = 8
 
-class Result(ltn.LTNObject):  # type: ignore[misc]
+
+class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
     """Autocast needs no recording, as it changes no connective."""
 
     _term: Term | None = None  # while it waits
     _atom: Term | None = None  # afterwards
     _uses, _was_read = 0, False
     _checked_at: int | None = None
-    _INTERNALS = ("_term", "_atom", "_mode", "_tensor", "_checked_at", "_uses", "_was_read")
+    _INTERNALS = (
+        *("_term", "_atom", "_mode", "_tensor", "_checked_at", "_uses", "_was_read"),
+        *("_sketch", "_notes"),
+    )
 
-    def __init__(self, truths: Tensor | Term, free_vars: list[str]) -> None:
-        """A tensor must be known to lie in [0, 1]."""
-        self.free_vars = free_vars
+    def __init__(
+        self,
+        truths: Tensor | Term,
+        free_vars: list[str],
+        sketch: tree.Node | None = None,
+        notes: tuple[str, ...] = (),
+    ) -> None:
+        """A tensor must be known to lie in [0, 1]. The sketch and the notes are for `explain`."""
+        self.free_vars, self._sketch, self._notes = free_vars, sketch, notes
         if isinstance(truths, Term):
+            self._sketch, self._notes = truths.pattern.sketch, truths.pattern.notes
             self._term, self._mode = truths, (is_inference_mode_enabled(), is_grad_enabled())
         else:
             self._tensor, self._checked_at = truths, version_of(truths)
@@ -55,6 +69,10 @@ class Result(ltn.LTNObject):  # type: ignore[misc]
         public = {name: item for name, item in vars(self).items() if name not in self._INTERNALS}
         return ltn.LTNObject, (self.value, self.free_vars), public
 
+    def _explanation(self) -> str:
+        fused = [] if self._sketch is None else [explanation.of(self._sketch)]
+        return "\n".join([*self._notes, *fused])
+
     def _computed(self) -> Tensor:
         term = self._term
         if term is None:
@@ -71,6 +89,31 @@ class Result(ltn.LTNObject):  # type: ignore[misc]
         tensor = self.__dict__.setdefault("_tensor", tensor)
         self._checked_at, self._term = version_of(tensor), None
         return tensor
+
+
+def unfused(
+    value: Tensor,
+    free_vars: list[str],
+    operator: Any,
+    grid: tuple[Tensor, list[str]],
+    operands: Sequence[Any],
+) -> Any:
+    """What an operator gave on the full grid: a tensor with these variables."""
+    if not modes.is_eager() or not isinstance(value, Tensor):
+        return ltn.LTNObject(value, free_vars)
+    truths, names = grid
+    reason = explanation.OWN if _stock.identify(operator) is None else _UNSUITED
+    note = explanation.unfused(
+        operator, dict(zip(names, truths.shape, strict=False)), truths.dtype, reason
+    )
+    notes = [*[earlier for operand in operands for earlier in _notes_of(operand)], note]
+    result = Result(value, free_vars, None, tuple(dict.fromkeys(notes))[-_MOST_NOTES:])
+    result._was_read = True  # nothing is known of its range
+    return result
+
+
+def _notes_of(operand: Any) -> tuple[str, ...]:
+    return operand._notes if type(operand) is Result else ()
 
 
 def tensor_of(operand: Any) -> Tensor:
@@ -97,7 +140,7 @@ def term_of(operand: Any, is_read_at_once: bool = False) -> Term | None:
     An atom is a copy, since the operand may change before the formula is read or differentiated.
     """
     if type(operand) is not Result:
-        return _atom(operand.value, operand.free_vars, is_read_at_once)
+        return _atom(operand.value, operand, is_read_at_once)
     term = operand._term
     if term is not None:
         earlier_uses, operand._uses = operand._uses, operand._uses + 1
@@ -112,7 +155,7 @@ def term_of(operand: Any, is_read_at_once: bool = False) -> Term | None:
             return atom
         operand._was_read = True  # by somebody who wrote through `.data`
         check_range(operand)
-    atom = _atom(tensor, operand.free_vars, is_read_at_once)
+    atom = _atom(tensor, operand, is_read_at_once)
     # Later uses share the copy, where comparing with it waits for no device.
     if is_grad_enabled() and is_checked(operand) and is_plain(tensor) and tensor.is_cpu:
         operand._atom, operand._mode = atom, (is_inference_mode_enabled(), True)
@@ -124,11 +167,12 @@ def _stands_for(term: Term, result: Result) -> bool:
     return same_mode and result.free_vars == [*term.pattern.sketch.sizes]
 
 
-def _atom(tensor: Tensor, names: list[str], is_read_at_once: bool) -> Term | None:
+def _atom(tensor: Tensor, operand: Any, is_read_at_once: bool) -> Term | None:
+    names = operand.free_vars
     if not tensor.dim() == len(names) == len(set(names)) <= MAX_AXES:
         return None
     needs_copy = not is_read_at_once or is_grad_enabled()
-    return terms.atom(tensor.clone() if needs_copy else tensor, tuple(names))
+    return terms.atom(tensor.clone() if needs_copy else tensor, tuple(names), _notes_of(operand))
 
 
 def stand_in(operand: Any, is_saved: bool) -> Any:

@@ -34,6 +34,7 @@ class Pattern:
     held_values: int  # in its atoms
     needs_grad: bool
     is_plain: bool
+    notes: tuple[str, ...]  # for `explain`, on whatever was not fused on the way to its atoms
     # By the back end that is asked for: the launch and its tensors' places, if one launch will do.
     launches: dict[str, tuple[routing.Call, Sequence[int]] | None] = dataclasses.field(
         default_factory=dict
@@ -66,21 +67,25 @@ class Term:
             self.tensors += child.tensors
 
 
-def atom(tensor: Tensor, names: tuple[str, ...]) -> Term:
+def atom(tensor: Tensor, names: tuple[str, ...], notes: tuple[str, ...] = ()) -> Term:
     """Of a tensor that lies in [0, 1], and that nobody will change."""
     is_plain = torch_internals.is_plain(tensor)
     layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-    return Term(_atom_pattern(names, layout, tensor.requires_grad, is_plain), (), tensor)
+    return Term(_atom_pattern(names, layout, tensor.requires_grad, is_plain, notes), (), tensor)
 
 
 @_remembered
 def _atom_pattern(
-    names: tuple[str, ...], layout: tuple[Any, ...], needs_grad: bool, is_plain: bool
+    names: tuple[str, ...],
+    layout: tuple[Any, ...],
+    needs_grad: bool,
+    is_plain: bool,
+    notes: tuple[str, ...],
 ) -> Pattern:
     shape, _, dtype, device = layout
     make = functools.partial(tree.Atom, names=names, in_range=True)
     sketch = make(torch.empty((), dtype=dtype, device=device).expand(shape))
-    return Pattern(make, sketch, 0, shape.numel(), needs_grad, is_plain)
+    return Pattern(make, sketch, 0, shape.numel(), needs_grad, is_plain, notes)
 
 
 def over(operands: Sequence[Term], build: Callable[..., tree.Node], *details: Any) -> Term:
@@ -100,6 +105,7 @@ def _pattern(
         sum(operand.held_values for operand in operands),
         any(operand.needs_grad for operand in operands),
         all(operand.is_plain for operand in operands),
+        tuple(dict.fromkeys([note for operand in operands for note in operand.notes])),
     )
 
 

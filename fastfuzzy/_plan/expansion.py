@@ -71,7 +71,7 @@ def expand(b: Builder, root: Factor, p: int) -> Polynomial:
             return {((Factor(value, eps), 1),): 1.0}
         op, arguments, parameters = b.steps[value]
         if op not in ("and", "or"):
-            raise NoContractionError("a connective is no polynomial")
+            raise NoContractionError("only the product connectives are polynomials")
         (u, v), (own_eps,) = arguments, parameters
         if op == "and":
             exact = _times(lo(u, own_eps), lo(v, own_eps))

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fastfuzzy._backends import products, selection
 from fastfuzzy._ir import transforms
-from fastfuzzy._ir.program import POWER_MEAN, Program, Shape
+from fastfuzzy._ir.program import PLANES, POWER_MEAN, Program, Shape
 from fastfuzzy._ir.transforms import AxisSet, Part
-from fastfuzzy._plan import contraction, elimination, rates
+from fastfuzzy._plan import contraction, elimination, rates, units
 from fastfuzzy._plan.contraction import Contraction
 from fastfuzzy._plan.elimination import MAX_P, Action, Schedule
 from fastfuzzy._plan.expansion import NoContractionError
@@ -68,13 +68,15 @@ def plan(
             raise NoContractionError("every atom is as large as the grid")
         if forced is None and by_streaming < 3 * rate.call:
             raise NoContractionError("the grid is too small to repay it")
-        if whole_p is None or program.reducer.kind != POWER_MEAN:
+        if program.reducer.kind != POWER_MEAN:
+            raise NoContractionError("the aggregator is no p-mean")
+        if whole_p is None:
             raise NoContractionError(f"p is not a whole number from 1 to {MAX_P}")
         if device.type not in ("cpu", "cuda"):
             raise NoContractionError("it needs float64, which this device may lack")
         seconds, terms, contracted = _cheapest_contraction(program, shapes, whole_p, device)
         if forced is None and seconds >= by_streaming:
-            raise NoContractionError(f"it would take about {milliseconds(seconds)}")
+            raise NoContractionError(f"it would take about {units.duration(seconds)}")
     except NoContractionError as objection:
         if forced == CONTRACTION and groundings:
             raise ValueError(f"no contraction: {objection}") from None
@@ -88,8 +90,24 @@ def plan(
             hoisting(program, frozenset(long_axes)) if groundings >= _HOISTING_GROUNDINGS else ()
         )
         return Plan(STREAMING, f"no contraction: {objection}", by_streaming, parts=parts)
-    reason = f"{terms} terms; streaming would take about {milliseconds(by_streaming)}"
+    reason = f"{terms} terms; streaming would take about {units.duration(by_streaming)}"
     return Plan(CONTRACTION, reason, seconds, contracted)
+
+
+def memory(plan: Plan, program: Program, shapes: tuple[Shape, ...], device: torch.device) -> int:
+    """About how many bytes forward and backward take, if every atom needs a gradient."""
+    sizes = program.sizes(shapes)
+    atoms = sum(math.prod(shape) for number, shape in enumerate(shapes) if number != program.mask)
+    rows = _points(program.outputs[0].axes, sizes)
+    parts = plan.parts[:-1] if plan.contraction is None else plan.contraction.parts
+    stored = sum(_points(output.axes, sizes) for part, _ in parts for output in part.outputs)
+    itemsize = (plan.contraction or program).dtype.itemsize
+    # What is stored has a gradient too, and the CPU sums a reused atom's gradient in float64.
+    reused = [
+        spec for spec in program.inputs if spec.dtype != torch.bool and program.lacking(spec.axes)
+    ]
+    sums = sum(_points(spec.axes, sizes) for spec in reused) if device.type == "cpu" else 0
+    return itemsize * (atoms + 2 * stored + (1 + len(PLANES)) * rows) + 8 * sums
 
 
 def hoisting(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
@@ -154,7 +172,3 @@ def _suits_float32(program: Program, schedule: Schedule, sizes: Shape, p: int) -
         and program.reducer.eps**p > _SMALLEST_FLOAT32_TERM
         and math.prod(sizes) <= MAX_STREAMED_GROUNDINGS
     )
-
-
-def milliseconds(seconds: float) -> str:
-    return f"{float(f'{seconds * 1e3:.2g}'):g} ms"

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fastfuzzy import _checks
 from fastfuzzy._backends import blocks, products, selection
-from fastfuzzy._backends.interface import MIN_KERNEL_P
+from fastfuzzy._backends.interface import MIN_KERNEL_P, Launch
 from fastfuzzy._backends.selection import SERVED_P, UNREAD_P, UNSERVED_P
+from fastfuzzy._ir.gradient import inert_inputs
 from fastfuzzy._ir.program import Program
 from fastfuzzy._plan import layout
 from fastfuzzy._plan.layout import Layout
@@ -40,10 +41,14 @@ class Prepared:
             raise RuntimeError(f"a tensor's dtype or device has changed: they are now {found}")
         job, self._copies, self._allocations = layout.place(program, layouts, devices.pop())
         self.has_state = program.reducer.has_state
+        # As in torch, a result needs no gradient if only these do. A mask never does.
+        self.inert = frozenset() if program.derivation else inert_inputs(program) - {program.mask}
         points = math.prod(job.sizes)
         backend = selection.serving(request, job.device, program, p_kind)
         kernels = backend.kernels if points else None
-        if points and products.terms_of(program):
+        if not program.outputs:  # a gradient that reaches no input
+            self._launch: Launch = lambda tensors, p: None
+        elif points and products.terms_of(program):
             self._launch = products.prepare(job)
         else:
             self._launch = blocks.prepare(job) if kernels is None else kernels.prepare(job)

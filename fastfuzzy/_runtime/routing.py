@@ -86,7 +86,9 @@ def evaluate(
         plan = planner.plan(program, shapes, whole_p, request, tensors[0].device, forced)
         return strategies.follow(plan, apply, program, tensors, p, request)
     if modes.suits_the_operator(everything):
-        is_hooked = not isinstance(p, Tensor) and modes.was_compiled_under_hooks()
+        is_hooked = (
+            program.reads_p and not isinstance(p, Tensor) and modes.was_compiled_under_hooks()
+        )
         # A tensor p keeps a contraction's sums inside the operator, where no hook can round them.
         p = torch.tensor(p, dtype=torch.float64, device="cpu") if is_hooked else p
         return operators.evaluate(program, tensors, p, selection.in_use())
@@ -129,6 +131,8 @@ class _Direct(torch.autograd.Function):
             ctx.save_for_backward(*tensors, None if is_hooked else state)
         else:
             ctx.save_for_backward(*tensors)
+        if prepared.inert and prepared.inert.issuperset(_needing_gradients(ctx)):
+            ctx.mark_non_differentiable(*outputs)
         if len(outputs) > 1:
             ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -143,6 +147,12 @@ class _Direct(torch.autograd.Function):
             derived, arrange = _prepare_gradient(prepared, ctx.needs_input_grad, signature(tensors))
             return None, *arrange(derived.run(tensors, value))
         return None, *_differentiate_again(ctx, saved, incoming)
+
+
+def _needing_gradients(ctx: Any) -> list[int | None]:
+    """The inputs' numbers, and None for p."""
+    _, p_wanted, *wanted = ctx.needs_input_grad
+    return [*[None] * p_wanted, *[number for number, needs in enumerate(wanted) if needs]]
 
 
 apply_directly = torch_internals.direct_apply(_Direct)

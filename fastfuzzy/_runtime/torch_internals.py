@@ -166,6 +166,13 @@ def is_static(number: float) -> bool:
     return hasattr(symbolic_shapes, "has_static_value") and symbolic_shapes.has_static_value(number)
 
 
+def as_constant(number: float) -> float:
+    """A compiler's symbol becomes its present value, which the graph is then guarded on."""
+    from torch.fx.experimental import symbolic_shapes
+
+    return symbolic_shapes.guard_scalar(number)
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply` without its Python wrapper, which only prepares for `torch.func`."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)

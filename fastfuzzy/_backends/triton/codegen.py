@@ -11,9 +11,10 @@ import triton.language as tl
 from fastfuzzy._backends.triton import maths
 from fastfuzzy._ir.builder import pruned
 from fastfuzzy._ir.ops import OPS
-from fastfuzzy._ir.program import Program, Step
+from fastfuzzy._ir.program import MAXIMUM, MINIMUM, Program, Step
 
-# Filled with the arguments by position, and the parameters by name. `shift` is eps and 1 - eps.
+# Filled with the arguments by position, and the parameters by name. `shift` is eps and 1 - eps,
+# and `factor` is the sign with all its digits.
 _LINES = {
     "load": "tiles[{tile}]",
     "constant": "tl.full((), {number!r}, DTYPE)",
@@ -22,16 +23,37 @@ _LINES = {
     "lo": "maths.lo({0}, {shift})",
     "and": "maths.and_value({0}, {1}, {shift})",
     "or": "maths.or_value({0}, {1}, {shift})",
-    "pull": "maths.pull({0}, {1}, {shift}, {sign})",
+    "pull": "maths.pull({0}, {1}, {shift}, {factor})",
+    "minimum": "maths.minimum({0}, {1})",
+    "maximum": "maths.maximum({0}, {1})",
+    "residuum": "maths.residuum({0}, {1}, {2}, {held})",
+    "gate": "maths.gate({0}, {1}, {2}, {tie}, {sign})",
+    "and_luk": "maths.and_luk({0}, {1})",
+    "or_luk": "maths.or_luk({0}, {1})",
+    "sum_gate": "maths.gate({0}, {side} * ({1} + {2}), {side}, 0.5, {sign})",
+    "goguen": "maths.goguen({0}, {1}, {shift}, {is_falsity})",
+    "goguen_pull": "maths.goguen_pull({0} * {factor}, {1}, {2}, {shift})",
+    "sigmoid": "maths.sigmoid({side} * {0})",
+    "log_sigmoid": "maths.log_sigmoid({side} * {0})",
+    "log": "tl.log(maths.lo({0}, {shift}))",
+    "exp": "tl.exp({0})",
     "weight": "maths.weight({0}, {1}, {2}, {3}, {shift}, {sign})",
     "power": "{0} * maths.power(maths.lo({1}, {shift}), {2}, tl.cast(p - {order}, DTYPE))",
     "log_ratio": "maths.log_ratio(maths.lo({0}, {shift}), {1})",
     "add": "{0} + {1}",
     "multiply": "{0} * {1}",
     "divide": "maths.divide({0}, {1})",
-    "exceeds": "tl.where({0} <= {1}, 0, 1).to(DTYPE)",
     "select": "tl.where({0} != 0, {1}, {2})",
 }
+
+
+_COMPARISONS = {"minimum", "maximum", "residuum", "gate", "and_luk", "or_luk", "sum_gate"}
+
+
+def compares(program: Program) -> bool:
+    """Then each step must round alike in every kernel, or backward could miss forward's ties."""
+    is_extreme = program.reducer.kind in (MAXIMUM, MINIMUM)
+    return is_extreme or any(step.op in _COMPARISONS for step in program.steps)
 
 
 class Body(NamedTuple):
@@ -53,9 +75,10 @@ def body_for(program: Program, outputs: tuple[int, ...]) -> Body:
         fields: dict[str, Any] = dict(zip(OPS[op].parameters, parameters, strict=True))
         tile += op == "load"
         if (eps := fields.get("eps")) is not None:
-            passed_eps = eps if passed_eps is None else passed_eps
+            passed_eps = passed_eps or eps or None
             written = f"(tl.full((), {eps!r}, DTYPE), tl.full((), {1 - eps!r}, DTYPE))"
             fields["shift"] = "shift" if eps == passed_eps else written
+        fields["factor"] = f"tl.full((), {fields.get('sign')!r}, DTYPE)"
         names = [f"v{argument}" for argument in arguments]
         lines.append(f"v{value} = {_LINES[op].format(*names, tile=tile, **fields)}")
     is_masked = program.mask is not None and not program.reducer.has_state

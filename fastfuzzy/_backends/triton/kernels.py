@@ -1,4 +1,4 @@
-"""The three skeletons that every operator and formula runs in: map, sum and p-mean.
+"""The skeletons that every operator and formula runs in: map, sum, p-mean and fold.
 
 A *body* takes the tile of each input operand, p and eps, and returns a tile for each output. A
 block takes one tile of rows, and steps through one *split* of the tiles along them. access.py
@@ -212,9 +212,19 @@ def pmean_kernel(
         if GENTLE:
             root, m, s = _gentle_state(root, m, s, n, p, DTYPE)
         result = tl.where(n == 0, empty, tl.where(complemented != 0, 1 - root, root))
-        if outputs[3][0].dtype.element_ty != tl.float64:
-            result = result.to(tl.float32)  # the interpreter turns float64 into bfloat16 as 0
-        _store_rows(outputs, 3, rows, split, result, ACROSS)
+        _store_result(outputs, rows, split, result, ACROSS)
+    _store_state(outputs, rows, split, m, s, n, ACROSS)
+
+
+@triton.jit
+def _store_result(outputs, rows, split, result, ACROSS: tl.constexpr):
+    if outputs[3][0].dtype.element_ty != tl.float64:
+        result = result.to(tl.float32)  # the interpreter turns float64 into bfloat16 as 0
+    _store_rows(outputs, 3, rows, split, result, ACROSS)
+
+
+@triton.jit
+def _store_state(outputs, rows, split, m, s, n, ACROSS: tl.constexpr):
     _store_rows(outputs, 0, rows, split, m, ACROSS)
     _store_rows(outputs, 1, rows, split, s, ACROSS)
     _store_rows(outputs, 2, rows, split, n, ACROSS)
@@ -234,3 +244,75 @@ def _gentle_state(root, m, s, n, p, DTYPE: tl.constexpr):
     root, m = _inverted_if_negative(root, p), _inverted_if_negative(m, p)
     moves = (tl.abs(p) < 0.1) & (root.to(DTYPE) > 0)
     return root, tl.where(moves, root, m), tl.where(moves, n, s)
+
+
+@triton.jit(do_not_specialize=[*_SCHEDULE, "complemented"])
+def fold_kernel(
+    inputs, outputs, row_sizes, col_sizes,
+    row_count, col_count, row_tiles, col_tiles, splits, tiles_per_split,
+    p_pointer, p: tl.float64, eps: tl.float64,
+    term_eps: tl.float64, complemented, empty: tl.float32,
+    sign: tl.float32, offset: tl.float64, EXTREME: tl.constexpr,
+    BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr,
+    COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr, PACKED: tl.constexpr,
+):  # fmt: skip
+    """As `pmean_kernel`, for the reducers that need no rescaling.
+
+    An EXTREME is the maximum, or for a sign of -1 the minimum. The other is the exp of a mean.
+    """
+    eps = tl.full((), eps, tl.float64)
+    ALONG: tl.constexpr = 0 if ACROSS else 1
+    START: tl.constexpr = float("-inf") if EXTREME else 0.0
+    row_tile, split, tile, end = _share(
+        row_tiles, col_tiles, splits, tiles_per_split, ACROSS, INDEX
+    )
+    rows = access.side(row_tile, row_count, row_sizes, ROWS, ACROSS, PACK)
+    held = access.hold(inputs, rows, DTYPE, ACROSS, PACK, PACKED)
+    zeros = tl.zeros((COLS, ROWS) if ACROSS else (ROWS, COLS), DTYPE)
+    count = tl.zeros(rows[1].shape, tl.float64)
+    total = count + START
+    while tile < end:
+        values, counts = zeros + START, zeros
+        chain_end = tl.minimum(tile + CHAIN, end)
+        while tile < chain_end:
+            cols = access.side(tile, col_count, col_sizes, COLS, not ACROSS, PACK)
+            tiles = access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK, PACKED)
+            if BODY is None:
+                part_m, part_s, weight = tiles
+                value = part_m if EXTREME else part_s
+            else:
+                value, weight = BODY(tiles, p, eps, DTYPE)[0], (tiles[0] & cols[1]).to(DTYPE)
+            value = tl.where(weight == 0, START, value * sign if EXTREME else value)
+            values, counts = _merged(values, counts, value, weight, EXTREME)
+            tile += 1
+        if EXTREME:
+            nans = tl.sum(tl.where(values != values, values, 0), ALONG, keep_dims=True)
+            found = tl.max(values, ALONG, keep_dims=True) + nans
+            counts = tl.where(values < found, 0, counts)
+        else:
+            found = tl.sum(values, ALONG, keep_dims=True)
+        found_count = tl.sum(counts, ALONG, keep_dims=True).to(tl.float64)
+        total, count = _merged(total, count, found.to(tl.float64), found_count, EXTREME)
+
+    n, nothing = count.to(DTYPE), tl.zeros(count.shape, DTYPE)
+    if EXTREME:
+        m, s = tl.where(n == 0, 0, total.to(DTYPE) * sign), nothing
+    else:
+        m, s = nothing, total.to(DTYPE)
+    if splits == 1:
+        root = m if EXTREME else tl.exp(maths.divide(s, n))
+        result = tl.where(complemented != 0, 1 - root, root)
+        if EXTREME:
+            _, slope = maths.shift_of(tl.full((), term_eps, tl.float64), DTYPE)
+            result = slope * result + tl.full((), offset, tl.float64).to(DTYPE)
+        _store_result(outputs, rows, split, tl.where(n == 0, empty, result), ACROSS)
+    _store_state(outputs, rows, split, m, s, n, ACROSS)
+
+
+@triton.jit
+def _merged(value, count, other, other_count, EXTREME: tl.constexpr):
+    if EXTREME:
+        top = maths.maximum(value, other)
+        return top, tl.where(value < top, 0, count) + tl.where(other < top, 0, other_count)
+    else:
+        return value + other, count + other_count

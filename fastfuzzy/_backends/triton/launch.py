@@ -15,7 +15,7 @@ from fastfuzzy._backends.grid import Grid, Strides
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.triton import codegen, kernels, maths, tiling
 from fastfuzzy._backends.triton.access import BIAS, disguised
-from fastfuzzy._ir.program import PLANES, POWER_MEAN, SUM, Program
+from fastfuzzy._ir.program import EXP_OF_MEAN, MINIMUM, PLANES, POWER_MEAN, SUM, Program
 
 # Larger bodies spill registers and take long to compile.
 MAX_STEPS = 48
@@ -87,7 +87,6 @@ class _Pass:
             PACK=pack,
             PACKED=sum(1 << number for number, stride in enumerate(fastest) if stride),
             num_warps=tiling.THREADS // 32,
-            enable_fp_fusion=True,
         )
 
     def __call__(self, tensors: Sequence[Tensor], pointer: Tensor | None, p: float) -> None:
@@ -110,6 +109,7 @@ class _Work(NamedTuple):
             each(tensors, pointer, p)
 
 
+_REDUCERS = {SUM: kernels.sum_kernel, POWER_MEAN: kernels.pmean_kernel}
 _PARTIALS = -1  # their place among a launch's tensors
 
 
@@ -141,6 +141,7 @@ def _work(
 
     in_double = job.program.dtype == torch.float64
     arguments.update(eps=body.eps, DTYPE=tl.float64 if in_double else tl.float32)
+    arguments["enable_fp_fusion"] = not codegen.compares(job.program)
     dtype = torch.float64 if arguments.get("GENTLE") else job.program.dtype
     if dtype == torch.float64:  # left to choose, ptxas spills around each division
         arguments["maxnreg"] = _MOST_REGISTERS
@@ -154,7 +155,7 @@ def _work(
 
     # A reduction's columns are its splits, each laid out as the output is.
     rows, splits = grid.rows, tiles.splits
-    skeleton = kernels.pmean_kernel if planes else kernels.sum_kernel
+    skeleton = _REDUCERS.get(job.program.reducer.kind, kernels.fold_kernel)
     outputs = [output._replace(col_strides=(rows,)) for output in outputs]
     if splits == 1:
         return _Work(
@@ -189,10 +190,10 @@ class TritonKernels:
     def accepts(self, program: Program, p_on_device: bool) -> bool:
         if program.derivation is not None:
             return self.accepts(program.derivation.program, p_on_device)
-        return program.reducer.kind in (SUM, POWER_MEAN) and program.work <= MAX_STEPS
+        return program.work <= MAX_STEPS
 
     def prepare(self, job: Job) -> Launch:
-        works_for = _sums(job) if job.state is None else _power_mean(job)
+        works_for = _sums(job) if job.state is None else _reduction(job)
         device = job.device
 
         def launch(tensors: Sequence[Tensor], p: float | Tensor) -> None:
@@ -217,11 +218,11 @@ def _sums(job: Job) -> Callable[[float | Tensor], list[_Work]]:
     return lambda p: works
 
 
-def _power_mean(job: Job) -> Callable[[float | Tensor], list[_Work]]:
+def _reduction(job: Job) -> Callable[[float | Tensor], list[_Work]]:
     reducer = job.program.reducer
 
     @functools.cache
-    def work(gentle: bool) -> _Work:
+    def work(**particulars: Any) -> _Work:
         return _work(
             job,
             (0,),
@@ -229,7 +230,13 @@ def _power_mean(job: Job) -> Callable[[float | Tensor], list[_Work]]:
             term_eps=reducer.eps,
             complemented=int(reducer.complemented),
             empty=reducer.empty_result,
-            GENTLE=gentle,
+            **particulars,
         )
 
-    return lambda p: [work(False), work(True)] if isinstance(p, Tensor) else [work(p < 1)]
+    if reducer.kind != POWER_MEAN:
+        sign = -1.0 if reducer.kind == MINIMUM else 1.0
+        works = [work(sign=sign, offset=reducer.offset, EXTREME=reducer.kind != EXP_OF_MEAN)]
+        return lambda p: works
+    return lambda p: [
+        work(GENTLE=gentle) for gentle in ((False, True) if isinstance(p, Tensor) else (p < 1,))
+    ]

@@ -1,4 +1,4 @@
-"""The ops as Triton device functions. csrc/fuzzy_math.h has the same maths in C++.
+"""The ops as Triton device functions. csrc/ has the same maths in C++.
 
 Tiles broadcast: a value that is one a row has one column. p is never a compile-time constant, so
 the branches on it are taken by whole blocks, at run time.
@@ -47,9 +47,68 @@ def or_value(u, v, shift):
 
 
 @triton.jit
-def pull(w, u, shift, SIGN: tl.constexpr):
+def pull(w, u, shift, sign):
     _, slope = shift
-    return w * (SIGN * slope * lo(u, shift))
+    return w * (sign * slope * lo(u, shift))
+
+
+# A compiled `tl.minimum` or `tl.maximum` would drop a NaN.
+@triton.jit
+def minimum(u, v):
+    return tl.where((v < u) | (v != v), v, u)
+
+
+@triton.jit
+def maximum(u, v):
+    return tl.where((v > u) | (v != v), v, u)
+
+
+@triton.jit
+def residuum(u, v, otherwise, HELD: tl.constexpr):
+    return tl.where(u <= v, HELD, tl.where(u > v, otherwise, u + v))
+
+
+@triton.jit
+def gate(w, x, y, TIE: tl.constexpr, SIGN: tl.constexpr):
+    return tl.where(x < y, 0, tl.where(x == y, w * (TIE * SIGN), w * SIGN))
+
+
+@triton.jit
+def and_luk(u, v):
+    excess = u + v - 1
+    return tl.where(excess < 0, 0, excess)
+
+
+@triton.jit
+def or_luk(u, v):
+    return tl.where(u + v > 1, 1, u + v)
+
+
+@triton.jit
+def goguen(u, v, shift, IS_FALSITY: tl.constexpr):
+    eps, _ = shift
+    premise = lo(u, shift)
+    if IS_FALSITY:
+        excess = (u - v) + eps * (1 - u)  # premise - v, unrounded
+        return tl.where((premise <= v) | (excess < 0), 0, divide(excess, premise))
+    else:
+        return tl.where(premise <= v, 1, divide(v, premise))
+
+
+@triton.jit
+def goguen_pull(w, u, v, shift):
+    premise = lo(u, shift)
+    return tl.where(premise <= v, 0, divide(w, premise))
+
+
+@triton.jit
+def sigmoid(z):
+    return divide(tl.full((), 1, z.dtype), 1 + tl.exp(-z))
+
+
+@triton.jit
+def log_sigmoid(z):
+    return tl.where(z > 0, 0, z) - tl.log(1 + tl.exp(-tl.abs(z)))
 
 
 @triton.jit

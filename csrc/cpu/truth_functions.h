@@ -1,0 +1,58 @@
+// The maths of the ops that only formulas have, and so the CUDA kernels do not share.
+// fastfuzzy/_ir/ops.py defines them. A NaN in any truth value gives a NaN.
+#pragma once
+
+#include "cpu/elementary.h"
+
+namespace fastfuzzy {
+
+template <class V>
+FF_INLINE V minimum(V u, V v) {
+  return v != v ? v : v < u ? v : u;
+}
+
+template <class V>
+FF_INLINE V maximum(V u, V v) {
+  return v != v ? v : larger(u, v);
+}
+
+template <class V, class T>
+FF_INLINE V residuum(V u, V v, V otherwise, T held) {
+  return u <= v ? splat<V>(held) : u > v ? otherwise : u + v;
+}
+
+template <class V>
+FF_INLINE V and_luk(V u, V v) {
+  return larger(u + v - 1, V{});
+}
+
+template <class V>
+FF_INLINE V or_luk(V u, V v) {
+  const V sum = u + v, one = V{} + 1;
+  return one < sum ? one : sum;
+}
+
+template <class T>
+struct Gate {
+  T at_tie, elsewhere;
+
+  Gate(double tie, double sign) : at_tie(T(tie * sign)), elsewhere(T(sign)) {}
+
+  template <class V>
+  FF_INLINE V operator()(V w, V x, V y) const {
+    return x < y ? V{} : w * (x == y ? splat<V>(at_tie) : splat<V>(elsewhere));
+  }
+};
+
+template <class V>
+FF_INLINE V sigmoid(V z) {
+  return 1 / (1 + Elementary<V>::exp(-z));
+}
+
+template <class V>
+FF_INLINE V log_sigmoid(V z) {
+  using Maths = Elementary<V>;
+  return (z > 0 ? V{} : z) - Maths::log(1 + Maths::exp(-Maths::abs(z)));
+}
+
+}  // namespace fastfuzzy
