@@ -60,6 +60,10 @@ TRITON_TESTS = {
         "tests/formulas/test_values.py",
         "tests/backends/test_kernel_pitfalls.py",
     ],
+    "logics": [  # 200
+        *["tests/formulas/test_logics.py", "tests/operators/test_limits.py"],
+        *["-k", "not layouts and not drops"],
+    ],
 }
 
 
@@ -138,8 +142,9 @@ def tests(rehearse: bool, options: list[str]) -> list[Part]:
     return [
         part("first triton", 35, "triton", TRITON_TESTS["first"]),
         part(native, 50, native, ["tests/backends", "tests/operators", *TRITON_TESTS["first"][:1]]),
-        part("triton layout", 65, "triton", TRITON_TESTS["layout"]),
-        part("triton accuracy", 85, "triton", TRITON_TESTS["accuracy"]),
+        part("triton layout", 55, "triton", TRITON_TESTS["layout"]),
+        part("triton accuracy", 65, "triton", TRITON_TESTS["accuracy"]),
+        part("triton logics", 35, "triton", TRITON_TESTS["logics"]),
         sanitized("memcheck", 30, f"{native},triton"),
         sanitized("racecheck", 20, native, "--kernel-name", "kns=fastfuzzy"),
     ]
@@ -154,9 +159,10 @@ def benchmarks(rehearse: bool, results: Path) -> list[Part]:
         return Part(suite, seconds, command, missing_packages("pytest", *packages))
 
     return [
-        part("operators", 130),  # 12 cases
-        part("formulas", 120),  # 11 with a grid to compile
-        part("ordinary", 25, "ltn"),
+        part("operators", 105),  # 12 cases
+        part("formulas", 100),  # 11 with a grid to compile
+        part("logics", 50),  # 7
+        part("ordinary", 20, "ltn"),
         part("programs", 15, "ltn"),
     ]
 

@@ -40,10 +40,22 @@ class ImpliesReichenbach:
 
 class AndLuk:
     def __call__(self, u: Tensor, v: Tensor) -> Tensor:
-        return (u + v - 1).clamp_min(0)
+        return (u + v - 1).maximum(u.new_zeros(()))
 
 
 class ImpliesLuk:
+    def __call__(self, u: Tensor, v: Tensor) -> Tensor:
+        return (1 - u + v).minimum(u.new_ones(()))
+
+
+class AndClamped:
+    """Łukasiewicz's but for the kink, where all of the gradient passes and not half."""
+
+    def __call__(self, u: Tensor, v: Tensor) -> Tensor:
+        return (u + v - 1).clamp_min(0)
+
+
+class ImpliesClamped:
     def __call__(self, u: Tensor, v: Tensor) -> Tensor:
         return (1 - u + v).clamp_max(1)
 

@@ -12,7 +12,7 @@ import fastfuzzy as ff
 from benchmarks import harness, plain, rules
 from benchmarks.harness import COMPILED, LTNTORCH, OURS, PLAIN, Contender, Measure, Setting
 
-STREAMED = "streamed p-mean"
+STREAMED, CLAMPED = "streamed p-mean", "compiled with clamp"
 LOGICS = {
     "Łukasiewicz": ("AndLuk", "ImpliesLuk"),
     "Gödel": ("AndMin", "ImpliesGodel"),
@@ -34,7 +34,8 @@ def race(
     assert values == pytest.approx(dict.fromkeys(values, values[OURS]), abs=1e-5)
 
     relation = torch.rand([setting.size(size, 12)] * 2, device=setting.device)
-    timed = {**functions, COMPILED: harness.compiled(functions[COMPILED])}
+    compiled = [name for name in (COMPILED, CLAMPED) if name in functions]
+    timed = {**functions, **{name: harness.compiled(functions[name]) for name in compiled}}
     steps = {name: harness.forward_backward(run, relation) for name, run in timed.items()}
     measure(case, {name: Contender(step, targets.get(name)) for name, step in steps.items()})
 
@@ -53,6 +54,9 @@ def functions_of(shape: rules.Shape, ltn: Any) -> dict[str, Callable[..., Tensor
 def test_logic(logic: str, size: int, setting: Setting, measure: Measure) -> None:
     shape = dataclasses.replace(rules.TRANSITIVE, logic=LOGICS[logic])
     functions = functions_of(shape, harness.ltn_on(setting.device))
+    if logic == "Łukasiewicz":
+        clamped = dataclasses.replace(shape, logic=("AndClamped", "ImpliesClamped"))
+        functions[CLAMPED] = rules.on_the_grid(clamped, 2, plain)
     targets = {COMPILED: 2, LTNTORCH: 15} if size == 256 else {}
     race(f"{logic}, {size}", size, functions, targets, setting, measure)
 

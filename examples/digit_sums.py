@@ -7,10 +7,12 @@ The images are the UCI optical digits (Alpaydin and Kaynak), which scikit-learn 
 """
 
 import argparse
+import functools
+import math
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -21,14 +23,33 @@ import fastfuzzy as ff
 
 P_SCHEDULE = (1, 2, 4, 6)
 TRAINING_IMAGES = 1400
+ops = ff.fuzzy_ops
+CONJUNCTIONS = {
+    "product": ops.AndProd,
+    "lukasiewicz": lambda stable: ops.AndLuk(),
+    "godel": lambda stable: ops.AndMin(),
+}
+# "For all pairs". With one process the distributed means are the ordinary ones.
+FORALL = {
+    "pmean": functools.partial(ff.distributed.AggregPMeanError, 2),
+    "mean": functools.partial(ff.distributed.AggregPMeanError, 1),
+    "min": functools.partial(ff.distributed.AggregPMeanError, math.inf),
+    # Its logarithm is a mean over the pairs, which DDP's averaging completes.
+    "geometric": ops.AggregGeometricMean,
+}
 
 
-def satisfaction(first: Tensor, second: Tensor, adds_up: Tensor, p: float) -> Tensor:
-    # These come from a softmax, so checking their range would only stall a GPU.
-    both = ff.atom(first, "pair d1", check=False) & ff.atom(second, "pair d2", check=False)
-    explained = ff.exists("d1 d2", both, p=p, where=ff.atom(adds_up, "pair d1 d2"))
-    # "For all pairs", on every rank. With one process this is ff.pmean_error.
-    return ff.distributed.pmean_error(explained.value, p=2)
+def rule_for(logic_name: str, forall_name: str, stable: bool) -> Callable[..., Tensor]:
+    logic, forall = ff.Logic(and_op=CONJUNCTIONS[logic_name](stable)), FORALL[forall_name](stable)
+
+    def satisfaction(first: Tensor, second: Tensor, adds_up: Tensor, p: float) -> Tensor:
+        # These come from a softmax, so checking their range would only stall a GPU.
+        both = ff.atom(first, "pair d1", check=False) & ff.atom(second, "pair d2", check=False)
+        guard, smooth_maximum = ff.atom(adds_up, "pair d1 d2"), ops.AggregPMean(p, stable)
+        explained = ff.exists("d1 d2", both.under(logic), where=guard, aggregator=smooth_maximum)
+        return forall(explained.value)
+
+    return satisfaction
 
 
 def start() -> tuple[torch.device, int, int]:
@@ -52,13 +73,17 @@ def median_milliseconds(step: Callable[[], float]) -> float:
     return statistics.median(times) * 1e3
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> float:
+    """Returns the held-out accuracy."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--pairs", type=int, default=16384, help="for each step, over all ranks")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--logic", choices=CONJUNCTIONS, default="product")
+    parser.add_argument("--forall", choices=FORALL, default="pmean", help="its aggregator")
+    parser.add_argument("--unstable", action="store_true", help="leave out the epsilon shift")
     parser.add_argument("--compile", action="store_true", help="run the rule in torch.compile")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.steps < 1 or options.pairs < 1:
         parser.error("--steps and --pairs must be positive")
     device, rank, ranks = start()
@@ -74,9 +99,9 @@ def main() -> None:
     model = nn.parallel.DistributedDataParallel(network) if dist.is_initialized() else network
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     digits = torch.arange(10, dtype=labels.dtype, device=device)
-    rule = satisfaction
+    rule = rule_for(options.logic, options.forall, not options.unstable)
     if options.compile:  # the ranks' exchange of their sums stays outside the graph
-        rule = torch.compile(satisfaction, fullgraph=not dist.is_initialized())
+        rule = torch.compile(rule, fullgraph=not dist.is_initialized())
 
     def step(p: float) -> float:
         pairs = torch.randint(TRAINING_IMAGES, (2, options.pairs))
@@ -88,7 +113,7 @@ def main() -> None:
         adds_up = digits[:, None] + digits == (labels[x] + labels[y])[:, None, None]
         truth = rule(first, second, adds_up, p)
         optimizer.zero_grad()
-        (1 - truth).backward()
+        (-truth.log() if options.forall == "geometric" else 1 - truth).backward()
         optimizer.step()
         return truth.item()
 
@@ -106,7 +131,8 @@ def main() -> None:
             say(
                 f"step {number + 1:4}  p = {p}  satisfaction {truth:.4f}  held out {accuracy():.1%}"
             )
-    say(f"Held-out accuracy: {accuracy():.1%}")
+    reached = accuracy()
+    say(f"Held-out accuracy: {reached:.1%}")
 
     fused = median_milliseconds(lambda: step(p))
     with ff.use_backend("reference"):
@@ -114,6 +140,7 @@ def main() -> None:
     say(f"Step time: {fused:.1f} ms on {backend}, {plain:.1f} ms on the reference")
     if dist.is_initialized():
         dist.destroy_process_group()
+    return reached
 
 
 if __name__ == "__main__":

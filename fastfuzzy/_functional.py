@@ -16,7 +16,7 @@ from fastfuzzy._backends.selection import requested
 from fastfuzzy._checks import Dim
 from fastfuzzy._ir.program import MAX_AXES, Program
 from fastfuzzy._logic import aggregators, connectives
-from fastfuzzy._logic.aggregators import Limit
+from fastfuzzy._logic.aggregators import LIMITS, Limit
 from fastfuzzy._runtime import modes, routing, torch_internals
 from fastfuzzy._runtime.prepared import exponent_kind, prepare
 from fastfuzzy._runtime.torch_internals import is_eager, is_plain
@@ -24,6 +24,9 @@ from fastfuzzy._runtime.torch_internals import is_eager, is_plain
 Truth = Tensor | float
 _FIXED, _DIMS = (int, float, Limit), (type(None), int)
 _UNCAST = (torch.float32, torch.float64)  # whatever autocast says
+# On so few values, by whether they are on the CPU, one torch operation outruns our launch.
+_FEW = {True: 2**13, False: 2**20}
+_EXTREMES: dict[Limit, Any] = {LIMITS["AggregMin"]: torch.amin, LIMITS["AggregMax"]: torch.amax}
 
 _aggregator_program = modes.remembered(aggregators.aggregator_program)
 _connective_program = modes.remembered(connectives.connective_program)
@@ -50,8 +53,10 @@ def aggregate(
     # On a small tensor the checks outlast the kernel, so the usual call is looked up whole.
     is_usual = mask is None and type(p) in _FIXED and type(dim) in _DIMS and type(eps) is float
     if is_usual and is_eager() and is_plain(x) and x.dtype in _UNCAST and not is_anomaly_enabled():
-        layout = x.shape, x.stride(), x.dtype, x.device
-        call = _usual_call(of_errors, layout, p, dim, bool(keepdim), bool(stable), eps, requested())
+        layout, request = (x.shape, x.stride(), x.dtype, x.device), requested()
+        call = _usual_call(of_errors, layout, p, dim, bool(keepdim), bool(stable), eps, request)
+        if p in _EXTREMES and not request and 0 < x.numel() <= _FEW[x.is_cpu]:
+            return _EXTREMES[p](x, dim, bool(keepdim))
         if call.prepared.is_fused:
             return routing.apply_directly(call, call.p, x)[0]
     return routing.apply(*checked_aggregation(of_errors, x, p, dim, keepdim, mask, stable, eps))[0]

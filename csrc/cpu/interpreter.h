@@ -152,6 +152,7 @@ class Interpreter {
   // The one place where an op meets its maths. The compiler warns of a missing case.
   FF_INLINE void compute(const Instruction& line, int length, T* out) {
     const auto [first, second] = line.parameters;
+    const V one = splat<V>(T(1));
     const auto unary = [&](auto op) {
       map_vectors(out, length, [=, x = lanes(line.sources[0])](int i) { return op(x(i)); });
     };
@@ -187,9 +188,10 @@ class Interpreter {
       case Op::kOrLuk:
         return binary([](V u, V v) { return or_luk(u, v); });
       case Op::kSumGate:
-        return ternary([gate = Gate<T>(0.5, second), side = T(first)](V w, V u, V v) {
-          return gate(w, side * (u + v), splat<V>(side));
-        });
+        if (first > 0) {
+          return ternary([=, gate = Gate<T>(0.5, second)](V w, V u, V v) { return gate(w, u + v, one); });
+        }
+        return ternary([=, gate = Gate<T>(0.5, second)](V w, V u, V v) { return gate(w, one, u + v); });
       case Op::kGoguen:
         return binary([shift = Shift<T>(first), is_falsity = second != 0](V u, V v) {
           return is_falsity ? Goguen::falsity(shift, u, v) : Goguen::value(shift, u, v);
@@ -249,6 +251,15 @@ class Interpreter {
     body([data](int i) { return load(data + i); });
   }
 
+  // The same with only two kinds of reader, since three sources make a loop for each combination.
+  template <class Body>
+  FF_INLINE void with_signed_lanes(Source source, Body&& body) const {
+    const T* data = values_[source.step];
+    if (source.uniform) return body([value = load(data)](int) { return value; });
+    const T sign = source.negated ? -1 : 1, base = source.negated;
+    body([=](int i) { return sign * load(data + i) + base; });
+  }
+
   template <class Binary>
   FF_INLINE void map_pairs(const Instruction& line, int length, T* out, Binary op) const {
     with_lanes(line.sources[0], [&](auto x) {
@@ -260,8 +271,13 @@ class Interpreter {
   template <class Ternary>
   FF_FLATTEN FF_NOINLINE void map_triples(const Instruction& line, int length, T* out,
                                           Ternary op) const {
-    const auto x = lanes(line.sources[0]), y = lanes(line.sources[1]), z = lanes(line.sources[2]);
-    map_vectors(out, length, [=](int i) { return op(x(i), y(i), z(i)); });
+    with_signed_lanes(line.sources[0], [&](auto x) {
+      with_signed_lanes(line.sources[1], [&](auto y) {
+        with_signed_lanes(line.sources[2], [&](auto z) {
+          map_vectors(out, length, [=](int i) { return op(x(i), y(i), z(i)); });
+        });
+      });
+    });
   }
 
   // Calls `body` with a reader of m as a divisor. One m for the whole run is inverted just once.

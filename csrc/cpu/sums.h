@@ -26,8 +26,11 @@ class Totals {
       starts_[operand] = total;
       total += copies(operand) * pitch(operand);
     }
-    memory_.reset(static_cast<double*>(std::calloc(total, sizeof(double))));
+    memory_.reset(static_cast<double*>(std::calloc(total + kLine, sizeof(double))));
     if (!memory_) throw std::bad_alloc();
+    // A vector that straddles two cache lines takes twice as long.
+    const Index skipped = -(reinterpret_cast<std::uintptr_t>(memory_.get()) / sizeof(double)) % kLine;
+    for (Index& start : starts_) start += skipped;
     advise_huge_pages(memory_.get(), total * Index{sizeof(double)});
   }
 
@@ -68,6 +71,7 @@ class Totals {
 
  private:
   static constexpr Index kMaxSlices = 256;
+  static constexpr Index kLine = 8;  // totals in a cache line
   // How many totals all slices may keep for themselves: for steady bits, and for speed.
   static constexpr Index kCheapTotals = Index{1} << 19, kMaxTotals = Index{1} << 25;
 
@@ -80,7 +84,7 @@ class Totals {
     return walk_.stride(slicing_.axis, operand) ? 1 : slicing_.slices;
   }
   // A cache line apart, so that threads do not contend for small outputs.
-  Index pitch(int operand) const { return elements_[operand] ? elements_[operand] + 8 : 0; }
+  Index pitch(int operand) const { return elements_[operand] ? (ceil_div(elements_[operand], kLine) + 1) * kLine : 0; }
 
   // Where the slices' own totals are cheap, the slices do not depend on the number of threads, and
   // so neither do the bits of a result. Otherwise each thread takes one.

@@ -40,7 +40,7 @@ struct Gate {
 
   template <class V>
   FF_INLINE V operator()(V w, V x, V y) const {
-    return x < y ? V{} : w * (x == y ? splat<V>(at_tie) : splat<V>(elsewhere));
+    return x < y ? V{} : x == y ? w * at_tie : w * elsewhere;
   }
 };
 

@@ -1,6 +1,5 @@
 """A choice of connectives, and how a formula is read again in it."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from fastfuzzy import _stock, fuzzy_ops
@@ -26,16 +25,21 @@ _FIELDS = {
 
 
 # Pickles name this class and its fields.
-@dataclass(frozen=True, kw_only=True, eq=False)
 class Logic:
     """The connectives for `Formula.under`. Those left out are the stable product's."""
 
-    not_op: UnaryConnectiveOperator = fuzzy_ops.NotStandard()  # noqa: RUF009
-    and_op: BinaryConnectiveOperator = fuzzy_ops.AndProd()  # noqa: RUF009
-    or_op: BinaryConnectiveOperator = fuzzy_ops.OrProbSum()  # noqa: RUF009
-    implies_op: BinaryConnectiveOperator = fuzzy_ops.ImpliesReichenbach()  # noqa: RUF009
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        *,
+        not_op: UnaryConnectiveOperator | None = None,
+        and_op: BinaryConnectiveOperator | None = None,
+        or_op: BinaryConnectiveOperator | None = None,
+        implies_op: BinaryConnectiveOperator | None = None,
+    ) -> None:
+        self.not_op = fuzzy_ops.NotStandard() if not_op is None else not_op
+        self.and_op = fuzzy_ops.AndProd() if and_op is None else and_op
+        self.or_op = fuzzy_ops.OrProbSum() if or_op is None else or_op
+        self.implies_op = fuzzy_ops.ImpliesReichenbach() if implies_op is None else implies_op
         for role, name in _FIELDS.items():
             operator = getattr(self, name)
             if not _can_play(operator, role):
@@ -45,6 +49,9 @@ class Logic:
                     f"{name} must be an instance of {', '.join(map(str, offered))} or your own "
                     f"{base}ConnectiveOperator, not {operator!r}"
                 )
+
+    def __repr__(self) -> str:
+        return f"Logic({', '.join(f'{name}={getattr(self, name)!r}' for name in _FIELDS.values())})"
 
 
 def _can_play(operator: Any, role: str) -> bool:

@@ -15,10 +15,15 @@ class Builder:
         self.steps = list(steps)
         self._values = {step: value for value, step in enumerate(steps)}
         self._complements: dict[Value, Value] = {}
+        self._negated: dict[Value, Value] = {}  # what `negative` made each of its results from
 
     def __call__(self, op: str, *operands: Any) -> Value:
         """The operands are the op's arguments and then its parameters."""
         arity = len(OPS[op].partials)
+        if "sign" in OPS[op].parameters and operands[0] in self._negated:
+            # One sign more is free, where the negative itself would be a step.
+            gradient, *others, sign = operands
+            operands = (self._negated[gradient], *others, -sign)
         step = Step(op, operands[:arity], operands[arity:])
         if step not in self._values:
             self._values[step] = len(self.steps)
@@ -91,8 +96,12 @@ class Builder:
         op, arguments, parameters = self.steps[value]
         if "sign" in OPS[op].parameters:
             *others, sign = parameters
-            return self(op, *arguments, *others, -sign)
-        return self.scaled(value, -1)
+            result = self(op, *arguments, *others, -sign)
+        else:
+            result = self.scaled(value, -1)
+        if result > value:
+            self._negated[result] = value
+        return result
 
     def unless_zero(self, condition: Value, value: Value) -> Value:
         return self("select", condition, value, self("constant", 0))

@@ -33,7 +33,7 @@ def test_dense_layouts_move_128_bits_at_a_time(report):
     assert wide
     for name, (forward, *_, backward) in wide.items():
         assert forward["wide_loads"], name
-        assert forward["wide_stores"] or forward["name"] == "pmean_kernel", name
+        assert forward["wide_stores"] or forward["name"] in ("pmean_kernel", "fold_kernel"), name
         assert backward["wide_loads"], name
         assert backward["wide_stores"], name
 

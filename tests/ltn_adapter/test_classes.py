@@ -46,7 +46,7 @@ def compare(backend, ours, oracle, *inputs):
 
 
 def test_public_names():
-    assert set(ops.__all__) == {*PUBLIC, "AggregMax"}
+    assert set(ops.__all__) == {*PUBLIC, "AggregMax", "AggregGeometricMean"}
     assert ops.eps == theirs.eps
     for name in ("pi_0", "pi_1", "check_values", "check_mask"):
         assert parameters(getattr(ops, name)) == parameters(getattr(theirs, name))

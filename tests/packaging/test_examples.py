@@ -21,6 +21,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.fixture
 def run_example(monkeypatch, capsys):
     def run(name, *arguments):
+        monkeypatch.syspath_prepend(ROOT / "examples")
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         return capsys.readouterr().out
@@ -78,6 +79,18 @@ def test_wines_fall_into_their_cultivars(run_example):
     pytest.importorskip("sklearn")
     pytest.importorskip("ltn")
     assert figure("cultivars:", run_example("wine_clustering.py")) > 0.7
+
+
+def test_every_choice_of_operators_trains_and_is_charted(run_example, tmp_path):
+    pytest.importorskip("sklearn")
+    pytest.importorskip("matplotlib").use("agg")
+    chart = tmp_path / "choices.png"
+    output = run_example(
+        "compare_operators.py", f"--chart={chart}", "--seeds=1", "--steps=60", "--pairs=256"
+    )
+    assert figure("product, geometric ∀: mean", output) > 60
+    assert figure(r"\(vanishing\): mean", output) < 30
+    assert chart.exists()
 
 
 def test_the_plots_are_drawn(run_example, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import fastfuzzy as ff
 
 RELEASED = json.loads(Path(__file__).with_name("signatures.json").read_text())
-SPECIAL_METHODS = ("__init__", "__call__", "__and__", "__or__", "__invert__")
+SPECIAL_METHODS = ("__init__", "__call__", "__and__", "__or__", "__invert__", "__float__")
 
 
 def parameters(function):

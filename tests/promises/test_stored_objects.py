@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
+from tests.promises import write_format_2
 from tests.promises.write_format_1 import FOLDER, result_of
 
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
@@ -52,3 +53,10 @@ def test_a_stored_formula_joins_new_ones():
 def test_a_formula_that_was_stored_after_its_tensor_changed_still_says_so():
     with pytest.raises(RuntimeError, match="changed in place"):
         _ = stored("changed").value
+
+
+def test_format_2_as_it_was_before_logics():
+    formula = pickle.loads(FOLDER.with_name("format_2").joinpath("formula.pickle").read_bytes())
+    anew = write_format_2.formula()
+    assert (str(formula), float(formula)) == (str(anew), float(anew))
+    assert float(formula.under("godel")) == float(anew.under("godel")) != float(anew)

@@ -50,11 +50,13 @@ def connective(function, x, y):
     return function(x, y), x, y
 
 
-def transitivity(size, p, dtype=torch.float32):
+def transitivity(size, p, dtype=torch.float32, logic="product", aggregator=None, logits=False):
     r = values(size, size, dtype=dtype)
-    xy, yz, xz = (ff.atom(r, names, check=False) for names in ("x y", "y z", "x z"))
+    xy, yz, xz = (ff.atom(r, names, check=False, logits=logits) for names in ("x y", "y z", "x z"))
     guard = ff.atom(torch.empty(size, size, dtype=torch.bool), "x y")
-    formula = ff.forall("x y z", (xy & yz).implies(xz), p, where=guard)
+    formula = ff.forall(
+        "x y z", (xy & yz).implies(xz), p, where=guard, aggregator=aggregator
+    ).under(logic)
     return evaluate.value_of(formula._node, "streaming"), r
 
 
@@ -79,6 +81,12 @@ def second_derivative():
     return *torch.autograd.grad(result, r, create_graph=True), r
 
 
+def alone(aggregator, x, dim):
+    return aggregator(x, dim), x
+
+
+MINIMUM, GEOMETRIC = ff.fuzzy_ops.AggregMin(), ff.fuzzy_ops.AggregGeometricMean(stable=False)
+GOGUEN = ff.Logic(and_op=ff.fuzzy_ops.AndProd(False), implies_op=ff.fuzzy_ops.ImpliesGoguen())
 SIDE, LONG = 2**13, 2**24
 HALF, BRAIN, DOUBLE = torch.float16, torch.bfloat16, torch.float64
 CASES = {
@@ -104,6 +112,12 @@ CASES = {
     "formula": lambda: transitivity(256, 2.5),
     "formula of an odd size": lambda: transitivity(255, 2.5),
     "formula float64": lambda: transitivity(12, 2, DOUBLE),
+    "lukasiewicz": lambda: transitivity(256, 2, logic="lukasiewicz"),
+    "godel, minimum": lambda: transitivity(256, 2, logic="godel", aggregator=MINIMUM),
+    "goguen, geometric": lambda: transitivity(256, 2, logic=GOGUEN, aggregator=GEOMETRIC),
+    "logits float64": lambda: transitivity(12, 2, DOUBLE, logits=True),
+    "wide minimum": lambda: alone(MINIMUM, values(SIDE, SIDE), None),
+    "wide geometric columns": lambda: alone(GEOMETRIC, values(SIDE, SIDE, dtype=BRAIN), 0),
     "p on the device": lambda: unread_p(lambda p: pmean(values(SIDE, SIDE), p, 1)),
     "formula with p on the device": lambda: unread_p(lambda p: transitivity(256, p)),
     "second derivative": second_derivative,

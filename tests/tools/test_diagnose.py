@@ -105,7 +105,7 @@ def test_an_operator_without_double_backward():
     [
         ((3, S), TypeError, "callable"),
         ((ops.AggregPMean, S), TypeError, "must return a tensor"),
-        ((ops.AggregMin(), ff.atom(BATCH[0], "x y")), TypeError, "pass its `.value`"),
+        ((ops.AggregMin(), ops.LTNObject(BATCH[0], ["x", "y"])), TypeError, "pass its `.value`"),
         ((ops.AggregMin(),), ValueError, "at least one"),
         ((ops.AggregMin(), [2.0]), ValueError, r"\[0, 1\]"),
     ],
@@ -113,3 +113,20 @@ def test_an_operator_without_double_backward():
 def test_mistakes_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         ff.diagnose(*arguments)
+
+
+def test_a_formula_is_differentiated_by_the_atoms_that_are_learnt():
+    a, b = (0.45 * torch.rand(200)).requires_grad_(), 0.45 * torch.rand(200)
+    both = ff.atom(a.logit(), "x", logits=True) & ff.atom(b, "x")
+    healthy = ff.diagnose(ff.forall("x", both))
+    assert (healthy.advice, healthy.no_gradient_share) == ("No pitfall found.", 0)
+    assert ff.diagnose(ff.forall("x", both).under("lukasiewicz")).vanishing
+    assert ff.diagnose(ff.forall("x", both, aggregator=ff.fuzzy_ops.AggregMin())).single_passing
+    assert a.grad is None
+    with pytest.raises(TypeError, match="takes no inputs"):
+        ff.diagnose(both, a)
+
+
+def test_a_formula_may_be_an_input():
+    truths = torch.rand(50)
+    assert ff.diagnose(ff.pmean, ff.atom(truths, "x")) == ff.diagnose(ff.pmean, truths)
