@@ -8,6 +8,7 @@ import contextlib
 import io
 import statistics
 from pathlib import Path
+from typing import NamedTuple
 
 import digit_sums
 import matplotlib.pyplot as plt
@@ -20,22 +21,38 @@ CHOICES = {
     "product, minimum ∀ (single-passing)": ["--forall=min"],
     "Łukasiewicz, p-mean ∀ (vanishing)": ["--logic=lukasiewicz"],
     "product, p-mean ∀, no shift": ["--unstable"],
-    "Łukasiewicz, p-mean ∀, no shift (exploding)": ["--logic=lukasiewicz", "--unstable"],
+    "the same at 5 times the rate (exploding)": ["--unstable", "--rate=0.05"],
+    "that rate, with the shift": ["--rate=0.05"],
 }
 
 
-def percent_right(arguments: list[str]) -> float:
-    with contextlib.redirect_stdout(io.StringIO()):
-        return 100 * digit_sums.main(arguments)
+class Run(NamedTuple):
+    percent_right: float
+    ended_in_nan: bool
 
 
-def draw(accuracies: dict[str, list[float]], path: Path) -> None:
-    figure, panel = plt.subplots(figsize=(9, 3.6), layout="constrained")
-    for place, found in enumerate(accuracies.values()):
-        panel.scatter(found, [place] * len(found), alpha=0.5)
-        panel.scatter(statistics.mean(found), place, marker="|", s=300, color="black")
-    panel.set_yticks(range(len(accuracies)), accuracies)
-    panel.set(xlabel="held-out accuracy (%): each seed, and the mean", xlim=(0, 100))
+def train(arguments: list[str]) -> Run:
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        accuracy = digit_sums.main(arguments)
+    return Run(100 * accuracy, "satisfaction nan" in log.getvalue())
+
+
+def summary(runs: list[Run]) -> str:
+    percents, failures = zip(*runs, strict=True)
+    spread = f"{min(percents):.1f} to {max(percents):.1f}"
+    return f"mean {statistics.mean(percents):.1f}%, {spread}, {sum(failures)} ended in NaN"
+
+
+def draw(outcomes: dict[str, list[Run]], path: Path) -> None:
+    figure, panel = plt.subplots(figsize=(9, 3.8), layout="constrained")
+    for place, runs in enumerate(outcomes.values()):
+        for percent, failed in runs:
+            panel.plot(percent, place, "xr" if failed else "oC0", alpha=0.6)
+        panel.plot(statistics.mean(run.percent_right for run in runs), place, "|k", markersize=18)
+    panel.set_yticks(range(len(outcomes)), outcomes)
+    panel.set(
+        xlabel="held-out accuracy (%): each seed, and the mean; a cross ended in NaN", xlim=(0, 100)
+    )
     panel.invert_yaxis()
     panel.grid(alpha=0.3)
     figure.savefig(path, dpi=100)
@@ -46,9 +63,9 @@ if __name__ == "__main__":
     parser.add_argument("--chart", type=Path, default=Path("docs/images/choices.png"))
     parser.add_argument("--seeds", type=int, default=10)
     options, passed_on = parser.parse_known_args()
-    accuracies = {}
+    outcomes = {}
     for name, flags in CHOICES.items():
-        runs = [["--pairs=4096", *passed_on, *flags, f"--seed={n}"] for n in range(options.seeds)]
-        found = accuracies[name] = [percent_right(arguments) for arguments in runs]
-        print(f"{name}: mean {statistics.mean(found):.1f}%, {min(found):.1f} to {max(found):.1f}")
-    draw(accuracies, options.chart)
+        arguments = ["--pairs=4096", *passed_on, *flags]
+        outcomes[name] = [train([*arguments, f"--seed={seed}"]) for seed in range(options.seeds)]
+        print(f"{name}: {summary(outcomes[name])}")
+    draw(outcomes, options.chart)

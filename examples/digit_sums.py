@@ -78,6 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--pairs", type=int, default=16384, help="for each step, over all ranks")
+    parser.add_argument("--rate", type=float, default=0.01, help="the learning rate")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--logic", choices=CONJUNCTIONS, default="product")
     parser.add_argument("--forall", choices=FORALL, default="pmean", help="its aggregator")
@@ -97,7 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> float:
     network = nn.Sequential(nn.Linear(64, 128), nn.ELU(), nn.Linear(128, 10), nn.Softmax(-1))
     network.to(device)
     model = nn.parallel.DistributedDataParallel(network) if dist.is_initialized() else network
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer = torch.optim.Adam(model.parameters(), lr=options.rate)
     digits = torch.arange(10, dtype=labels.dtype, device=device)
     rule = rule_for(options.logic, options.forall, not options.unstable)
     if options.compile:  # the ranks' exchange of their sums stays outside the graph

@@ -20,8 +20,8 @@ _PROBES = 32
 
 _ADVICE = {
     "vanishing": (
-        "Vanishing: {dead:.0%} of the outputs pass no gradient back. Use the product connectives "
-        "with stable=True in place of Łukasiewicz, Gödel or Goguen ones, or fewer conjuncts."
+        "Vanishing: {dead:.0%} of the outputs pass no gradient back. Use stable=True, the product "
+        "connectives in place of Łukasiewicz, Gödel or Goguen ones, or fewer conjuncts."
     ),
     "single_passing": (
         "Single-passing: about {effective:.3g} of the inputs behind each output learn at a time. "

@@ -228,13 +228,14 @@ class FoldKernel : public Kernel {
     prepare_output(operands[kResult], rows_);
     SplitTotals<Tally<double>> splits(walk_);
     for_each_task(walk_, team, [&] { return Folder<T, Fold>(call, reducer_, rows_, splits); });
-    splits.merge(team, [](Tally<double> a, Tally<double> b) { return Fold::merge(a, b); },
-                 [&](const Cursor& cursor, const Tally<double>* merged) {
-                   RowTallies<T, Fold> tallies;
-                   const Span state = cursor.row_span(kState);
-                   tallies.set(merged, state.length);
-                   tallies.finish(operands, reducer_, rows_, state, cursor.row_span(kResult));
-                 });
+    splits.merge(
+        team, [](Tally<double> a, Tally<double> b) { return Fold::merge(a, b); },
+        [&](const Cursor& cursor, const Tally<double>* merged) {
+          RowTallies<T, Fold> tallies;
+          const Span state = cursor.row_span(kState);
+          tallies.set(merged, state.length);
+          tallies.finish(operands, reducer_, rows_, state, cursor.row_span(kResult));
+        });
   }
 
  private:

@@ -189,9 +189,11 @@ class Interpreter {
         return binary([](V u, V v) { return or_luk(u, v); });
       case Op::kSumGate:
         if (first > 0) {
-          return ternary([=, gate = Gate<T>(0.5, second)](V w, V u, V v) { return gate(w, u + v, one); });
+          return ternary(
+              [=, gate = Gate<T>(0.5, second)](V w, V u, V v) { return gate(w, u + v, one); });
         }
-        return ternary([=, gate = Gate<T>(0.5, second)](V w, V u, V v) { return gate(w, one, u + v); });
+        return ternary(
+            [=, gate = Gate<T>(0.5, second)](V w, V u, V v) { return gate(w, one, u + v); });
       case Op::kGoguen:
         return binary([shift = Shift<T>(first), is_falsity = second != 0](V u, V v) {
           return is_falsity ? Goguen::falsity(shift, u, v) : Goguen::value(shift, u, v);

@@ -60,7 +60,7 @@ struct Reducer {
 // Its operands are the mask, the reducer's state, the outputs, and then one for each load.
 struct Program {
   std::vector<Step> steps;
-  std::vector<int> outputs;   // the step that each one reduces
+  std::vector<int> outputs;  // the step that each one reduces
   Reducer reducer;
   bool in_double;
 

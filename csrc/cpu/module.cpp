@@ -55,7 +55,8 @@ const std::map<std::string, Reducer::Kind> kReducers = {
 using PyStep = std::tuple<std::string, std::vector<int>, std::vector<double>>;
 
 Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
-                   const std::string& reducer_kind, double eps, double offset, bool complemented, double empty, bool in_double) {
+                   const std::string& reducer_kind, double eps, double offset, bool complemented,
+                   double empty, bool in_double) {
   const Reducer reducer{kReducers.at(reducer_kind), eps, offset, complemented, empty};
   Program program{{}, std::move(outputs), reducer, in_double};
   for (const auto& [name, arguments, parameters] : steps) {

@@ -1,4 +1,4 @@
-// The outputs of a program that has no p-mean: each is stored, or summed over the axes it lacks.
+// The outputs of a program that has no state: each is stored, or summed over the axes it lacks.
 #pragma once
 
 #include <cstdlib>
@@ -29,7 +29,8 @@ class Totals {
     memory_.reset(static_cast<double*>(std::calloc(total + kLine, sizeof(double))));
     if (!memory_) throw std::bad_alloc();
     // A vector that straddles two cache lines takes twice as long.
-    const Index skipped = -(reinterpret_cast<std::uintptr_t>(memory_.get()) / sizeof(double)) % kLine;
+    const Index skipped =
+        -(reinterpret_cast<std::uintptr_t>(memory_.get()) / sizeof(double)) % kLine;
     for (Index& start : starts_) start += skipped;
     advise_huge_pages(memory_.get(), total * Index{sizeof(double)});
   }
@@ -84,7 +85,9 @@ class Totals {
     return walk_.stride(slicing_.axis, operand) ? 1 : slicing_.slices;
   }
   // A cache line apart, so that threads do not contend for small outputs.
-  Index pitch(int operand) const { return elements_[operand] ? (ceil_div(elements_[operand], kLine) + 1) * kLine : 0; }
+  Index pitch(int operand) const {
+    return elements_[operand] ? (ceil_div(elements_[operand], kLine) + 1) * kLine : 0;
+  }
 
   // Where the slices' own totals are cheap, the slices do not depend on the number of threads, and
   // so neither do the bits of a result. Otherwise each thread takes one.

@@ -99,19 +99,22 @@ class Formula:
     def __getstate__(self) -> dict[str, Any]:
         has_history = self._cached is not None and self._cached[1].requires_grad
         cached = None if has_history else self._cached
-        return {"format": 2, "records": storage.records(self._node), "cached": cached}
+        return {"format": 3, "records": storage.records(self._node), "cached": cached}
 
     def __setstate__(self, state: dict[str, Any] | tuple[Any, ...]) -> None:
         if isinstance(state, tuple):
             nodes, root, self._cached = state
             self._node = storage.from_format_1(nodes, root)
-        elif state["format"] == 2:
+        elif state["format"] in (2, 3):
             self._node, self._cached = storage.from_records(state["records"]), state["cached"]
         else:
             raise ValueError(f"this formula is in format {state['format']}. Update fastfuzzy")
 
     def __str__(self) -> str:
         return printing.text_of(self._node)
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec[-1:] in (*"efg%",) else format(str(self), spec)
 
     def __repr__(self) -> str:
         return f"Formula({explanation.listed(self._node.sizes)})"

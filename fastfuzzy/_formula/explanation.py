@@ -14,7 +14,7 @@ from fastfuzzy._ir.program import EXP_OF_MEAN, POWER_MEAN, Shape
 from fastfuzzy._plan import planner, units
 from fastfuzzy._runtime import prepared, routing
 
-OWN = "it is an operator of your own"
+OWN = "it is not a stock operator"
 
 
 class Explicable:

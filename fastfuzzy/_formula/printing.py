@@ -1,5 +1,6 @@
 """A formula in the notation of logic."""
 
+import itertools
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -26,7 +27,7 @@ _Piece = str | tuple[Node, int]
 
 
 def text_of(root: Node) -> str:
-    """Only as much is visited as is shown, since sharing can make a formula exponentially long."""
+    """Only as much is written as is shown, since sharing can make a formula exponentially long."""
     text = ""
     for word in _words(root):
         text += word
@@ -37,13 +38,17 @@ def text_of(root: Node) -> str:
 
 def _words(root: Node) -> Iterator[str]:
     unnamed: dict[Tensor, str] = {}
+    taken = {node.name for node in tree.post_order(root) if isinstance(node, Atom)}
+    fresh = (name for number in itertools.count(1) if (name := f"P{number}") not in taken)
     pending: list[_Piece] = [(root, 0)]
     while pending:
         piece = pending.pop()
         if isinstance(piece, str):
             yield piece
         elif isinstance(node := piece[0], Atom):
-            name = node.name or unnamed.setdefault(node.tensor, f"P{len(unnamed) + 1}")
+            if not node.name and node.tensor not in unnamed:
+                unnamed[node.tensor] = next(fresh)
+            name = node.name or unnamed[node.tensor]
             _, variables, *_ = node.label
             yield f"{name}({','.join(variables)})" if variables else name
         else:

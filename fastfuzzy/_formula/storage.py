@@ -1,7 +1,7 @@
 """A formula as plain data, for pickle and deepcopy.
 
-Format 2 is a flat list of records, children first, so that nothing recurses and no class of ours
-is named. A field that is read with a default is one that older files lack.
+Format 3 is a flat list of records, children first, so that nothing recurses and no class of ours
+is named. A field that is read with a default is one that format 2 lacks.
 
 Format 1 holds the nodes of its day: atoms, t-norms and pMeans, each perhaps negated.
 """

@@ -14,6 +14,7 @@ class Builder:
         self.inputs = list(inputs)
         self.steps = list(steps)
         self._values = {step: value for value, step in enumerate(steps)}
+        self.has_logits = False  # whether a sigmoid has been written
         self._complements: dict[Value, Value] = {}
         self._negated: dict[Value, Value] = {}  # what `negative` made each of its results from
 

@@ -43,10 +43,11 @@ def divisor(m: Any) -> Any:
 
 
 def _disjunction(u: Tensor, v: Tensor, not_u: Tensor, not_v: Tensor, eps: float) -> Tensor:
-    high_u, high_v = (1 - eps) * u.detach(), (1 - eps) * v.detach()
+    # Sorted, so that swapped operands tie.
+    larger, smaller = (1 - eps) * u.maximum(v).detach(), (1 - eps) * u.minimum(v).detach()
     # Autograd would get each derivative as 1 - hi(other), which cancels near 1.
     falsity = lo(not_u, eps) * lo(not_v, eps)
-    return high_u + (1 - high_u) * high_v + (falsity.detach() - falsity)
+    return larger + (1 - larger) * smaller + (falsity.detach() - falsity)
 
 
 def _select(condition: Tensor | float, chosen: Any, otherwise: Any) -> Any:
@@ -64,7 +65,7 @@ def _dual(op: str) -> Callable[..., Value]:
 def _extremum(choose: Callable[..., Tensor], dual: str) -> Op:
     """Of x and y. The gradient goes to x where its claim is the larger, and is halved at a tie.
 
-    The claims are truths even where x and y are falsities, which rounding can make tie.
+    The claims stay the same where x and y become falsities, which rounding can make tie.
     """
 
     def value(x: Tensor, y: Tensor, x_claim: Tensor, y_claim: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from fastfuzzy._ir.program import (
     Output,
     Program,
     Reducer,
+    Step,
     Value,
     arithmetic_dtype,
 )
@@ -59,12 +60,12 @@ def reduction(
 ) -> Reduction:
     if kind == EXP_OF_MEAN:
         return Reduction(b.logarithm(truth, eps), Reducer(kind, eps, False, empty))
-    if kind == POWER_MEAN:
-        value = b.complement(truth) if of_errors else truth
+    value = b.complement(truth) if of_errors else truth
+    if kind == POWER_MEAN or b.steps[value] != Step("not", (truth,)):
         return Reduction(value, Reducer(kind, eps, of_errors, empty))
-    if of_errors:  # the truths decide, since the errors of tiny ones all round to 1
-        kind = MINIMUM if kind == MAXIMUM else MAXIMUM
-    return Reduction(truth, Reducer(kind, eps, False, empty, shifts_down=of_errors))
+    # These errors know no more than the truths, and those of tiny truths would all round to 1.
+    kind = MINIMUM if kind == MAXIMUM else MAXIMUM
+    return Reduction(truth, Reducer(kind, eps, False, empty, shifts_down=True))
 
 
 def negated(reducer: Reducer) -> Reducer:

@@ -28,8 +28,24 @@ def _equivalence(b: Builder, u: Value, v: Value, eps: float) -> Value:
     return b("and", _reichenbach(b, u, v, eps), _reichenbach(b, v, u, eps), eps)
 
 
+def _ranks(b: Builder, u: Value, v: Value) -> tuple[Value, Value]:
+    """Two values in the order of these truths. Confident logits differ only in their odds."""
+    if not b.has_logits:
+        return u, v
+    return b("multiply", u, b.complement(v)), b("multiply", v, b.complement(u))
+
+
+def _minimum(b: Builder, u: Value, v: Value, _: float) -> Value:
+    return b("minimum", u, v, *_ranks(b, u, v)[::-1])
+
+
 def _maximum(b: Builder, u: Value, v: Value, _: float) -> Value:
-    return b("maximum", u, v, u, v)
+    return b("maximum", u, v, *_ranks(b, u, v))
+
+
+def _sigmoid(b: Builder, z: Value, _: float) -> Value:
+    b.has_logits = True
+    return b("sigmoid", z, 1)
 
 
 def _not_godel(b: Builder, u: Value, _: float) -> Value:
@@ -40,7 +56,7 @@ CONNECTIVES = {
     NOT: Connective(NEGATION, "NotStandard", lambda b, u, _: b.complement(u)),
     "not godel": Connective(NEGATION, "NotGodel", _not_godel),
     AND: Connective(CONJUNCTION, "AndProd", lambda b, u, v, eps: b("and", u, v, eps)),
-    "and min": Connective(CONJUNCTION, "AndMin", lambda b, u, v, _: b("minimum", u, v, v, u)),
+    "and min": Connective(CONJUNCTION, "AndMin", _minimum),
     "and luk": Connective(CONJUNCTION, "AndLuk", lambda b, u, v, _: b("and_luk", u, v)),
     OR: Connective(DISJUNCTION, "OrProbSum", lambda b, u, v, eps: b("or", u, v, eps)),
     "or max": Connective(DISJUNCTION, "OrMax", _maximum),
@@ -59,7 +75,7 @@ CONNECTIVES = {
         IMPLICATION, "ImpliesLuk", lambda b, u, v, _: b("or_luk", b("not", u), v)
     ),
     EQUIV: Connective(EQUIVALENCE, None, _equivalence),
-    SIGMOID: Connective(None, None, lambda b, z, _: b("sigmoid", z, 1)),
+    SIGMOID: Connective(None, None, _sigmoid),
 }
 
 

@@ -71,7 +71,7 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
 
     def _explanation(self) -> str:
         fused = [] if self._sketch is None else [explanation.of(self._sketch)]
-        return "\n".join([*self._notes, *fused])
+        return "\n".join([*self._notes, *fused]) or "A predicate's values: nothing to evaluate"
 
     def _computed(self) -> Tensor:
         term = self._term

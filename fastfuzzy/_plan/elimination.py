@@ -170,7 +170,7 @@ def _expanded(program: Program, p: int) -> _Expanded:
         raise NoContractionError("an unchecked atom might hold a NaN outside the guard")
     b = Builder(program.inputs, program.steps)
     polynomial = expansion.expand(b, Factor(program.outputs[0].value, program.reducer.eps), p)
-    if expansion.lower_bound(polynomial) < _SMALLEST_SAFE_TERM:
+    if p > 1 and expansion.lower_bound(polynomial) < _SMALLEST_SAFE_TERM:
         raise NoContractionError("with so small a shift, its powers could underflow")
 
     used = sorted({factor.value for monomial in polynomial for factor, _ in monomial})

@@ -320,7 +320,7 @@ def test_the_users_own_operators_run_unfused():
     expected = ff.pmean(1 - inner.where(guard.any(0), 1))
     torch.testing.assert_close(rule.value, expected)
     torch.testing.assert_close(*[torch.autograd.grad(v, (a, b)) for v in (rule.value, expected)])
-    assert "Hamacher is not fused, since it is an operator of your own" in ff.explain(rule)
+    assert "Hamacher is not fused, since it is not a stock operator" in ff.explain(rule)
     assert "SoftMinimum is not fused" in ff.explain(rule)
     assert float(pickle.loads(pickle.dumps(rule))) == float(rule)
 
@@ -417,3 +417,40 @@ def test_torchs_modes(aggregator, mode):
     else:
         found = getattr(torch.func, mode)(rule)(z)
     torch.testing.assert_close(found, expected)
+
+
+@on_each_streaming_backend
+@pytest.mark.parametrize("aggregator", [ops.AggregMin(), ops.AggregPMeanError(math.inf)], ids=repr)
+@pytest.mark.parametrize("method", ["__and__", "__or__"])
+def test_swapped_operands_tie(backend, aggregator, method):
+    pairs = backend.tensor(torch.rand(200, 2))
+    body = getattr(ff.atom(pairs, "x y"), method)(ff.atom(pairs.detach().flip(1), "x y"))
+    (gradient,) = torch.autograd.grad(
+        ff.forall("y", body, aggregator=aggregator).value.sum(), pairs
+    )
+    assert gradient.all()
+
+
+@on_each_streaming_backend
+def test_an_infinite_p_finds_the_worst_of_a_nearly_satisfied_rule(backend):
+    x = backend.tensor([0.9999, 0.99995, 1.0])
+    atom = ff.atom(x, "x")
+    (gradient,) = torch.autograd.grad(ff.forall("x", atom | atom | atom, p=math.inf).value, x)
+    assert gradient.nonzero().tolist() == [[0]]
+
+
+@on_each_streaming_backend
+def test_godels_connectives_tell_confident_logits_apart(backend):
+    z = backend.tensor([20.0, 30.0])
+    both = ff.atom(z[:1], "x", logits=True) & ff.atom(z[1:], "x", logits=True)
+    loss = -ff.forall("x", ~both, aggregator=LOG_PRODUCT).under("godel").value.log()
+    assert torch.autograd.grad(loss, z)[0].tolist() == pytest.approx([1, 0], abs=1e-5)
+
+
+def test_a_mean_over_products_is_contracted():
+    world = MixedWorld(dict.fromkeys("xyz", 9), "cpu", steps=2)
+    premise = world.connect("__and__", world.atom("xy"), world.atom("yz"))
+    body = world.connect("implies", premise, world.atom("xz"))
+    world.check(
+        world.aggregate(True, "xy", body, ops.AggregMean()), planner.CONTRACTION, 1e-11, 1e-9
+    )

@@ -47,6 +47,10 @@ def test_unnamed_tensors_are_numbered():
     )
 
 
+def test_a_number_is_not_one_that_an_atom_has_as_its_name():
+    assert str(ff.atom(torch.rand(())) & ff.atom(torch.rand(()), name="P1")) == "P2 ∧ P1"
+
+
 def test_long_formulas_are_cut_short():
     chain, doubled = functools.reduce(operator.and_, [A] * 5000), A
     for _ in range(100):
@@ -58,6 +62,7 @@ def test_long_formulas_are_cut_short():
 def test_float_reads_a_closed_formula():
     rule = ff.forall("x", ff.atom(torch.tensor([0.25, 0.75], requires_grad=True), "x"))
     assert float(rule) == pytest.approx(0.44094946)
+    assert f"{rule:.2f}, {rule:>9}" == "0.44,  ∀x P1(x)"
     assert rule.value.requires_grad
     with pytest.raises(ValueError, match=r"\(x\) are free in A\(x\)"):
         float(A)

@@ -124,7 +124,7 @@ def test_explain_says_what_was_fused_and_what_was_not():
     assert "streaming" in ff.explain(fused)
     assert "not fused" not in ff.explain(fused)
     assert ff.explain(own).startswith(
-        "Einstein is not fused, since it is an operator of your own\n"
+        "Einstein is not fused, since it is not a stock operator\n"
         "  grid: x=9, y=13; groundings: 117\n"
     )
     assert "streaming" in ff.explain(own)

@@ -42,8 +42,8 @@ def and_value(u, v, shift):
 @triton.jit
 def or_value(u, v, shift):
     _, slope = shift
-    a = slope * u
-    return a + (1 - a) * (slope * v)
+    a = slope * tl.where(u > v, u, v)  # sorted, so that swapped operands tie
+    return a + (1 - a) * (slope * tl.where(u > v, v, u))
 
 
 @triton.jit
