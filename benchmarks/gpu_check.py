@@ -64,6 +64,7 @@ TRITON_TESTS = {
         *["tests/formulas/test_logics.py", "tests/operators/test_limits.py"],
         *["-k", "not layouts and not drops"],
     ],
+    "sparse": ["tests/sparse", "-k", "not random_rule and not any_p and not cx"],  # 200
 }
 
 
@@ -141,10 +142,11 @@ def tests(rehearse: bool, options: list[str]) -> list[Part]:
 
     return [
         part("first triton", 35, "triton", TRITON_TESTS["first"]),
-        part(native, 50, native, ["tests/backends", "tests/operators", *TRITON_TESTS["first"][:1]]),
-        part("triton layout", 55, "triton", TRITON_TESTS["layout"]),
-        part("triton accuracy", 65, "triton", TRITON_TESTS["accuracy"]),
+        part(native, 40, native, ["tests/backends", "tests/operators", *TRITON_TESTS["first"][:1]]),
+        part("triton layout", 45, "triton", TRITON_TESTS["layout"]),
+        part("triton accuracy", 50, "triton", TRITON_TESTS["accuracy"]),
         part("triton logics", 35, "triton", TRITON_TESTS["logics"]),
+        part("triton sparse", 35, "triton", TRITON_TESTS["sparse"]),
         sanitized("memcheck", 30, f"{native},triton"),
         sanitized("racecheck", 20, native, "--kernel-name", "kns=fastfuzzy"),
     ]
@@ -159,9 +161,10 @@ def benchmarks(rehearse: bool, results: Path) -> list[Part]:
         return Part(suite, seconds, command, missing_packages("pytest", *packages))
 
     return [
-        part("operators", 105),  # 12 cases
-        part("formulas", 100),  # 11 with a grid to compile
-        part("logics", 50),  # 7
+        part("operators", 85),  # 12 cases
+        part("formulas", 75),  # 11 with a grid to compile
+        part("logics", 40),  # 7
+        part("sparse", 55),  # 8
         part("ordinary", 20, "ltn"),
         part("programs", 15, "ltn"),
     ]

@@ -22,7 +22,7 @@ def with_tables(page: str, rows: list[results.Row]) -> str:
 
 def draw(rows: list[results.Row], path: Path) -> None:
     """Every operator, formula and program, with huge pages for all."""
-    suites = ("ordinary", "operators", "formulas", "logics", "programs")
+    suites = ("ordinary", "operators", "formulas", "logics", "sparse", "programs")
     cases = [case for suite in suites for case in results.by_case(rows, suite)]
     figure, panel = plt.subplots(figsize=(9, 1.2 + 0.22 * len(cases)), layout="constrained")
     for name, marker in RIVALS.items():

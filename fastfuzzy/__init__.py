@@ -3,8 +3,11 @@
 from fastfuzzy import distributed, fuzzy_ops
 from fastfuzzy._backends.selection import use_backend
 from fastfuzzy._diagnose import diagnose
-from fastfuzzy._formula.api import Formula, atom, exists, explain, forall
+from fastfuzzy._formula.api import Formula, atom, exists, explain, forall, relation
+from fastfuzzy._formula.clauses import Clauses
+from fastfuzzy._formula.knowledge import KnowledgeBase
 from fastfuzzy._formula.logics import Logic
+from fastfuzzy._formula.violations import violations
 from fastfuzzy._functional import (
     and_prod,
     backend_for,
@@ -19,7 +22,9 @@ from fastfuzzy._ltn.patch import patch_ltn, unpatch_ltn
 from fastfuzzy._version import __version__
 
 __all__ = [
+    "Clauses",
     "Formula",
+    "KnowledgeBase",
     "Logic",
     "__version__",
     "and_prod",
@@ -38,6 +43,8 @@ __all__ = [
     "patch_ltn",
     "pmean",
     "pmean_error",
+    "relation",
     "unpatch_ltn",
     "use_backend",
+    "violations",
 ]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks
-from fastfuzzy._formula import evaluate, lowering
+from fastfuzzy._formula import evaluate, form
 from fastfuzzy._formula.api import Formula
 
 # An output whose gradient entries add up to less than this teaches nothing.
@@ -103,7 +103,7 @@ def diagnose(op: Callable[..., Any] | Formula, *inputs: Any) -> Diagnosis:
 
 def _as_function(formula: Formula) -> tuple[Callable[..., Tensor], list[Tensor]]:
     """Of copies of its atoms' tensors. If some are being learnt, the others are data."""
-    flat = lowering.flatten(formula._node)
+    flat = form.flatten(formula._node)
     any_is_learnt = any(tensor.requires_grad for tensor in flat.tensors)
 
     def copy(tensor: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 #include "cpu/kernels.h"
 
+#include "cpu/clauses.h"
 #include "cpu/folds.h"
 #include "cpu/pmean.h"
+#include "cpu/sparse.h"
 #include "cpu/sums.h"
 
 namespace fastfuzzy {
@@ -46,6 +48,17 @@ bool has_bits_within(const void* values, Index count, Bits one, Team& team) {
 
 std::unique_ptr<Kernel> prepare(const Program& program, const Grid& grid) {
   return program.in_double ? prepare_in<double>(program, grid) : prepare_in<float>(program, grid);
+}
+
+std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep) {
+  if (program.in_double) return std::make_unique<SweepKernel<double>>(program, sweep);
+  return std::make_unique<SweepKernel<float>>(program, sweep);
+}
+
+double clause_powers(const Clauses& clauses, const Operand& table, const Operand& gradient,
+                     Index rows, int labels, Team& team) {
+  const auto sum = table.dtype == DType::kFloat64 ? sum_clauses<double> : sum_clauses<float>;
+  return sum(clauses, table, gradient, rows, labels, team);
 }
 
 bool in_unit_range(const Operand& values, Index count, Team& team) {

@@ -74,6 +74,48 @@ struct Kernel {
   virtual void run(const Operands& operands, double p, Team& team) const = 0;
 };
 
+// Tuples in segments: fastfuzzy/_sparse/tuples.py has the same Ordering.
+struct Segments {
+  const std::int32_t* columns;
+  Index tuples;
+  const Index* starts;
+  Index count;
+
+  const std::int32_t* column(int number) const { return columns + number * tuples; }
+};
+
+// fastfuzzy/_backends/sparse.py has the same Sweep.
+struct Sweep {
+  struct Gather {
+    int column;
+    Index stride;
+  };
+  Grid dense;
+  std::vector<std::vector<Gather>> gathers;  // by operand
+  std::vector<Index> extents;                // by operand
+  bool finds_peaks;                          // in place of sums
+};
+
+// It fills each output where there is a segment.
+struct SparseKernel {
+  virtual ~SparseKernel() = default;
+  virtual void run(const Operands& operands, const Segments& segments, double p,
+                   Team& team) const = 0;
+};
+
+// A clause is a segment of literals: fastfuzzy/_formula/clauses.py makes them.
+struct Clauses {
+  enum Column { kClause, kLabel, kNegated };
+  enum Logic { kProduct, kGodel, kLukasiewicz };
+
+  Segments segments;
+  Logic logic;
+  double literal_eps, term_eps, p, weight;
+};
+
+std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep);
+double clause_powers(const Clauses& clauses, const Operand& table, const Operand& gradient,
+                     Index rows, int labels, Team& team);
 std::unique_ptr<Kernel> prepare(const Program& program, const Grid& grid);
 bool in_unit_range(const Operand& contiguous, Index count, Team& team);
 

@@ -101,25 +101,22 @@ char* checked_address(std::uintptr_t address) {
 // An operand's place among a launch's tensors, its offset there in elements, and its dtype.
 using Binding = std::optional<std::tuple<std::size_t, Index, int>>;
 
-class Launcher {
+// Finds the operands in a launch's tensors: anything with a `data_ptr` method.
+class Bindings {
  public:
-  Launcher(const Program& program, const Grid& grid, std::vector<Binding> bindings,
-           py::function thread_count)
-      : bindings_(std::move(bindings)),
-        thread_count_(std::move(thread_count)),
-        elements_(grid.elements()) {
+  Bindings(std::vector<Binding> bindings, const Program& program, const Grid& grid,
+           bool loads_flags)
+      : bindings_(std::move(bindings)) {
     if (bindings_.size() != grid.strides.size()) throw py::value_error("operands do not match");
     for (std::size_t operand = kMask + 1; operand < bindings_.size(); ++operand) {
       const auto dtype = static_cast<DType>(std::get<2>(bindings_[operand].value()));
-      if (dtype == DType::kBool || (dtype == DType::kFloat64) != program.in_double) {
+      if (dtype == DType::kBool ? !loads_flags : (dtype == DType::kFloat64) != program.in_double) {
         throw py::value_error("an operand's dtype does not suit the program's arithmetic");
       }
     }
-    kernel_ = prepare(program, grid);
   }
 
-  // A tensor is anything with a `data_ptr` method.
-  void launch(const py::list& tensors, double p) const {
+  Operands in(const py::list& tensors) const {
     Operands operands(bindings_.size(), {nullptr, DType::kBool});
     for (std::size_t i = 0; i < bindings_.size(); ++i) {
       if (!bindings_[i]) continue;
@@ -128,17 +125,87 @@ class Launcher {
       const auto address = tensors[tensor].attr(data_ptr_)().cast<std::uintptr_t>();
       operands[i] = {checked_address(address) + offset * size_of(dtype), dtype};
     }
+    return operands;
+  }
+
+ private:
+  std::vector<Binding> bindings_;
+  py::str data_ptr_ = py::reinterpret_steal<py::str>(PyUnicode_InternFromString("data_ptr"));
+};
+
+class Launcher {
+ public:
+  Launcher(const Program& program, const Grid& grid, std::vector<Binding> bindings,
+           py::function thread_count)
+      : bindings_(std::move(bindings), program, grid, false),
+        thread_count_(std::move(thread_count)),
+        elements_(grid.elements()),
+        kernel_(prepare(program, grid)) {}
+
+  void launch(const py::list& tensors, double p) const {
+    const Operands operands = bindings_.in(tensors);
     const int threads = elements_ > kShortCall ? thread_count_().cast<int>() : 1;
     with_team(threads, elements_, [&](Team& team) { kernel_->run(operands, p, team); });
   }
 
  private:
-  std::vector<Binding> bindings_;
+  Bindings bindings_;
   py::function thread_count_;
-  py::str data_ptr_ = py::reinterpret_steal<py::str>(PyUnicode_InternFromString("data_ptr"));
   Index elements_;
   std::unique_ptr<Kernel> kernel_;
 };
+
+using PySegments = std::tuple<std::uintptr_t, Index, std::uintptr_t, Index>;
+
+Segments to_segments(const PySegments& given) {
+  const auto [columns, tuples, starts, count] = given;
+  return {reinterpret_cast<const std::int32_t*>(checked_address(columns)), tuples,
+          reinterpret_cast<const Index*>(checked_address(starts)), count};
+}
+
+class SparseLauncher {
+ public:
+  using PyGathers = std::vector<std::vector<std::pair<int, Index>>>;
+
+  SparseLauncher(const Program& program, const Grid& dense, const PyGathers& gathers,
+                 std::vector<Index> extents, bool finds_peaks, std::vector<Binding> bindings,
+                 py::function thread_count)
+      : bindings_(std::move(bindings), program, dense, true),
+        thread_count_(std::move(thread_count)),
+        points_per_tuple_(dense.elements()) {
+    Sweep sweep{dense, {}, std::move(extents), finds_peaks};
+    for (const auto& operand : gathers) {
+      auto& own = sweep.gathers.emplace_back();
+      for (const auto& [column, stride] : operand) own.push_back({column, stride});
+    }
+    kernel_ = prepare(program, sweep);
+  }
+
+  void launch(const py::list& tensors, const PySegments& given, double p) const {
+    const Operands operands = bindings_.in(tensors);
+    const Segments segments = to_segments(given);
+    with_team(thread_count_().cast<int>(), segments.tuples * points_per_tuple_,
+              [&](Team& team) { kernel_->run(operands, segments, p, team); });
+  }
+
+ private:
+  Bindings bindings_;
+  py::function thread_count_;
+  Index points_per_tuple_;
+  std::unique_ptr<SparseKernel> kernel_;
+};
+
+double powers_of_clauses(std::uintptr_t table, std::uintptr_t gradient, int code, Index rows,
+                         int labels, const PySegments& segments, int logic, double literal_eps,
+                         double term_eps, double p, double weight, int threads) {
+  const auto dtype = static_cast<DType>(code);
+  const Clauses clauses{
+      to_segments(segments), static_cast<Clauses::Logic>(logic), literal_eps, term_eps, p, weight};
+  const Operand from{checked_address(table), dtype}, to{reinterpret_cast<void*>(gradient), dtype};
+  return with_team(threads, rows * clauses.segments.tuples, [&](Team& team) {
+    return clause_powers(clauses, from, to, rows, labels, team);
+  });
+}
 
 bool lies_in_unit_range(std::uintptr_t address, int dtype, Index count, int threads) {
   if (!count) return true;
@@ -171,6 +238,11 @@ PYBIND11_MODULE(FF_MODULE, module) {
   py::class_<Launcher>(module, "Launcher", py::module_local())
       .def(py::init<const Program&, const Grid&, std::vector<Binding>, py::function>())
       .def("launch", &Launcher::launch);
+  py::class_<SparseLauncher>(module, "SparseLauncher", py::module_local())
+      .def(py::init<const Program&, const Grid&, const SparseLauncher::PyGathers&,
+                    std::vector<Index>, bool, std::vector<Binding>, py::function>())
+      .def("launch", &SparseLauncher::launch);
+  module.def("clause_powers", &powers_of_clauses);
   module.def("in_unit_range", &lies_in_unit_range);
   module.def("instruction_sets", &instruction_sets);
 #ifdef _OPENMP

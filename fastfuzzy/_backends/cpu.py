@@ -2,15 +2,17 @@
 
 import functools
 import importlib.util
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends import native
+from fastfuzzy._backends import native, sparse
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
-from fastfuzzy._ir.program import Program
+from fastfuzzy._ir.program import PEAK, SUM, Program
+from fastfuzzy._sparse.tuples import Ordering
 
 MODULES = {"portable": "_cpu", "avx2": "_cpu_avx2", "avx512": "_cpu_avx512"}
 _REMEDY = "GCC or Clang"
@@ -26,6 +28,11 @@ def _binding(operand: Operand | None) -> tuple[int, int, int] | None:
     if operand is None:
         return None
     return operand.tensor, operand.first, DTYPE_CODES[operand.dtype]
+
+
+def _segments(ordering: Ordering) -> tuple[int, int, int, int]:
+    columns, starts, _ = ordering
+    return columns.data_ptr(), columns.shape[1], starts.data_ptr(), len(starts) - 1
 
 
 class CpuKernels:
@@ -44,15 +51,43 @@ class CpuKernels:
         result = (reducer.eps, reducer.offset, reducer.complemented, reducer.empty_result)
         results = [output.value for output in program.outputs]
         in_double = program.dtype == torch.float64
-        return self._module.Program(program.steps, results, reducer.kind, *result, in_double)
+        kind = SUM if reducer.kind == PEAK else reducer.kind
+        return self._module.Program(program.steps, results, kind, *result, in_double)
 
     def prepare(self, job: Job) -> Launch:
+        if job.program.domain is not None:
+            return sparse.prepare(job, self._prepare_sweep)
         state = [] if job.state is None else [job.state]
         operands = [job.mask, *state, *job.outputs, *job.loads(job.program.steps)]
         grid = self._module.Grid(*job.grid(operands, job.along_rows))
         bindings = [_binding(operand) for operand in operands]
         program = self._native(job.program)
         return self._module.Launcher(program, grid, bindings, torch.get_num_threads).launch
+
+    def _prepare_sweep(self, sweep: sparse.Sweep) -> sparse.Start:
+        launcher = self._module.SparseLauncher(
+            self._translate(sweep.program),
+            self._module.Grid(*sweep.dense),
+            [[], *sweep.gathers],
+            [0, *sweep.extents],
+            sweep.program.reducer.kind == PEAK,
+            [_binding(operand) for operand in (None, *sweep.operands)],
+            torch.get_num_threads,
+        )
+
+        def start(tensors: Sequence[Tensor], ordering: Ordering, p: float | Tensor) -> None:
+            launcher.launch(tensors, _segments(ordering), p)
+
+        return start
+
+    def clause_powers(
+        self, table: Tensor, clauses: Ordering, spec: tuple[Any, ...], gradient: Tensor | None
+    ) -> float:
+        """csrc/cpu/clauses.h says what this sums. The table is contiguous, labels last."""
+        addresses = table.data_ptr(), 0 if gradient is None else gradient.data_ptr()
+        layout = DTYPE_CODES[table.dtype], table.numel() // table.shape[-1], table.shape[-1]
+        threads = torch.get_num_threads()
+        return self._module.clause_powers(*addresses, *layout, _segments(clauses), *spec, threads)
 
     def in_unit_range(self, values: Tensor) -> bool:
         """For a contiguous tensor of floats."""

@@ -49,6 +49,8 @@ class _Call(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _operator(program: Program) -> _Mean | _Connective | None:
     """The single operator that a program computes, or whose first gradient it does."""
+    if program.domain is not None:
+        return None
     if program.derivation is not None:
         origin, _, p_wanted, given = program.derivation
         is_usual = origin.derivation is None and not p_wanted and given == usually_given(origin)

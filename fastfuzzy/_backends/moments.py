@@ -17,7 +17,7 @@ from fastfuzzy._ir.program import EXP_OF_MEAN, MAXIMUM, MINIMUM, POWER_MEAN, Red
 
 Exponent = float | Tensor
 # Past these a power mean is the geometric mean, or an extreme, to every digit.
-_SMALLEST_P, _LARGEST_P = 1e-20, 1e30
+_SMALLEST_P, LARGEST_P = 1e-20, 1e30
 
 
 class Moments(NamedTuple):
@@ -36,10 +36,10 @@ class Moments(NamedTuple):
 def bounded(p: Exponent) -> Exponent:
     """p within the range that float32 can work with. A tensor 0, which nobody has read, is NaN."""
     if isinstance(p, Tensor):
-        return torch.where(p == 0, math.nan, p.sign() * p.abs().clamp(_SMALLEST_P, _LARGEST_P))
-    if _SMALLEST_P <= abs(p) <= _LARGEST_P:
+        return torch.where(p == 0, math.nan, p.sign() * p.abs().clamp(_SMALLEST_P, LARGEST_P))
+    if _SMALLEST_P <= abs(p) <= LARGEST_P:
         return p
-    return _sign(p) * (_SMALLEST_P if abs(p) < 1 else _LARGEST_P)
+    return _sign(p) * (_SMALLEST_P if abs(p) < 1 else LARGEST_P)
 
 
 def of_terms(

@@ -60,6 +60,8 @@ def on_the_grid(program: Program, tensors: Sequence[Tensor]) -> list[list[Tensor
     """For each input its aligned planes. A tensor that is no state has one."""
 
     def planes(tensor: Tensor, spec: Input) -> list[Tensor]:
+        if spec.is_index:
+            return []
         own = [tensor[plane] for plane in PLANES] if spec.is_state else [tensor]
         return [aligned(plane, spec.axes, program.rank) for plane in own]
 
@@ -147,6 +149,11 @@ def result_and_state(
 def run(
     program: Program, tensors: Sequence[Tensor], p: Exponent, with_state: bool = False
 ) -> list[Tensor]:
+    if program.domain is not None:
+        from fastfuzzy._backends import sparse_reference  # which imports this module
+
+        found = sparse_reference.run(program, tensors, p)
+        return found if with_state else found[: len(program.outputs)]
     if products.terms_of(program):
         return products.run(program, tensors)
     inputs, p = on_the_grid(program, tensors), moments.bounded(p)

@@ -148,7 +148,10 @@ def resolve(request: str, device: torch.device) -> Backend:
 def serving(request: str, device: torch.device, program: Program, p_kind: str) -> Backend:
     """The requested back end if it takes this program. Triton stands in for CUDA C++."""
     backend = resolve(request, device)
-    if (p_kind == UNSERVED_P and program.reads_p) or program.rank > MAX_AXES:
+    widens = program.dtype == torch.float64 and any(
+        spec.dtype.is_floating_point and spec.dtype != torch.float64 for spec in program.inputs
+    )
+    if (p_kind == UNSERVED_P and program.reads_p) or program.rank > MAX_AXES or widens:
         return REFERENCE
     if backend.kernels and backend.kernels.accepts(program, p_kind == UNREAD_P):
         return backend

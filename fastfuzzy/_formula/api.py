@@ -1,14 +1,24 @@
 """The public face of formulas."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from fastfuzzy import _checks, _stock, fuzzy_ops
 from fastfuzzy._checks import default_eps
-from fastfuzzy._formula import evaluate, explanation, logics, printing, storage, tree
+from fastfuzzy._formula import (
+    evaluate,
+    explanation,
+    logics,
+    printing,
+    relations,
+    renaming,
+    scopes,
+    storage,
+    tree,
+)
 from fastfuzzy._formula.logics import Logic
 from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._runtime import modes, torch_internals
@@ -16,12 +26,38 @@ from fastfuzzy._runtime import modes, torch_internals
 Names = str | Sequence[str]
 
 
+class Kept(NamedTuple):
+    """Values that have been read, and the modes that they were computed in."""
+
+    with_grad: bool
+    autocast: bool
+    values: Sequence[Tensor]
+
+    @staticmethod
+    def renewed(
+        kept: "Kept | None", node: tree.Node, compute: Callable[[], list[Tensor]]
+    ) -> "Kept":
+        with_grad = torch.is_grad_enabled()
+        autocast = modes.aggregate_dtype(node.dtype, node.device) != node.dtype
+        # A value that was first read without gradients must not stand in for one with them.
+        if kept is not None and kept.autocast == autocast and (kept.with_grad or not with_grad):
+            return kept
+        return Kept(with_grad, autocast, compute())
+
+    def for_now(self) -> Sequence[Tensor]:
+        return (
+            self.values
+            if torch.is_grad_enabled() or not self.with_grad
+            else [each.detach() for each in self.values]
+        )
+
+
 class Formula:
     """`atom`, `forall` and `exists` make one. Its logic is the stable product, until `under`."""
 
     def __init__(self, node: tree.Node) -> None:
         self._node = node
-        self._cached: tuple[tuple[bool, bool], Tensor] | None = None
+        self._cached: Kept | None = None
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -33,20 +69,15 @@ class Formula:
         """The truth values. They are computed at the first read and kept."""
         if not modes.seems_eager():
             return evaluate.value_of(self._node)
-        with_grad = torch.is_grad_enabled()
-        dtype = self._node.dtype
-        autocast = modes.aggregate_dtype(dtype, self._node.device) != dtype
-        if self._cached is not None:
-            (had_grad, had_autocast), value = self._cached
-            # A value that was first read without gradients must not stand in for one with them.
-            if had_autocast == autocast and (had_grad or not with_grad):
-                return value if with_grad else value.detach()
-        self._cached = (with_grad, autocast), evaluate.value_of(self._node)
-        return self._cached[1]
+        self._cached = Kept.renewed(self._cached, self._node, self._computed)
+        return self._cached.for_now()[0]
+
+    def _computed(self) -> list[Tensor]:
+        return [evaluate.value_of(self._node)]
 
     def _connect(self, kind: str, other: "Formula") -> "Formula":
         return Formula(
-            tree.Connected(kind, default_eps(), self._node, _node_of(other, "each operand"))
+            tree.Connected(kind, default_eps(), self._node, node_of(other, "each operand"))
         )
 
     def negated(self) -> "Formula":
@@ -77,6 +108,16 @@ class Formula:
         """
         return Formula(logics.under(self._node, logics.checked(logic)))
 
+    def __call__(self, variables: Names) -> "Formula":
+        """The same formula with these names for its free variables, in order."""
+        names = _split(variables)
+        if len(names) != len(self._node.sizes):
+            raise ValueError(
+                f"renaming needs one name for each of the free variables "
+                f"({', '.join(self.variables)}), but got {len(names)} ({', '.join(names)})"
+            )
+        return Formula(renaming.renamed(self._node, names))
+
     def __float__(self) -> float:
         if self._node.sizes:
             raise ValueError(
@@ -97,18 +138,24 @@ class Formula:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        has_history = self._cached is not None and self._cached[1].requires_grad
-        cached = None if has_history else self._cached
+        kept = self._cached
+        cached = (
+            None if kept is None or kept.values[0].requires_grad else (kept[:2], kept.values[0])
+        )
         return {"format": 3, "records": storage.records(self._node), "cached": cached}
 
     def __setstate__(self, state: dict[str, Any] | tuple[Any, ...]) -> None:
         if isinstance(state, tuple):
-            nodes, root, self._cached = state
+            nodes, root, cached = state
             self._node = storage.from_format_1(nodes, root)
         elif state["format"] in (2, 3):
-            self._node, self._cached = storage.from_records(state["records"]), state["cached"]
+            self._node, cached = storage.from_records(state["records"]), state["cached"]
         else:
             raise ValueError(f"this formula is in format {state['format']}. Update fastfuzzy")
+        self._cached = None
+        if cached is not None:
+            (with_grad, autocast), value = cached
+            self._cached = Kept(with_grad, autocast, [value])
 
     def __str__(self) -> str:
         return printing.text_of(self._node)
@@ -120,7 +167,7 @@ class Formula:
         return f"Formula({explanation.listed(self._node.sizes)})"
 
 
-def _node_of(formula: Any, role: str) -> tree.Node:
+def node_of(formula: Any, role: str) -> tree.Node:
     if not isinstance(formula, Formula):
         found = type(formula).__name__
         raise TypeError(f"{role} must be a formula, not {found}. `atom` makes one from a tensor")
@@ -152,7 +199,7 @@ def atom(
     """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"an atom's name must be a string, not {type(name).__name__}")
-    is_crisp = isinstance(tensor, Tensor) and tensor.dtype == torch.bool and not tensor.is_sparse
+    is_crisp = isinstance(tensor, Tensor) and tensor.dtype == torch.bool
     if not is_crisp:
         _checks.truth_tensor(tensor, "an atom")
     elif logits:
@@ -163,6 +210,8 @@ def atom(
             f"an atom needs one name for each axis, but got {len(names)} ({', '.join(names)}) "
             f"for the shape {tuple(tensor.shape)}"
         )
+    if is_crisp and tensor.layout != torch.strided:
+        return Formula(relations.of_sparse_tensor(tensor, names, name))
     is_eager = modes.seems_eager()
     # A CUDA graph's capture cannot read the values. It trusts them, to keep the warm-up's plan.
     node = tree.Atom(tensor, names, is_crisp or (bool(check) and is_eager))
@@ -178,14 +227,22 @@ def atom(
     return Formula(tree.Connected(connectives.SIGMOID, 0.0, node) if logits else node)
 
 
+def relation(indices: Tensor, variables: Names, sizes: int | Sequence[int]) -> Formula:
+    """A sparse guard, which is true at the columns of `indices`, an [arity, tuples] tensor.
+
+    `sizes` has one for each variable, or is one for all. Make it once: it keeps its sorted orders.
+    """
+    return Formula(relations.of_indices(indices, _split(variables), sizes))
+
+
 def _quantified(
     kind: str, variables: Names, formula: Formula, p: Any, where: Formula | None, aggregator: Any
 ) -> Formula:
     names = _split(variables)
     if not names or len(set(names)) != len(names):
         raise ValueError(f"a quantifier needs one or more distinct variables, not {variables!r}")
-    guard = None if where is None else _guard(_node_of(where, "where"))
-    body = _node_of(formula, "a quantifier's body")
+    guard = None if where is None else _guard(node_of(where, "where"))
+    body = node_of(formula, "a quantifier's body")
     eps, of_errors = default_eps(), kind == tree.FORALL
     if aggregator is not None:
         _check_aggregator(aggregator, p)
@@ -213,13 +270,21 @@ def _check_aggregator(aggregator: Any, p: Any) -> None:
         raise ValueError(f"the aggregator {aggregator!r} replaces p, but p={p} was given too")
 
 
-def _guard(node: tree.Node) -> tree.Atom:
-    node, negated = tree.without_negations(node)
-    if negated or not isinstance(node, tree.Atom):
-        raise ValueError("where must be a single atom over a bool tensor: combine the tensors")
-    if node.tensor.dtype != torch.bool:
-        raise ValueError(f"where must be an atom over a bool tensor, not {node.tensor.dtype}")
-    return node
+def _guard(root: tree.Node) -> tree.Node:
+    for node in [root] if type(root) is tree.Atom else tree.post_order(root):
+        if isinstance(node, tree.Atom):
+            if node.tensor.dtype != torch.bool:
+                raise ValueError(
+                    f"where must have atoms over a bool tensor, not {node.tensor.dtype}"
+                )
+        elif not isinstance(node, tree.Relation):
+            connective = connectives.CONNECTIVES.get(node.label[0])
+            if connective is None or connective.role not in scopes.BOOLEANS:
+                raise ValueError(
+                    "where takes relations and bool atoms, joined by &, | and ~, but it is "
+                    f"{Formula(root)}"
+                )
+    return root
 
 
 def forall(
@@ -253,4 +318,4 @@ def explain(formula: Formula | fuzzy_ops.LTNObject) -> str:
     """
     if isinstance(formula, explanation.Explicable):
         return formula._explanation()
-    return explanation.of(_node_of(formula, "explain's argument"))
+    return explanation.of(node_of(formula, "explain's argument"))

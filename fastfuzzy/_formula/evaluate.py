@@ -1,13 +1,15 @@
 """Evaluates a formula's stages from the inside out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastfuzzy._backends import reference
-from fastfuzzy._formula import lowering
-from fastfuzzy._formula.lowering import Conversion, Diagonal, Flattened, Instruction, OwnCall, Stage
+from fastfuzzy._formula import clause_mean, lowering
+from fastfuzzy._formula.form import Flattened, flatten
+from fastfuzzy._formula.instructions import ClauseMean, Instruction, OwnCall, Stage, carry_out
 from fastfuzzy._formula.tree import Atom, Node
 from fastfuzzy._runtime import modes, routing
 
@@ -16,42 +18,43 @@ def instructions_for(root: Node, flat: Flattened) -> tuple[Instruction, ...]:
     dtype = torch.get_default_dtype() if root.dtype == torch.bool else root.dtype
     if root.quantified:
         dtype = modes.aggregate_dtype(dtype, root.device)
-    return lowering.lower(flat.form, dtype, root.device)
+    return lowering.lower(flat.form, dtype, flat.has_relations and _can_list_tuples(flat.tensors))
 
 
-def carry_out(
-    instructions: Sequence[Instruction],
-    tensors: Sequence[Tensor],
-    run: Callable[[Stage | OwnCall, list[Tensor]], Tensor],
-) -> Tensor:
-    values = list(tensors)
-    for instruction in instructions:
-        if isinstance(instruction, Conversion):
-            values.append(values[instruction.source].to(instruction.dtype))
-        elif isinstance(instruction, Diagonal):
-            values.append(values[instruction.source].diagonal(0, *instruction.dims))
-        else:
-            values.append(run(instruction, [values[i] for i in instruction.sources]))
-    return values[-1]
+def _can_list_tuples(tensors: list[Tensor]) -> bool:
+    """Otherwise a relation becomes its dense mask."""
+    if modes.suits_the_operator(tensors):
+        return True
+    if not routing.can_plan(tensors):
+        return False
+    indices = [tensor for tensor in tensors if not tensor.is_floating_point()]
+    return all(torch.func.debug_unwrap(index).dim() == index.dim() for index in indices)  # no vmap
 
 
-def value_of(root: Node, strategy: str | None = None) -> Tensor:
+def value_of(root: Node, strategy: str | None = None) -> Any:
     """Tests force each strategy."""
-    flat = lowering.flatten(root)
+    flat = flatten(root)
     if type(root) is Atom and root.dtype != torch.bool and len(root.sizes) == len(root.shape):
         return root.tensor
     return value_with(root, flat, strategy)
 
 
-def value_with(root: Node, flat: Flattened, strategy: str | None = None) -> Tensor:
-    """Its tensors may be stand-ins for the formula's own."""
+def value_with(root: Node, flat: Flattened, strategy: str | None = None) -> Any:
+    """The root gives only the dtype and the device, so the form and tensors may be others."""
 
-    def run(work: Stage | OwnCall, operands: list[Tensor]) -> Tensor:
+    def run(work: Instruction, operands: list[Tensor]) -> Any:
+        if isinstance(work, Stage):
+            if work.exponent is None:
+                return routing.apply(work.program, operands)[0]
+            return routing.evaluate(
+                work.program, operands, flat.parameters[work.exponent], strategy
+            )
+        if isinstance(work, ClauseMean):
+            assert work.mean.exponent is not None
+            return clause_mean.run(work, operands, flat.parameters[work.mean.exponent])
         if isinstance(work, OwnCall):
             return _call_own(work, flat.parameters[work.operator].operator, operands)
-        if work.exponent is None:
-            return routing.apply(work.program, operands)[0]
-        return routing.evaluate(work.program, operands, flat.parameters[work.exponent], strategy)
+        return work.run(*operands)
 
     return carry_out(instructions_for(root, flat), flat.tensors, run)
 
@@ -80,7 +83,7 @@ def as_one_call(root: Node, request: str) -> tuple[routing.Call, tuple[int, ...]
 
     It serves any plain tensors of the same layouts, in eager mode. None if there is no such launch.
     """
-    flat = lowering.flatten(root)
+    flat = flatten(root)
     (stage, *others), (p, *_) = instructions_for(root, flat), flat.parameters or [1.0]
     depends_on_autocast = root.dtype.itemsize <= 2
     if others or depends_on_autocast or not isinstance(stage, Stage) or isinstance(p, Tensor):

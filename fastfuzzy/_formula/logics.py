@@ -97,6 +97,16 @@ def _connected(logic: Logic, role: str, *operands: Node) -> Node:
     return node
 
 
+def _clausal(logic: Logic, *children: Any) -> Node:
+    disjunction, negation = _stock.identify(logic.or_op), _stock.identify(logic.not_op)
+    if disjunction is None or negation is None:
+        raise TypeError(f"clauses take only the stock disjunctions and negations, not {logic!r}")
+    kind, eps = _stock.KINDS[disjunction.name], disjunction.shift(logic.or_op)
+    node = tree.Clausal(kind, eps, _stock.KINDS[negation.name], *children)
+    node.is_settled = True
+    return node
+
+
 def under(root: Node, logic: Logic) -> Node:
     """A copy with each connective read in this logic, unless an inner `under` has settled it."""
     copies: dict[Node, Node] = {}
@@ -104,6 +114,8 @@ def under(root: Node, logic: Logic) -> Node:
         children = [copies.get(child, child) for child in node.children]
         if not _open_children(node):
             copies[node] = node
+        elif isinstance(node, tree.Clausal):
+            copies[node] = _clausal(logic, *children)
         elif isinstance(node, tree.Quantified):
             copies[node] = node.over(*children)
         else:
@@ -112,8 +124,8 @@ def under(root: Node, logic: Logic) -> Node:
 
 
 def _open_children(node: Node) -> tuple[Node, ...]:
-    if isinstance(node, tree.Connected) and (
-        node.is_settled or node.label[0] == connectives.SIGMOID
-    ):
+    if isinstance(node, tree.Connected):
+        return () if node.is_settled or node.label[0] == connectives.SIGMOID else node.children
+    if isinstance(node, tree.Relation) or (isinstance(node, tree.Clausal) and node.is_settled):
         return ()
-    return node.children[:1] if isinstance(node, tree.Quantified) else node.children
+    return node.children[:1]  # a guard is Boolean in any logic

@@ -1,103 +1,43 @@
-"""Turns a formula into programs: one for each quantifier, and one for any connectives above them.
-
-A formula is first flattened into its *form*, which holds no tensors, sizes or p. A rule that is
-built anew at each training step has the same form each time, and so is lowered once.
-"""
+"""Turns a form into programs: one for each quantifier, and one for any connectives above them."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from fastfuzzy._formula import tree
-from fastfuzzy._formula.tree import (
-    ATOM,
-    EXISTS,
-    FORALL,
-    OWN,
-    Atom,
-    Node,
-    Own,
-    OwnConnective,
-    Quantified,
+from fastfuzzy._formula import form as forms
+from fastfuzzy._formula.instructions import (
+    Boolean,
+    ClauseMean,
+    Columns,
+    Conversion,
+    Diagonal,
+    Extent,
+    Instruction,
+    Mask,
+    OwnCall,
+    Results,
+    Stage,
 )
+from fastfuzzy._formula.scopes import Context, Scopes
+from fastfuzzy._formula.tree import ATOM, CLAUSES, FORALL, LEAST, OWN, RELATION, SEVERAL
+from fastfuzzy._ir import domain
 from fastfuzzy._ir.builder import Builder, pruned
-from fastfuzzy._ir.program import Axes, Input, Output, Program, Reducer, Value, arithmetic_dtype
-from fastfuzzy._logic import aggregators, connectives
+from fastfuzzy._ir.domain import Domain, Expression, Names
+from fastfuzzy._ir.program import (
+    MINIMUM,
+    POWER_MEAN,
+    Input,
+    Output,
+    Program,
+    Reducer,
+    Value,
+    arithmetic_dtype,
+)
+from fastfuzzy._logic import aggregators, clauses, connectives
 from fastfuzzy._runtime import modes
 
-# For each distinct subformula: its label, the number of its tensor or parameter, and its children's
-# places.
-Form = tuple[tuple[Any, ...], ...]
-Names = tuple[str, ...]
-
-
-class Flattened(NamedTuple):
-    form: Form
-    tensors: list[Tensor]
-    parameters: list[Any]  # each is a p, or an operator of the user's own
-
-
-def flatten(root: Node) -> Flattened:
-    """Equal tensors get one number and equal subformulas one place, however often they occur."""
-    tensors: dict[Tensor, int] = {}
-    parameters: dict[float | Tensor | Own, int] = {}
-    entries: dict[tuple[Any, ...], int] = {}
-    places: dict[Node, int] = {}
-    entry: tuple[Any, ...]
-    for node in tree.post_order(root):
-        if type(node) is Atom:
-            if change := node.change():
-                raise RuntimeError(
-                    f"the tensor of the atom over ({', '.join(node.sizes)}) {change} before the "
-                    "formula was evaluated. Read `.value` first, or use a clone"
-                )
-            entry = node.label, tensors.setdefault(node.tensor, len(tensors))
-        else:
-            number = None
-            if type(node) is Quantified:
-                number = parameters.setdefault(node.p, len(parameters))
-            elif type(node) is OwnConnective:
-                number = parameters.setdefault(node.own, len(parameters))
-            entry = node.label, number, *[places[child] for child in node.children]
-        places[node] = entries.setdefault(entry, len(entries))
-    return Flattened(tuple(entries), list(tensors), list(parameters))
-
-
-class Conversion(NamedTuple):
-    source: int
-    dtype: torch.dtype
-
-
-class Diagonal(NamedTuple):
-    """Two dimensions, counted from the end, become one more at the end."""
-
-    source: int
-    dims: tuple[int, int]
-
-
-class Stage(NamedTuple):
-    program: Program
-    sources: tuple[int, ...]
-    variables: Names  # the grid's
-    exponent: int | None  # None above the last quantifier
-
-
-class OwnCall(NamedTuple):
-    """The user's operator, which gets its operands on the whole grid. A guard comes last."""
-
-    operator: int
-    sources: tuple[int, ...]
-    axes: tuple[Axes, ...]  # of each source
-    variables: Names  # the grid's
-    reduced: tuple[int, ...]  # none for a connective
-    empty: float
-    dtype: torch.dtype
-
-
-# Each makes one more tensor. A source counts the formula's tensors first, and then those made.
-Instruction = Conversion | Diagonal | Stage | OwnCall
+NO_GROUNDING = 2.0  # the least truth where the guard lets nothing through
 
 
 class _Operand(NamedTuple):
@@ -107,182 +47,312 @@ class _Operand(NamedTuple):
     names: Names
     dtype: torch.dtype
     in_range: bool
+    is_falsity: bool = False  # it holds 1 - the subformula's truth
 
 
 class _Grid:
     """A stage that is being written."""
 
-    def __init__(self, variables: Names) -> None:
-        self.variables, self.b = variables, Builder()
+    def __init__(self, variables: Names, tuples: Expression | None = None) -> None:
+        self.variables, self.b = list(variables), Builder()
+        self.guard = self.tuples = tuples  # the second gains the numbers of inner results
         self.numbers: dict[_Operand, int] = {}
 
-    def number_of(self, operand: _Operand) -> int:
+    def number_of(self, operand: _Operand, is_index: bool = False) -> int:
+        operand = operand._replace(names=(), in_range=False) if is_index else operand
         if operand not in self.numbers:
+            self.variables += [name for name in operand.names if name not in self.variables]
             axes = tuple([self.variables.index(name) for name in operand.names])
-            self.numbers[operand] = self.b.add_input(Input(axes, operand.dtype, operand.in_range))
+            spec = Input(axes, operand.dtype, operand.in_range, is_index=is_index)
+            self.numbers[operand] = self.b.add_input(spec)
         return self.numbers[operand]
 
+    def load(self, operand: _Operand) -> Value:
+        stored = self.b.load(self.number_of(operand))
+        return self.b.complement(stored) if operand.is_falsity else stored
 
-class _Entry(NamedTuple):
-    """One subformula of a form. tree.py says what the details of each kind's label are."""
+    def number_by(self, context: Context) -> None:
+        if context and self.tuples and context.names[0] not in self.tuples.variables:
+            is_whole = context.parts == (self.tuples,)
+            self.tuples = context if is_whole else domain.both(self.tuples, context)
 
-    kind: str
-    details: tuple[Any, ...]
-    number: int  # of its tensor or parameter
-    children: list[int]
+    def has(self, name: str) -> bool:
+        return any(name in operand.names for operand in self.numbers)
 
 
 class _Lowering:
-    def __init__(self, form: Form, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
-        self.entries = [
-            _Entry(kind, tuple(details), number, children)
-            for (kind, *details), number, *children in form
-        ]
-        self.uses = Counter([entry.number for entry in self.entries if entry.kind == ATOM])
+    def __init__(self, form: forms.Form, dtype: torch.dtype, may_be_sparse: bool) -> None:
+        self.dtype, self.arithmetic = dtype, arithmetic_dtype(dtype)
+        self.entries = forms.entries_of(form)
+        self.scopes = Scopes(self.entries, may_be_sparse)
+        self.free = self.scopes.free
+        self.uses = Counter([e.number for e in self.entries if e.kind in (ATOM, RELATION)])
+        self.parents = Counter([child for entry in self.entries for child in entry.children])
         self.instructions: list[Instruction] = []
-        self.next_source = len(self.uses)
-        self.sources: dict[Instruction, int] = {}
-        self.results: dict[int, _Operand] = {}  # of each quantifier, and each call of the user's
-        self.falsities: set[int] = set()  # those among them that are stored as 1 - their truth
-        self.free: list[Names] = []
-        for kind, details, _, children in self.entries:
-            names = details[0] if kind == ATOM else self._variables_of(children)
-            bound = details[0] if kind in (FORALL, EXISTS) else ()
-            self.free.append(tuple(dict.fromkeys([name for name in names if name not in bound])))
-
-    def _variables_of(self, places: list[int]) -> Names:
-        return tuple(dict.fromkeys([name for place in places for name in self.free[place]]))
+        self.sources: dict[tuple[type, Instruction], int] = {}
+        self.results: dict[tuple[int, Context], list[_Operand]] = {}
 
     def run(self) -> tuple[Instruction, ...]:
-        root = len(self.entries) - 1
-        top, negated = root, False
-        while self.entries[top].kind == connectives.NOT:
-            (top,), negated = self.entries[top].children, not negated
-        for place, (kind, details, *_) in enumerate(self.entries):
-            is_quantifier = kind in (FORALL, EXISTS)
-            if kind == OWN or (is_quantifier and OWN in details):
-                self._own_call(place, place == root)
-                if place == root:
-                    return tuple(self.instructions)
-            elif is_quantifier:
-                self._quantifier(place, place == top, negated)
-                if place == top:
-                    return tuple(self.instructions)
-        self._stored(root, self.dtype)
+        root = self.entries[-1]
+        wanted = root.children if root.kind == SEVERAL else [len(self.entries) - 1]
+        # A result that nothing else reads is written as the formula's value straight away.
+        direct = dict([self._under_negations(place) for place in wanted])
+        values: dict[int, int] = {}
+        for place, (kind, *_) in enumerate(self.entries):
+            for context in self.scopes.contexts[place] if kind != SEVERAL else ():
+                final, negated = direct.get(place, (None, False))
+                if kind == LEAST:
+                    return self._least(place)
+                if kind == CLAUSES:
+                    self.results[place, context] = self._clauses(place)
+                    continue
+                if self.scopes.is_fused_quantifier(place):
+                    result = self._quantifier(place, context, final is not None, negated)
+                else:
+                    final = None if final != place else final
+                    result = self._own_call(place, final is not None)
+                self.results[place, context] = [result]
+                if final is not None:
+                    values[final] = result.source
+        for place in wanted:
+            if place not in values:
+                values[place] = self._stored(place, self.dtype).source
+        if root.kind == SEVERAL:
+            self._add(Results(tuple([values[place] for place in wanted])))
         return tuple(self.instructions)
 
-    def _quantifier(self, place: int, is_result: bool, negated: bool) -> None:
-        kind, (_, eps, reducer_kind, of_errors), exponent, children = self.entries[place]
-        body, *guard = children
-        grid = _Grid(self._variables_of(children))
-        truth, empty = self._truth(grid, body), float(kind == FORALL)
+    def _under_negations(self, place: int) -> tuple[int, tuple[int | None, bool]]:
+        """What stands there, with this place unless others read it too, and if it is negated."""
+        top, negated, is_shared = place, False, self.parents[place] > 1
+        while self.entries[top].kind == connectives.NOT:
+            (top,), negated = self.entries[top].children, not negated
+            is_shared = is_shared or self.parents[top] > 1
+        return top, (None if is_shared else place, negated)
+
+    def _quantifier(self, place: int, context: Context, is_final: bool, negated: bool) -> _Operand:
+        kind, (bound, eps, reducer_kind, of_errors), exponent, children = self.entries[place]
+        grid, truth, mask = self._guarded_body(place, context)
+        empty = float(kind == FORALL)
         value, reducer = aggregators.reduction(grid.b, truth, reducer_kind, of_errors, eps, empty)
         # An inner mean of errors hands over its root itself: 1 - that would lose a small falsity.
-        if negated if is_result else of_errors:
-            reducer = aggregators.negated(reducer)
-            self.falsities.add(place)
-        mask = grid.number_of(self._atom(guard[0], torch.bool)) if guard else None
-        dtype = self.dtype if is_result else arithmetic_dtype(self.dtype)
-        self.results[place] = self._stage(grid, value, place, dtype, reducer, mask, exponent)
+        is_falsity = negated if is_final else of_errors
+        reducer = aggregators.negated(reducer) if is_falsity else reducer
+        dtype = self.dtype if is_final else self.arithmetic
+        names = self._cover(grid, place, context, self.free[place])
+        stage = self._stage(grid, value, names, dtype, reducer, mask, exponent)._replace(
+            bound=tuple([name for name in grid.variables if name in bound])
+        )
+        is_whole_mean = (
+            of_errors and reducer.kind == POWER_MEAN and not names and len(children) == 1
+        )
+        work = self._with_its_clauses(stage, children[0]) if is_whole_mean else stage
+        return self._result(work, names)._replace(is_falsity=is_falsity)
 
-    def _own_call(self, place: int, is_result: bool) -> None:
+    def _with_its_clauses(self, mean: Stage, body: int) -> Stage | ClauseMean:
+        """If its body is clauses that were the last to be lowered, it takes their stage's place."""
+        kind, details, *_ = self.entries[body]
+        if kind != CLAUSES or self.parents[body] > 1 or mean.sources != (self._next_source() - 1,):
+            return mean
+        (_, disjunction, eps, negation), last = details, self.instructions[-1]
+        if negation != connectives.NOT or not isinstance(last, Stage):
+            return mean
+        self.instructions.pop()
+        return ClauseMean(last.sources, last, mean, disjunction, eps)
+
+    def _least(self, place: int) -> tuple[Instruction, ...]:
+        """The guard's tuples, if any, and the least truth at each with the kept variables."""
+        _, (kept,), *_ = self.entries[place]
+        grid, truth, mask = self._guarded_body(place, None)
+        context = grid.guard and self.scopes.numbered(grid.guard)
+        names = self._cover(grid, place, context, kept)
+        stage = self._stage(
+            grid, truth, names, self.arithmetic, Reducer(MINIMUM, empty=NO_GROUNDING), mask
+        )
+        results = [self._add(stage)]
+        if grid.guard is not None:
+            results.append(self._add(Columns(*self._on_sources(grid.guard))))
+        self._add(Results(tuple(results)))
+        return tuple(self.instructions)
+
+    def _guarded_body(self, place: int, context: Context) -> tuple[_Grid, Value, int | None]:
+        children = self.entries[place].children
+        tuples, mask = self.scopes.guard(place, context)
+        grid = _Grid(self.scopes.variables_of(children), tuples)
+        truth = self._truth(grid, children[0])
+        return grid, truth, None if mask is None else grid.number_of(self._mask(mask))
+
+    def _cover(self, grid: _Grid, place: int, context: Context, free: Names) -> Names:
+        """The output's variables. An input of the grid must give the size of each."""
+        if context is not None:
+            grid.number_by(context)
+            extent = self._add(Extent(*self._on_sources(context.parts[0])))
+            grid.number_of(_Operand(extent, context.names, torch.bool, True))
+            free = (*context.names, *[name for name in free if name not in context.variables])
+        for name in free:
+            if not grid.has(name):
+                guard = self.scopes.expression(self.entries[place].children[1])
+                extents = [each for leaf in guard.sources for each in self.entries[leaf].children]
+                grid.number_of(
+                    self._atom(next(e for e in extents if self.free[e] == (name,)), torch.bool)
+                )
+        return free
+
+    def _clauses(self, place: int) -> list[_Operand]:
+        _, (_, *meaning), _, (table, literals) = self.entries[place]
+        is_atom = self.entries[table].kind == ATOM
+        labels = self._truths(table) if is_atom else self._stored(table, self.arithmetic)
+        clause, _, negated, _ = [
+            self._atom(each, torch.bool) for each in self.entries[literals].children
+        ]
+        tuples = Expression(domain.DISTINCT, self.free[literals], (), literals)
+        grid = _Grid(self.scopes.variables_of([place, table]), tuples)
+        reductions = clauses.reductions(grid.b, grid.load(labels), grid.load(negated), *meaning)
+        grid.number_of(clause)
+        names = self.free[place]
+        stages = [
+            self._stage(grid, v, names, self.arithmetic, reducer) for v, reducer in reductions
+        ]
+        return [self._result(stage, names) for stage in stages]
+
+    def _own_call(self, place: int, is_final: bool) -> _Operand:
         kind, _, operator, children = self.entries[place]
-        variables, arithmetic = self._variables_of(children), arithmetic_dtype(self.dtype)
-        truths, guards = (children, []) if kind == OWN else (children[:1], children[1:])
-        operands = [self._stored(child, arithmetic) for child in truths]
-        operands += [self._atom(guard, torch.bool) for guard in guards]
+        variables, (_, mask) = self.scopes.variables_of(children), self.scopes.guard(place, None)
+        truths = children if kind == OWN else children[:1]
+        operands = [self._stored(child, self.arithmetic) for child in truths]
+        operands += [] if mask is None else [self._mask(mask)]
         call = OwnCall(
-            operator,
             tuple([operand.source for operand in operands]),
+            operator,
             tuple([tuple(map(variables.index, operand.names)) for operand in operands]),
             variables,
             tuple([axis for axis, name in enumerate(variables) if name not in self.free[place]]),
             float(kind == FORALL),
-            self.dtype if is_result else arithmetic,
+            self.dtype if is_final else self.arithmetic,
         )
-        self.results[place] = _Operand(self._add(call), self.free[place], call.dtype, False)
+        return _Operand(self._add(call), self.free[place], call.dtype, False)
 
     def _stored(self, place: int, dtype: torch.dtype) -> _Operand:
         grid = _Grid(self.free[place])
-        return self._stage(grid, self._truth(grid, place), place, dtype, Reducer())
+        stage = self._stage(grid, self._truth(grid, place), self.free[place], dtype, Reducer())
+        return self._result(stage, self.free[place])
 
     def _truth(self, grid: _Grid, top: int) -> Value:
-        b = grid.b
         values: dict[int, Value] = {}
-        for place in self._connected_below(top):
+        for place in self.scopes.connected_below(top):
             kind, details, _, children = self.entries[place]
-            if kind == ATOM:
-                values[place] = b.load(grid.number_of(self._truths(place)))
-            elif place in self.results:
-                stored = b.load(grid.number_of(self.results[place]))
-                values[place] = b.complement(stored) if place in self.falsities else stored
-            else:
+            if kind in (ATOM, RELATION):
+                values[place] = grid.load(self._truths(place))
+            elif kind in connectives.CONNECTIVES:
                 operands = [values[child] for child in children]
-                values[place] = connectives.CONNECTIVES[kind].write(b, *operands, *details)
+                values[place] = connectives.CONNECTIVES[kind].write(grid.b, *operands, *details)
+            else:
+                grid.number_by(context := self.scopes.context_of(place, grid.guard))
+                stored = [grid.load(result) for result in self.results[place, context]]
+                values[place] = (
+                    clauses.truth(grid.b, stored, details[1]) if kind == CLAUSES else stored[0]
+                )
         return values[top]
 
     def _stage(
         self,
         grid: _Grid,
         value: Value,
-        place: int,
+        names: Names,
         dtype: torch.dtype,
         reducer: Reducer,
         mask: int | None = None,
         exponent: int | None = None,
-    ) -> _Operand:
-        """Reduces a value to the free variables of the subformula at this place."""
-        variables, inputs, free = grid.variables, tuple(grid.b.inputs), self.free[place]
+    ) -> Stage:
+        """Reduces a value to these variables."""
+        sparse = None if grid.tuples is None else self._domain(grid, grid.tuples, names)
         steps, (value,) = pruned(grid.b.steps, [value])
-        output = Output(value, tuple([variables.index(name) for name in free]), dtype)
-        working = arithmetic_dtype(self.dtype)
-        program = Program(len(variables), working, inputs, steps, (output,), reducer, mask)
+        output = Output(value, tuple([grid.variables.index(name) for name in names]), dtype)
+        rank, inputs = len(grid.variables), tuple(grid.b.inputs)
+        program = Program(
+            rank, self.arithmetic, inputs, steps, (output,), reducer, mask, None, sparse
+        )
         sources = tuple([operand.source for operand in grid.numbers])
-        source = self._add(Stage(program, sources, variables, exponent))
-        return _Operand(source, free, dtype, all(spec.in_range for spec in inputs))
+        return Stage(sources, program, tuple(grid.variables), exponent)
 
-    def _connected_below(self, top: int) -> list[int]:
-        """Children first, down to the atoms and the stored results."""
-        reached = {top}
-        for place in range(top, -1, -1):
-            if place in reached and self.entries[place].kind in connectives.CONNECTIVES:
-                reached.update(self.entries[place].children)
-        return sorted(reached)
+    def _result(self, work: Stage | ClauseMean, names: Names) -> _Operand:
+        last = work.mean if isinstance(work, ClauseMean) else work
+        truths = [spec for spec in last.program.inputs if spec.dtype.is_floating_point]
+        dtype = last.program.outputs[0].dtype
+        return _Operand(self._add(work), names, dtype, all(spec.in_range for spec in truths))
+
+    def _domain(self, grid: _Grid, tuples: Expression, kept: Names) -> Domain:
+        names = tuple(
+            [n if n in tuples.variables and grid.has(n) else None for n in grid.variables]
+        )
+        is_own = tuples.kind == domain.NUMBERED and tuples.names[0] in kept
+        numbering = grid.variables.index(tuples.names[0]) if is_own else None
+        expression = tuples.with_sources(lambda leaf: grid.number_of(self._index(leaf), True))
+        return Domain(expression, names, numbering)
+
+    def _on_sources(self, tuples: Expression) -> tuple[tuple[int, ...], Expression]:
+        sources = tuple([self._index(leaf).source for leaf in tuples.sources])
+        return sources, tuples.with_sources(tuples.sources.index)
+
+    def _index(self, place: int) -> _Operand:
+        kind, _, tensor, _ = self.entries[place]
+        return (
+            self._atom(place, torch.bool)
+            if kind == ATOM
+            else _Operand(tensor, (), torch.int32, False)
+        )
+
+    def _mask(self, guard: Expression) -> _Operand:
+        if not guard.parts:
+            return self._atom(guard.source, torch.bool)
+        masks, variables = [self._mask(part) for part in guard.parts], guard.variables
+        axes = tuple([tuple([variables.index(name) for name in mask.names]) for mask in masks])
+        sources = tuple([mask.source for mask in masks])
+        return _Operand(
+            self._add(Boolean(sources, guard.kind, axes, len(variables))),
+            variables,
+            torch.bool,
+            True,
+        )
 
     def _truths(self, place: int) -> _Operand:
-        _, (_, dtype, _), tensor, _ = self.entries[place]
-        arithmetic = arithmetic_dtype(self.dtype)
+        kind, details, tensor, _ = self.entries[place]
         # Kernels read half types as they are, but several gradients would each be rounded.
-        is_half = dtype in (torch.float16, torch.bfloat16)
-        keeps = is_half and arithmetic == torch.float32 and self.uses[tensor] == 1
-        return self._atom(place, dtype if keeps else arithmetic)
+        is_half = kind == ATOM and details[1] in (torch.float16, torch.bfloat16)
+        keeps = is_half and self.arithmetic == torch.float32 and self.uses[tensor] == 1
+        return self._atom(place, details[1] if keeps else self.arithmetic)
 
     def _atom(self, place: int, dtype: torch.dtype) -> _Operand:
-        _, (own_names, own_dtype, in_range), source, _ = self.entries[place]
+        """A relation becomes its dense mask."""
+        kind, details, source, extents = self.entries[place]
+        if kind == RELATION:
+            source = self._add(Mask((source, *[self.entries[each].number for each in extents])))
+            details = [self.free[extent][0] for extent in extents], torch.bool, True
+        (*names,), own_dtype, in_range = details
         if dtype != own_dtype:
-            source = self._add(Conversion(source, dtype))
-        names = list(own_names)
+            source = self._add(Conversion((source,), dtype))
         for name in self.free[place]:
             while names.count(name) > 1:
                 first = names.index(name)
                 second = names.index(name, first + 1)
-                source = self._add(Diagonal(source, (first - len(names), second - len(names))))
+                source = self._add(Diagonal((source,), (first - len(names), second - len(names))))
                 names = [*names[:first], *names[first + 1 : second], *names[second + 1 :], name]
         return _Operand(source, tuple(names), dtype, in_range)
 
+    def _next_source(self) -> int:
+        return len(self.uses) + len(self.instructions)
+
     def _add(self, instruction: Instruction) -> int:
-        """The source of what it makes. A conversion or a diagonal is made once."""
-        if isinstance(instruction, (Conversion, Diagonal)):
-            if instruction in self.sources:
-                return self.sources[instruction]
-            self.sources[instruction] = self.next_source
+        """The source of what it makes. All but the stages and the user's calls are made once."""
+        if not isinstance(instruction, (Stage, ClauseMean, OwnCall)):
+            key = type(instruction), instruction
+            if key in self.sources:
+                return self.sources[key]
+            self.sources[key] = self._next_source()
         self.instructions.append(instruction)
-        self.next_source += 1
-        return self.next_source - 1
+        return self._next_source() - 1
 
 
 @modes.remembered
-def lower(form: Form, dtype: torch.dtype, device: torch.device) -> tuple[Instruction, ...]:
+def lower(form: forms.Form, dtype: torch.dtype, may_be_sparse: bool) -> tuple[Instruction, ...]:
     """The last instruction makes the formula's value, of this dtype."""
-    return _Lowering(form, dtype, device).run()
+    return _Lowering(form, dtype, may_be_sparse).run()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from fastfuzzy._formula import tree
-from fastfuzzy._formula.tree import Atom, Node, Quantified
+from fastfuzzy._formula.tree import Atom, Node, Quantified, Relation
 from fastfuzzy._logic import connectives
 from fastfuzzy._logic.connectives import (
     CONJUNCTION,
@@ -38,18 +38,18 @@ def text_of(root: Node) -> str:
 
 def _words(root: Node) -> Iterator[str]:
     unnamed: dict[Tensor, str] = {}
-    taken = {node.name for node in tree.post_order(root) if isinstance(node, Atom)}
+    taken = {node.name for node in tree.post_order(root) if isinstance(node, (Atom, Relation))}
     fresh = (name for number in itertools.count(1) if (name := f"P{number}") not in taken)
     pending: list[_Piece] = [(root, 0)]
     while pending:
         piece = pending.pop()
         if isinstance(piece, str):
             yield piece
-        elif isinstance(node := piece[0], Atom):
+        elif isinstance(node := piece[0], (Atom, Relation)):
             if not node.name and node.tensor not in unnamed:
                 unnamed[node.tensor] = next(fresh)
             name = node.name or unnamed[node.tensor]
-            _, variables, *_ = node.label
+            variables = node.names if isinstance(node, Relation) else node.label[1]
             yield f"{name}({','.join(variables)})" if variables else name
         else:
             pending += reversed(_pieces(*piece))
@@ -60,6 +60,10 @@ def _pieces(node: Node, needed: int) -> list[_Piece]:
         (kind, bound, *_), (body, *guard) = node.label, node.children
         condition: list[_Piece] = [":[", (guard[0], 0), "]"] if guard else []
         return [_QUANTIFIERS[kind] + ",".join(bound), *condition, " ", (body, _TIGHTEST)]
+    if isinstance(node, tree.Clausal):
+        table, literals = node.children
+        clause, label, *_ = literals.sizes
+        return [f"⋁{label}∈{clause} ±", (table, _TIGHTEST)]
     role, operands = _role(node), node.children
     if role is None:
         return [(operands[0], needed)]

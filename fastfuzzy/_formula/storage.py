@@ -47,6 +47,11 @@ def records(root: Node) -> list[Record]:
                 "changed": bool(change),
                 "name": node.name,
             }
+        if isinstance(node, tree.Relation):
+            return {"tensor": node.tensor, "name": node.name}
+        if isinstance(node, tree.Clausal):
+            _, _, disjunction, eps, negation = node.label
+            return {"or": disjunction, "eps": eps, "not": negation, "settled": node.is_settled}
         if isinstance(node, tree.OwnConnective):
             return {"role": node.label[1], "operator": node.own.operator, "settled": True}
         if isinstance(node, Connected):
@@ -67,13 +72,20 @@ def records(root: Node) -> list[Record]:
 
 
 def from_records(stored: Sequence[Record]) -> Node:
-    nodes: list[Node] = []
+    nodes: list[Any] = []
     for record in stored:
         kind, children = record["kind"], [nodes[number] for number in record["children"]]
         if kind == ATOM:
             fields = [record[name] for name in ("tensor", "names", "in_range", "changed")]
             nodes.append(atom := tree._copied_atom(*fields))
             atom.name = record.get("name")
+        elif kind == tree.RELATION:
+            nodes.append(tree.Relation(record["tensor"], children, record["name"]))
+        elif kind == tree.CLAUSES:
+            nodes.append(
+                clausal := tree.Clausal(record["or"], record["eps"], record["not"], *children)
+            )
+            clausal.is_settled = record["settled"]
         elif kind in (FORALL, EXISTS):
             source, bound, eps = record["p_source"], record["bound"], record["eps"]
             p = (

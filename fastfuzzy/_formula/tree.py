@@ -1,7 +1,7 @@
 """The nodes of a formula, as the user wrote it. Each has its own eps; 0 means `stable=False`."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._runtime import torch_internals
 
 ATOM, FORALL, EXISTS = "atom", "forall", "exists"
+RELATION, CLAUSES = "relation", "clauses"
+SEVERAL, LEAST = "several", "least"  # only ever at the root
 OWN = "own"  # a kind of connective, and of reducer
 
 
@@ -18,12 +20,7 @@ class ClashError(ValueError):
     """Two parts of a formula differ in a variable's size, or in their device."""
 
 
-class _HasChildren(Protocol):
-    @property
-    def children(self) -> Sequence[Any]: ...
-
-
-_Vertex = TypeVar("_Vertex", bound=_HasChildren)
+_Vertex = TypeVar("_Vertex")
 
 
 class Own:
@@ -75,6 +72,65 @@ class Atom(Node):
         return None
 
 
+class Relation(Node):
+    """Its children are an atom for each row of its tensor, which give the variables and sizes."""
+
+    __slots__ = ("name", "tensor")
+
+    def __init__(self, tensor: Tensor, extents: Sequence[Node], name: str | None = None) -> None:
+        self.tensor, self.name, self.label, self.children = (
+            tensor,
+            name,
+            (RELATION,),
+            tuple(extents),
+        )
+        self.sizes = _joined({}, [pair for extent in extents for pair in extent.sizes.items()])
+        self.device, self.dtype, self.quantified = tensor.device, torch.bool, False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple([name for extent in self.children for name in extent.sizes])
+
+
+class Clausal(Node):
+    """Its label: the bound variables, and the kind, eps and negation's kind of its disjunctions.
+
+    Its children are the table of labels, and the relation (clause, label, negated, literal).
+    """
+
+    __slots__ = ("is_settled",)
+
+    def __init__(
+        self, disjunction: str, eps: float, negation: str, table: Node, literals: Relation
+    ) -> None:
+        _grid_of(table, literals)
+        clause, label, *_ = literals.names
+        self.label = CLAUSES, literals.names[1:], disjunction, eps, negation
+        self.children, self.is_settled = (table, literals), False
+        names = [clause if name == label else name for name in table.sizes]
+        if len(set(names)) < len(names):
+            raise ValueError(
+                f"the clauses' own variable is {clause!r}, which their table must not use"
+            )
+        self.sizes = {name: {**table.sizes, **literals.sizes}[name] for name in names}
+        self.device, self.dtype, self.quantified = table.device, table.dtype, table.quantified
+
+
+class Root(Node):
+    """Several closed formulas, or a body and its guard whose least truths are wanted."""
+
+    __slots__ = ()
+
+    def __init__(self, label: tuple[Any, ...], children: Sequence[Node]) -> None:
+        self.label, self.children, self.sizes, self.quantified = label, tuple(children), {}, True
+        self.device, self.dtype = children[0].device, children[0].dtype
+        for child in children:
+            if child.device != self.device:
+                _grid_of(self, child)
+            if child.dtype != self.dtype:
+                self.dtype = _promoted(self, child)
+
+
 class Connected(Node):
     """Its label: eps. An atom of logits is a sigmoid, with the tensor's own atom below it."""
 
@@ -104,14 +160,6 @@ class OwnConnective(Connected):
 
 def negation(operand: Node) -> Node:
     return Connected(connectives.NOT, 0.0, operand)
-
-
-def without_negations(node: Node) -> tuple[Node, bool]:
-    """What stands under any negations, and whether their number is odd."""
-    negated = False
-    while node.label[0] == connectives.NOT:
-        (node,), negated = node.children, not negated
-    return node, negated
 
 
 class Quantified(Node):
@@ -147,9 +195,13 @@ class Quantified(Node):
                 )
         self.device, self.dtype, self.quantified = body.device, body.dtype, True
 
-    def over(self, body: Node, guard: Node | None = None) -> "Quantified":
-        kind, bound, eps, _, of_errors = self.label
-        return Quantified(kind, bound, eps, self.p, of_errors, body, guard, self.p_source)
+    def over(
+        self, body: Node, guard: Node | None = None, *, bound: tuple[str, ...] = ()
+    ) -> "Quantified":
+        kind, own_bound, eps, _, of_errors = self.label
+        return Quantified(
+            kind, bound or own_bound, eps, self.p, of_errors, body, guard, self.p_source
+        )
 
 
 def post_order(
@@ -159,7 +211,8 @@ def post_order(
     ordered: dict[_Vertex, None] = {}
     pending = [root]
     while pending:
-        node, height = pending[-1], len(pending)
+        node: Any = pending[-1]
+        height = len(pending)
         for child in (node.children if children_of is None else children_of(node))[::-1]:
             if child not in ordered:
                 pending.append(child)

@@ -188,4 +188,5 @@ def gradient(derivation: Derivation) -> Program:
         Reducer(),
         program.mask,
         derivation,
+        program.domain,
     )

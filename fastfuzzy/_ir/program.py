@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from fastfuzzy._ir.domain import Domain
+
 # The CUDA kernels take their geometry as a fixed-size argument.
 MAX_AXES = 16
 
@@ -21,6 +23,8 @@ Shape = tuple[int, ...]
 SCALE, TOTAL, COUNT = PLANES = (0, 1, 2)
 SUM, POWER_MEAN, MAXIMUM, MINIMUM = "sum", "power mean", "maximum", "minimum"
 EXP_OF_MEAN = "exp of the mean"
+PEAK = "peak"  # the largest value, with no state and no gradient. Only a sparse domain has it
+NO_PEAK = -(2.0**127)  # of a row with no points
 
 
 class Input(NamedTuple):
@@ -31,6 +35,7 @@ class Input(NamedTuple):
     in_range: bool = False  # it is known to hold no NaN or the like, even where the mask is false
     is_state: bool = False  # the planes come before `axes`
     complement: int | None = None  # another input, which holds 1 - this one more exactly
+    is_index: bool = False  # only the domain reads it, and it has no axes on the grid
 
 
 class Step(NamedTuple):
@@ -65,7 +70,7 @@ class Reducer(NamedTuple):
 
     @property
     def has_state(self) -> bool:
-        return self.kind != SUM
+        return self.kind not in (SUM, PEAK)
 
     @property
     def empty_result(self) -> float:
@@ -97,6 +102,7 @@ class Program:
     reducer: Reducer
     mask: int | None = None  # a bool input. Where it is false, reducers skip and stores write 0
     derivation: Derivation | None = None
+    domain: Domain | None = None  # then only its tuples count. An output is 0 where there are none
 
     def lacking(self, axes: Axes) -> tuple[int, ...]:
         return tuple([axis for axis in range(self.rank) if axis not in axes])
@@ -114,6 +120,8 @@ class Program:
         """The grid for inputs of these shapes."""
         sizes: dict[int, int] = {}
         for spec, shape in zip(self.inputs, shapes, strict=True):
+            if spec.is_index:
+                continue
             for axis, size in zip(spec.axes, shape[1:] if spec.is_state else shape, strict=True):
                 if size == 1:
                     if axis is not None:  # a tracer's 1 may stand for any size
@@ -146,6 +154,8 @@ class Program:
                 lines.append(f"v{value} = {op}({', '.join(listed)})")
         sign = "1 - " if self.reducer.complemented else ""
         guard = "" if self.mask is None else f" where input{self.mask}"
+        if self.domain is not None:
+            guard += f" at the tuples of {named(self.domain.axes)}"
         for number, (value, axes, _, _) in enumerate(self.outputs):
             over = self.lacking(axes)
             reduction = f"{self.reducer.kind} over {named(over)} of " if over else ""

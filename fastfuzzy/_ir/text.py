@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fastfuzzy._ir import domain
 from fastfuzzy._ir.gradient import gradient
 from fastfuzzy._ir.program import Derivation, Input, Output, Program, Reducer, Step
 from fastfuzzy._version import __version__
@@ -29,6 +30,7 @@ def _fields(program: Program) -> tuple[Any, ...]:
         tuple([(value, axes, str(dtype), of) for value, axes, dtype, of in program.outputs]),
         tuple(program.reducer),
         program.mask,
+        program.domain and (program.domain.expression.as_data(), *program.domain[1:]),
     )
 
 
@@ -46,7 +48,7 @@ def _program(kind: str, *fields: Any) -> Program:
     if kind == "gradient":
         origin, *choices = fields
         return gradient(Derivation(_program(*origin), *choices))
-    rank, dtype, inputs, steps, outputs, reducer, mask = fields
+    rank, dtype, inputs, steps, outputs, reducer, mask, sparse = fields
     return Program(
         rank,
         _dtype(dtype),
@@ -55,4 +57,5 @@ def _program(kind: str, *fields: Any) -> Program:
         tuple([Output(value, axes, _dtype(name), of) for value, axes, name, of in outputs]),
         Reducer(*reducer),
         mask,
+        domain=sparse and domain.Domain(domain.from_data(*sparse[0]), *sparse[1:]),
     )

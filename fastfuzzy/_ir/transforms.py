@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fastfuzzy._ir.builder import Builder, pruned
+from fastfuzzy._ir.domain import Domain
 from fastfuzzy._ir.program import Axes, Input, Output, Program, Reducer, Step, Value
 
 AxisSet = frozenset[int]
@@ -14,15 +15,20 @@ AxisSet = frozenset[int]
 
 @functools.lru_cache(maxsize=1024)
 def batched(program: Program) -> Program:
-    """Every input and output gains a first axis. In a state it comes after the planes."""
+    """Every output, and input but an index, gains a first axis.
+
+    In a state it comes after the planes.
+    """
 
     def widened(axes: Axes) -> Axes:
         return (0, *[None if axis is None else axis + 1 for axis in axes])
 
+    inputs = [s if s.is_index else s._replace(axes=widened(s.axes)) for s in program.inputs]
     return dataclasses.replace(
         program,
         rank=program.rank + 1,
-        inputs=tuple([spec._replace(axes=widened(spec.axes)) for spec in program.inputs]),
+        inputs=tuple(inputs),
+        domain=program.domain and Domain(program.domain.expression, (None, *program.domain.names)),
         outputs=tuple([spec._replace(axes=widened(spec.axes)) for spec in program.outputs]),
         derivation=None,
     )

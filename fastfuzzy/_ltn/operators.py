@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks, _functional, _stock, fuzzy_ops
-from fastfuzzy._ltn import results
+from fastfuzzy._ltn import batching, results
 
 
 def _connective_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -71,6 +71,7 @@ def _min_call(
 
 
 def _sat_call(self: Any, *closed_formulas: Any) -> Tensor:
+    batching.compute_together(closed_formulas)
     if closed_formulas and all(map(results.is_checked, closed_formulas)):
         values = [results.tensor_of(formula) for formula in closed_formulas]
         if not any(map(Tensor.dim, values)):

@@ -90,6 +90,8 @@ def _fused(
     try:
         if type(p) is float:
             rule = terms.over(operands, tree.Quantified, *details)
+            if batching is None:
+                return _unguarded(rule)
             value, sketch = terms.value_of(rule), rule.pattern.sketch
         else:  # a tensor must not stay behind in a pattern
             make: Any = functools.partial(tree.Quantified, *details)
@@ -104,6 +106,16 @@ def _fused(
         value = value if order == free else value.permute([free.index(name) for name in order])
         value, free = value.double().contiguous(), order
     return results.Result(value, free, sketch, body.pattern.notes)
+
+
+def _unguarded(rule: terms.Term) -> Any:
+    pattern = rule.pattern
+    # Without gradients its atoms are not copies, and so cannot wait.
+    waits = pattern.waits_for_others and torch.is_grad_enabled()
+    truths = rule if waits else terms.value_of(rule)
+    result = results.Result(truths, [*pattern.sketch.sizes], pattern.sketch, pattern.notes)
+    result._rule = pattern
+    return result
 
 
 def _guard(variables: list[Any], batching: grounding.Batching, condition: Any) -> terms.Term:

@@ -30,9 +30,10 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
     _atom: Term | None = None  # afterwards
     _uses, _was_read = 0, False
     _checked_at: int | None = None
+    _rule: terms.Pattern | None = None  # if it is an unguarded quantifier's
     _INTERNALS = (
         *("_term", "_atom", "_mode", "_tensor", "_checked_at", "_uses", "_was_read"),
-        *("_sketch", "_notes"),
+        *("_sketch", "_notes", "_rule"),
     )
 
     def __init__(
@@ -85,6 +86,9 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
                 tensor = evaluate.value_of(terms.node_of(term)).contiguous()
         if not modes.seems_eager():
             return tensor  # it belongs to a transform or a trace, and must end with it
+        return self._settle(tensor)
+
+    def _settle(self, tensor: Tensor) -> Tensor:
         # If two threads got here, both take the first one's tensor.
         tensor = self.__dict__.setdefault("_tensor", tensor)
         self._checked_at, self._term = version_of(tensor), None
@@ -142,7 +146,7 @@ def term_of(operand: Any, is_read_at_once: bool = False) -> Term | None:
     if type(operand) is not Result:
         return _atom(operand.value, operand, is_read_at_once)
     term = operand._term
-    if term is not None:
+    if term is not None and operand._rule is None:
         earlier_uses, operand._uses = operand._uses, operand._uses + 1
         is_fused = (is_read_at_once and not earlier_uses) or term.pattern.repays_fusing(
             earlier_uses

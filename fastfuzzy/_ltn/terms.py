@@ -20,7 +20,7 @@ from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks
 
 # Computing so few connectives again at each use is as quick as reading their stored values.
 _CHEAP_CONNECTIVES = 8
-_MAX_CONNECTIVES = 32
+MAX_CONNECTIVES = 32
 _MAX_STORED_GROUNDINGS = 2**26
 # Batch sizes vary, and p may follow a schedule.
 _remembered = functools.lru_cache(maxsize=4096)
@@ -39,14 +39,15 @@ class Pattern:
     launches: dict[str, tuple[routing.Call, Sequence[int]] | None] = dataclasses.field(
         default_factory=dict
     )
+    waits_for_others: bool = False  # it is a rule that SatAgg has been given many of
 
     def repays_fusing(self, earlier_uses: int) -> bool:
         """Otherwise its values are better stored, and its atoms let go."""
         groundings = math.prod(self.sketch.sizes.values())
         if groundings <= self.held_values:
-            return self.needs_grad and not earlier_uses and self.connectives <= _MAX_CONNECTIVES
+            return self.needs_grad and not earlier_uses and self.connectives <= MAX_CONNECTIVES
         is_costly = self.connectives > _CHEAP_CONNECTIVES
-        is_repeated = is_costly and earlier_uses * self.connectives > _MAX_CONNECTIVES
+        is_repeated = is_costly and earlier_uses * self.connectives > MAX_CONNECTIVES
         return not is_repeated or groundings > _MAX_STORED_GROUNDINGS
 
 
@@ -61,7 +62,7 @@ class Term:
         self.pattern, self.children, self.tensor = pattern, children, tensor
         self.tensors: tuple[Tensor, ...] | None = () if tensor is None else (tensor,)
         for child in children:
-            if child.tensors is None or pattern.connectives > _MAX_CONNECTIVES:
+            if child.tensors is None or pattern.connectives > MAX_CONNECTIVES:
                 self.tensors = None
                 break
             self.tensors += child.tensors
@@ -117,11 +118,11 @@ def node_of(root: Term) -> tree.Node:
     return nodes[root]
 
 
-def _over_distinct_tensors(term: Term) -> tree.Node:
+def over_distinct_tensors(term: Term) -> tree.Node:
     """Lowering would merge equal ones, which the next term of this pattern may not have."""
     if term.tensor is not None:
         return term.pattern.make(term.tensor.detach())
-    return term.pattern.make(*map(_over_distinct_tensors, term.children))
+    return term.pattern.make(*map(over_distinct_tensors, term.children))
 
 
 def value_of(term: Term) -> Tensor:
@@ -129,7 +130,7 @@ def value_of(term: Term) -> Tensor:
     tensors, launches, request = term.tensors, term.pattern.launches, requested()
     if tensors is not None and term.pattern.is_plain and not has_saved_tensor_hooks():
         if request not in launches:
-            launches[request] = evaluate.as_one_call(_over_distinct_tensors(term), request)
+            launches[request] = evaluate.as_one_call(over_distinct_tensors(term), request)
         if launch := launches[request]:
             call, places = launch
             return routing.apply_directly(call, call.p, *[tensors[place] for place in places])[0]

@@ -140,8 +140,11 @@ def run(
 ) -> list[Tensor]:
     """The state is for the kernels' use, and is not differentiable."""
     # One tensor often stands in several atoms.
-    converted = {tensor: tensor.to(contraction.dtype) for tensor in dict.fromkeys(tensors)}
-    values = [converted[tensor] for tensor in tensors]
+    read = [
+        tensor for tensor, spec in zip(tensors, program.inputs, strict=True) if not spec.is_index
+    ]
+    converted = {tensor: tensor.to(contraction.dtype) for tensor in dict.fromkeys(read)}
+    values = [converted.get(tensor, tensor) for tensor in tensors]
     for part, numbers in contraction.parts:
         values += apply(part, [values[number] for number in numbers])
 

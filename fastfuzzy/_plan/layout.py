@@ -13,6 +13,7 @@ from fastfuzzy._ir.program import PLANES, Axes, Program, Shape
 
 # An operand this many times smaller than the grid is cheaper to copy than to gather from.
 _SMALL = 4
+_SHORTEST_GATHER = 8
 
 
 class Layout(NamedTuple):
@@ -43,7 +44,12 @@ def place(program: Program, layouts: Sequence[Layout], device: torch.device) -> 
 
     def operands_of(layouts: Sequence[Layout]) -> list[Operand]:
         pairs = enumerate(zip(layouts, program.inputs, strict=True))
-        return [operand(i, layout, spec.axes, spec.is_state) for i, (layout, spec) in pairs]
+        return [
+            operand(
+                i, Layout((), (), lay.dtype) if spec.is_index else lay, spec.axes, spec.is_state
+            )
+            for i, (lay, spec) in pairs
+        ]
 
     given = operands_of(layouts)
     order, fastest = _axis_order(program, sizes, given, device)
@@ -87,6 +93,8 @@ def _axis_order(
     order = _memory_order(sizes, [operand.strides for operand in inputs])
     if not order or not math.prod(sizes):
         return order, None
+    if program.domain is not None:
+        return _sparse_order(order, sizes, program.domain.axes)
     if products.terms_of(program):  # BLAS takes the batch first, and a matrix either way round
         is_batch = [all(operand.strides[axis] for operand in inputs) for axis in range(len(sizes))]
         return tuple(sorted(order, key=lambda axis: not is_batch[axis])), None
@@ -97,6 +105,18 @@ def _axis_order(
     stores_the_grid = any(not program.lacking(output.axes) for output in program.outputs)
     if stores_the_grid or any(operand.dtype != torch.bool for operand in large):
         return order, fastest  # in memory order, short axes can still merge into a long one
+    return (*[axis for axis in order if axis != fastest], fastest), fastest
+
+
+def _sparse_order(
+    order: tuple[int, ...], sizes: Shape, sparse: tuple[int, ...]
+) -> tuple[tuple[int, ...], int | None]:
+    """Vectors run along a dense axis, so that a tuple's values are gathered together."""
+    dense = [axis for axis in order if axis not in sparse and sizes[axis] > 1]
+    if not dense:
+        return order, None
+    long_enough = min(max(sizes[axis] for axis in dense), _SHORTEST_GATHER)
+    fastest = next(axis for axis in reversed(dense) if sizes[axis] >= long_enough)
     return (*[axis for axis in order if axis != fastest], fastest), fastest
 
 

@@ -1,8 +1,9 @@
 """Picks how to evaluate one quantifier, from a rough model of the time forward and backward."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,10 @@ from fastfuzzy._plan import contraction, elimination, rates, units
 from fastfuzzy._plan.contraction import Contraction
 from fastfuzzy._plan.elimination import MAX_P, Action, Schedule
 from fastfuzzy._plan.expansion import NoContractionError
+from fastfuzzy._runtime import modes
+from fastfuzzy._sparse import programs
+from fastfuzzy._sparse.programs import Gathering
+from fastfuzzy._sparse.tuples import MAX_INDEX
 
 STREAMING, CONTRACTION = "streaming", "contraction"
 
@@ -29,6 +34,12 @@ _REDUCTION_STEPS = 6  # what the reduction costs at each grounding
 _BLOCKS_SLOWDOWN = 60
 _SMALLEST_FLOAT32_TERM = 1e-20  # beside which whatever underflows cannot matter
 _FINISHING_PARTS = 3  # what a contraction's root costs
+# What a tuple costs beside its points, and what listing a mask's does, in streamed steps.
+_TUPLE_STEPS, _SORTING_STEPS, _SCANNING_STEPS = 100, 500, 4
+_GATHERED_SLOWDOWN = 2
+_GATHERING_GAIN = 8  # storing what is gathered must spare so many times as many points
+# Reading a mask waits for a GPU, so it is left to quantifiers that take this many seconds.
+_WORTH_SAMPLING, _SAMPLE = 2e-3, 4096
 
 
 class Plan(NamedTuple):
@@ -37,6 +48,7 @@ class Plan(NamedTuple):
     seconds: float
     contraction: Contraction | None = None
     parts: tuple[Part, ...] = ()  # if subformulas are computed ahead of the streaming
+    gathering: Gathering | None = None  # if it is a dense twin that is contracted
 
 
 def whole_exponent(p: float | Tensor) -> int | None:
@@ -54,6 +66,8 @@ def plan(
     forced: str | None = None,
 ) -> Plan:
     """`request` names the back end. Tests force each strategy."""
+    if program.domain is not None:
+        return _sparse_plan(program, shapes, whole_p, request, device, forced)
     sizes = program.sizes(shapes)
     groundings, rate = math.prod(sizes), rates.of(device, program.dtype)
     backend = selection.serving(request, device, program, selection.SERVED_P)
@@ -94,10 +108,69 @@ def plan(
     return Plan(CONTRACTION, reason, seconds, contracted)
 
 
+def _sparse_plan(
+    program: Program,
+    shapes: tuple[Shape, ...],
+    whole_p: int | None,
+    request: str,
+    device: torch.device,
+    forced: str | None,
+) -> Plan:
+    """Its time depends on the tuples, so `seconds_on_tuples` gives that."""
+    assert program.domain is not None
+    streaming = Plan(STREAMING, "the guard is sparse", 0.0)
+    if program.domain.numbering is None or program.mask is not None or forced == STREAMING:
+        return streaming
+    sizes, gathering = program.sizes(shapes), programs.gathering(program)
+    gathered = tuple(
+        [tuple([sizes[a] for a in s.axes if a is not None]) for s in gathering.twin.inputs]
+    )
+    points = _points({axis for spec in gathering.twin.inputs for axis in spec.axes}, sizes)
+    stored = sum(map(math.prod, gathered))
+    if forced is None and (stored * _GATHERING_GAIN > points or stored > _CONTRACTION_VALUES):
+        return streaming
+    dense = plan(gathering.twin, gathered, whole_p, request, device, forced)
+    return streaming if dense.contraction is None else dense._replace(gathering=gathering)
+
+
+def seconds_on_tuples(program: Program, sizes: Shape, tuples: int, device: torch.device) -> float:
+    assert program.domain is not None
+    rate = rates.of(device, program.dtype)
+    dense = _points([a for a in range(program.rank) if a not in program.domain.axes], sizes)
+    steps = _TUPLE_STEPS + dense * _GATHERED_SLOWDOWN * (program.work + _REDUCTION_STEPS)
+    return 2 * rate.call + tuples * steps * rate.streamed_step
+
+
+def may_list_its_mask(plan: Plan, program: Program) -> bool:
+    return program.mask is not None and program.domain is None and plan.seconds >= _WORTH_SAMPLING
+
+
+def on_its_mask(plan: Plan, program: Program, tensors: Sequence[Tensor]) -> Plan | None:
+    """A better plan, if a sample shows a dense guard to be so rarely true that listing it pays."""
+    if program.mask is None or not may_list_its_mask(plan, program):
+        return None
+    mask, sizes = tensors[program.mask], program.sizes([tensor.shape for tensor in tensors])
+    if not mask.dim() or not modes.holds_values(mask) or max(mask.shape) > MAX_INDEX:
+        return None
+    step = next(
+        n for n in itertools.count(mask.numel() // _SAMPLE + 1) if math.gcd(n, mask.numel()) == 1
+    )
+    sample = mask.take(torch.arange(0, mask.numel(), step, device=mask.device))
+    tuples = int(sample.count_nonzero()) * step
+    rate = rates.of(mask.device, program.dtype)
+    listing = (mask.numel() * _SCANNING_STEPS + tuples * _SORTING_STEPS) * rate.streamed_step
+    sparse = seconds_on_tuples(programs.on_its_mask(program), sizes, tuples, mask.device)
+    reason = (
+        f"the guard is true at about {tuples:,} of its {mask.numel():,} points, and only those run"
+    )
+    return Plan(STREAMING, reason, listing + sparse) if listing + sparse < plan.seconds else None
+
+
 def memory(plan: Plan, program: Program, shapes: tuple[Shape, ...], device: torch.device) -> int:
     """About how many bytes forward and backward take, if every atom needs a gradient."""
     sizes = program.sizes(shapes)
-    atoms = sum(math.prod(shape) for number, shape in enumerate(shapes) if number != program.mask)
+    inputs = program.inputs if plan.gathering is None else 2 * plan.gathering.twin.inputs
+    atoms = sum(_points(spec.axes, sizes) for spec in inputs if spec.dtype.is_floating_point)
     rows = _points(program.outputs[0].axes, sizes)
     parts = plan.parts[:-1] if plan.contraction is None else plan.contraction.parts
     stored = sum(_points(output.axes, sizes) for part, _ in parts for output in part.outputs)
@@ -106,13 +179,17 @@ def memory(plan: Plan, program: Program, shapes: tuple[Shape, ...], device: torc
     reused = [
         spec for spec in program.inputs if spec.dtype != torch.bool and program.lacking(spec.axes)
     ]
-    sums = sum(_points(spec.axes, sizes) for spec in reused) if device.type == "cpu" else 0
+    sums = (
+        sum(_points(spec.axes, sizes) for spec in reused)
+        if device.type == "cpu" and not program.domain
+        else 0
+    )
     return itemsize * (atoms + 2 * stored + (1 + len(PLANES)) * rows) + 8 * sums
 
 
 def hoisting(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
     """Empty if there is nothing to compute ahead."""
-    parts = transforms.hoisted(program, long_axes)
+    parts = () if program.domain else transforms.hoisted(program, long_axes)
     return parts if len(parts) > 1 else ()
 
 
@@ -122,14 +199,18 @@ def _cheapest_contraction(
     """With its seconds, and its number of terms."""
     sizes = program.sizes(shapes)
     rows = _points(program.outputs[0].axes, sizes)
-    atoms = [shape for number, shape in enumerate(shapes) if number != program.mask]
+    atoms = [
+        shape
+        for spec, shape in zip(program.inputs, shapes, strict=True)
+        if spec.dtype.is_floating_point
+    ]
     most_values = max(_CONTRACTION_VALUES, 8 * (sum(map(math.prod, atoms)) + rows))
     options = []
     for schedule in elimination.schedules(program, sizes, p):
         is_narrow = device.type == "cpu" and _suits_float32(program, schedule, sizes, p)
         found = contraction.of(program, schedule, torch.float32 if is_narrow else torch.float64)
         rate = rates.of(device, found.dtype)
-        converted = [spec for spec in program.inputs if spec.dtype != found.dtype]
+        converted = [s for s in program.inputs if s.dtype != found.dtype and not s.is_index]
         stored = sum(_points(spec.axes, sizes) for spec in converted) + len(found.totals) * rows
         seconds = _FINISHING_PARTS * rate.part
         for part, _ in found.parts:

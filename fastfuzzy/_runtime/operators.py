@@ -14,10 +14,11 @@ from torch import Tensor
 
 from fastfuzzy._backends import selection
 from fastfuzzy._ir import text
-from fastfuzzy._ir.gradient import usually_given
-from fastfuzzy._ir.program import PLANES, Program, Step
+from fastfuzzy._ir.gradient import gradient, usually_given
+from fastfuzzy._ir.program import PLANES, Derivation, Program, Step
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime import modes, prepared, rules, strategies, torch_internals
+from fastfuzzy._sparse import programs
 
 # The programs whose state has gone through a saved-tensor hook, which may have rounded it.
 _hooked: set[tuple[Step, ...]] = set()
@@ -86,25 +87,39 @@ def _run(
 def _results(
     program: Program, tensors: list[Tensor], p: float | Tensor, request: str
 ) -> list[Tensor]:
-    if results := _by_contraction(program, tensors, p, request):
-        return results
+    origin = program if program.derivation is None else program.derivation.program
+    if origin.reducer.has_state and origin.domain is None:
+        plan, inputs = _plan(origin, tensors, p, request), tensors[: len(origin.inputs)]
+        if origin.mask is not None and planner.on_its_mask(plan, origin, inputs):
+            tensors = [*inputs, tensors[origin.mask], *tensors[len(inputs) :]]
+            program = _on_its_mask(program)
+        elif results := _by_contraction(plan, origin, program, tensors, p, request):
+            return results
     kind, request = prepared.exponent_kind(p), request or selection.requested()
     return prepared.prepare(program, modes.signature(tensors), kind, request).run(tensors, p)
 
 
+def _on_its_mask(program: Program) -> Program:
+    if program.derivation is None:
+        return programs.on_its_mask(program)
+    origin, wanted, p_wanted, given = program.derivation
+    return gradient(Derivation(programs.on_its_mask(origin), (*wanted, False), p_wanted, given))
+
+
 def _by_contraction(
-    program: Program, tensors: list[Tensor], p: float | Tensor, request: str
+    plan: planner.Plan,
+    origin: Program,
+    program: Program,
+    tensors: list[Tensor],
+    p: float | Tensor,
+    request: str,
 ) -> list[Tensor] | None:
     """A quantifier or its first gradient, if that is the plan."""
-    origin = program
     if program.derivation is not None:
-        origin, _, p_wanted, given = program.derivation
+        _, _, p_wanted, given = program.derivation
         if p_wanted or given != usually_given(origin):
             return None
-    if not origin.reducer.has_state:
-        return None
-    contraction = _plan(origin, tensors, p, request).contraction
-    if contraction is None:
+    if (contraction := plan.contraction) is None:
         return None
     from fastfuzzy._runtime import routing  # which imports this module
 

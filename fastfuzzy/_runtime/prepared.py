@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fastfuzzy import _checks
-from fastfuzzy._backends import blocks, products, selection
+from fastfuzzy._backends import blocks, products, selection, sparse_reference
 from fastfuzzy._backends.interface import MIN_KERNEL_P, Launch
 from fastfuzzy._backends.selection import SERVED_P, UNREAD_P, UNSERVED_P
 from fastfuzzy._ir.gradient import inert_inputs
 from fastfuzzy._ir.program import Program
 from fastfuzzy._plan import layout
 from fastfuzzy._plan.layout import Layout
+from fastfuzzy._runtime import modes
 from fastfuzzy._runtime.modes import Signature
+from fastfuzzy._sparse import programs
 
 
 def on_the_host(p: float | Tensor) -> float | Tensor:
@@ -39,10 +41,14 @@ class Prepared:
         if len(devices) > 1 or [s.dtype for s in program.inputs] != [t.dtype for t in layouts]:
             found = ", ".join(f"{dtype} on {device}" for _, _, dtype, device in signature)
             raise RuntimeError(f"a tensor's dtype or device has changed: they are now {found}")
-        job, self._copies, self._allocations = layout.place(program, layouts, devices.pop())
         self.has_state = program.reducer.has_state
-        # As in torch, a result needs no gradient if only these do. A mask never does.
-        self.inert = frozenset() if program.derivation else inert_inputs(program) - {program.mask}
+        # As in torch, a result needs no gradient if only these do.
+        self.inert = frozenset() if program.derivation else _inert_truths(program)
+        self._takes_passes = self.has_state and program.domain is not None
+        if self._takes_passes:
+            self.is_fused = True
+            return
+        job, self._copies, self._allocations = layout.place(program, layouts, devices.pop())
         points = math.prod(job.sizes)
         backend = selection.serving(request, job.device, program, p_kind)
         kernels = backend.kernels if points else None
@@ -50,17 +56,21 @@ class Prepared:
             self._launch: Launch = lambda tensors, p: None
         elif points and products.terms_of(program):
             self._launch = products.prepare(job)
+        elif kernels is not None:
+            self._launch = kernels.prepare(job)
         else:
-            self._launch = blocks.prepare(job) if kernels is None else kernels.prepare(job)
+            self._launch = (blocks if program.domain is None else sparse_reference).prepare(job)
         tensors = (*layouts, *self._allocations[: len(program.outputs)])
         stored = max([math.prod(tensor.shape) for tensor in tensors])
         # Where blocks would save no memory, autograd differentiates the reference.
-        self.is_fused = kernels is not None or points > max(
-            stored, blocks.points_per_block(program, job.device)
-        )
+        is_large = points > max(stored, blocks.points_per_block(program, job.device))
+        self.is_fused = kernels is not None or is_large or program.domain is not None
 
     def run(self, tensors: Sequence[Tensor], p: float | Tensor) -> list[Tensor]:
         """The outputs, and then the state. Autograd sees nothing of it."""
+        if self._takes_passes:
+            p = _checks.exponent(p.item()) if isinstance(p, Tensor) else p  # it picks the passes
+            return programs.reduce_in_passes(self._run_pass, self.program, tensors, p, False)
         first = tensors[0]
         if self._copies:
             tensors = [*tensors]
@@ -72,6 +82,19 @@ class Prepared:
             outputs.append(first.new_empty_strided(shape, strides, dtype=dtype))
         self._launch([*tensors, *outputs], p)
         return outputs
+
+    def _run_pass(
+        self, part: Program, tensors: Sequence[Tensor], p: float | Tensor
+    ) -> list[Tensor]:
+        return prepare(part, modes.signature(tensors), exponent_kind(p), self.request).run(
+            tensors, p
+        )
+
+
+def _inert_truths(program: Program) -> frozenset[int]:
+    return frozenset(
+        [n for n in inert_inputs(program) if program.inputs[n].dtype.is_floating_point]
+    )
 
 
 # Batch sizes vary, so the cache is bounded.

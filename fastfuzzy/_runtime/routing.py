@@ -15,6 +15,7 @@ from fastfuzzy._runtime import modes, operators, rules, strategies, torch_intern
 from fastfuzzy._runtime.modes import Signature, is_eager, signature
 from fastfuzzy._runtime.prepared import Prepared, exponent_kind, on_the_host, prepare
 from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks, is_plain
+from fastfuzzy._sparse import programs
 
 
 class Call(NamedTuple):
@@ -51,7 +52,9 @@ def apply(
 
 def _indirect_route(program: Program, tensors: Sequence[Any]) -> Any:
     # Inductor fuses connectives with their neighbours, which an opaque operator would prevent.
-    if modes.suits_the_operator(tensors) and (program.reducer.has_state or program.derivation):
+    if modes.suits_the_operator(tensors) and (
+        program.reducer.has_state or program.derivation or program.domain
+    ):
         return _by_reference if isinstance(program.reducer.eps, Tensor) else _by_operator
     return _transformed if modes.suits_torch_func(tensors) else _by_reference
 
@@ -84,6 +87,13 @@ def evaluate(
         shapes, request = tuple([tensor.shape for tensor in tensors]), selection.requested()
         whole_p = planner.whole_exponent(p)
         plan = planner.plan(program, shapes, whole_p, request, tensors[0].device, forced)
+        if (
+            program.mask is not None
+            and not forced
+            and is_eager()
+            and planner.on_its_mask(plan, program, tensors)
+        ):
+            return apply(programs.on_its_mask(program), [*tensors, tensors[program.mask]], p)[0]
         return strategies.follow(plan, apply, program, tensors, p, request)
     if modes.suits_the_operator(everything):
         is_hooked = (
@@ -102,7 +112,7 @@ def direct_call(program: Program, tensors: Sequence[Tensor], p: float, request: 
         plan = planner.plan(
             program, shapes, planner.whole_exponent(p), request, tensors[0].device, None
         )
-        if plan.contraction or plan.parts:
+        if plan.contraction or plan.parts or planner.may_list_its_mask(plan, program):
             return None
     prepared = prepare(program, signature(tensors), exponent_kind(p), request)
     return Call(prepared, p, False) if prepared.is_fused else None
@@ -125,7 +135,7 @@ class _Direct(torch.autograd.Function):
         ctx.setting = prepared, value, p, is_hooked
         if is_hooked:
             specs = enumerate(prepared.program.inputs)
-            ctx.states = {number: tensors[number] for number, spec in specs if spec.is_state}
+            ctx.exact = {n: tensors[n] for n, spec in specs if spec.is_state or spec.is_index}
         if prepared.has_state:
             state = outputs[-1] if with_state else outputs.pop()
             ctx.save_for_backward(*tensors, None if is_hooked else state)
@@ -177,7 +187,7 @@ def _differentiate_again(
     program = forward.program
     tensors = list(saved[: len(program.inputs)])
     if is_hooked:
-        tensors = [ctx.states.get(i, t).to(program.inputs[i].dtype) for i, t in enumerate(tensors)]
+        tensors = [ctx.exact.get(i, t).to(program.inputs[i].dtype) for i, t in enumerate(tensors)]
     _check_unchanged(
         forward, [(tensor.shape, None, tensor.dtype, tensor.device) for tensor in tensors]
     )

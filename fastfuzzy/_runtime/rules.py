@@ -79,5 +79,6 @@ def batch(
         return results, [0] * len(results)
     pairs = zip(leading, program.inputs, strict=True)
     operands = [tensor.movedim(0, 1) if spec.is_state else tensor for tensor, spec in pairs]
+    operands = [t[0] if s.is_index else t for t, s in zip(operands, program.inputs, strict=True)]
     result_dims = [0] * len(program.outputs) + ([1] if program.reducer.has_state else [])
     return list(apply(transforms.batched(program), operands, p, request)), result_dims

@@ -27,6 +27,14 @@ def follow(
     if plan.contraction is None:
         return stream(plan.parts, apply, program, tensors, p, request)
     assert isinstance(p, float)
+    if plan.gathering is not None:
+        program, gathers = plan.gathering
+        tensors = [
+            tensor
+            if part is None
+            else apply(part.program, [tensors[n] for n in part.operands], 1.0, request)[0]
+            for tensor, part in zip(tensors, gathers, strict=True)
+        ]
     contract = functools.partial(contracted, plan.contraction, apply, program, p, request)
     if modes.is_eager() and torch_internals.has_saved_tensor_hooks():
         # A hook may round what it is given, and these sums can be far beyond float16.

@@ -3,9 +3,10 @@
 Where a name is gone, its stand-in gives the cautious answer, which leads to a slower route.
 """
 
+import contextlib
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -49,6 +50,8 @@ _FakeTensor = _find("_subclasses.FakeTensor", ())
 _make_wrapper = _find("Tensor._make_wrapper_subclass")
 _forbid_addresses = _find("_C._set_throw_on_mutable_data_ptr")
 
+_without_transforms = _find("_C._DisableFuncTorch", contextlib.nullcontext)
+never_compiled = _find("_disable_dynamo") or torch.compiler.disable  # which is slow to import
 without_torch_function = _find("_C.DisableTorchFunctionSubclass")
 without_torch_dispatch = _find("_C._DisableTorchDispatch")
 _frame_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback", _perhaps)
@@ -113,6 +116,13 @@ def has_saved_tensor_hooks() -> bool:
 
 def without_saved_tensor_hooks() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(*_NO_HOOKS)
+
+
+@contextlib.contextmanager
+def making_constants() -> Iterator[None]:
+    """What is made inside belongs to no transform and no inference mode, and so may be kept."""
+    with _without_transforms(), torch.inference_mode(False):
+        yield
 
 
 def is_plain(tensor: Any) -> bool:

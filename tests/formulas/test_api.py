@@ -66,7 +66,11 @@ MISTAKES = [
     (lambda: ff.forall("x", A, p=0), ValueError, "p must be"),
     (lambda: ff.forall("x", torch.rand(3)), TypeError, "must be a formula"),
     (lambda: ff.forall("x", A, where=A), ValueError, "bool tensor, not torch.float32"),
-    (lambda: ff.forall("x", A, where=A & A), ValueError, "single atom"),
+    (
+        lambda: ff.forall("x", A, where=ff.exists("x", ff.atom(torch.ones(2) > 0, "x"))),
+        ValueError,
+        "joined by &",
+    ),
     (lambda: A & ff.atom(torch.rand(3, device="meta"), "x"), ValueError, "mix devices"),
     (lambda: A & 0.5, TypeError, "must be a formula"),
     (lambda: A and A, TypeError, "in place of `and`"),

@@ -10,96 +10,25 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import fastfuzzy as ff
-from fastfuzzy._formula import evaluate
+from fastfuzzy._formula import evaluate, form
 from fastfuzzy._plan import planner
 from tests.support import logics
-from tests.support.formulas import World, on_each_streaming_backend
-from tests.support.logics import AGGREGATORS, CONJUNCTIONS, DISJUNCTIONS, IMPLICATIONS, NEGATIONS
+from tests.support.formulas import on_each_streaming_backend
+from tests.support.logics import (
+    CONJUNCTIONS,
+    METHODS,
+    NEGATIONS,
+    ROLES,
+    MixedWorld,
+    random_formula,
+)
 
 ops = ff.fuzzy_ops
-ROLES = {"and_op": CONJUNCTIONS, "or_op": DISJUNCTIONS, "implies_op": IMPLICATIONS}
-METHODS = {"and_op": "__and__", "or_op": "__or__", "implies_op": "implies"}
 BINARY = [pytest.param(role, op, id=repr(op)) for role, family in ROLES.items() for op in family]
 LOG_PRODUCT = ops.AggregGeometricMean(stable=False)
 UNSHIFTED = ff.Logic(
     and_op=ops.AndProd(False), or_op=ops.OrProbSum(False), implies_op=ops.ImpliesReichenbach(False)
 )
-
-
-class MixedWorld(World):
-    """With `steps`, the truth values are its multiples, and so full of 0, 1 and ties."""
-
-    def __init__(self, sizes, device, dtype=torch.float64, steps=None):
-        super().__init__(sizes, device, dtype)
-        self.steps = steps
-
-    def tensor(self, names, low=0.0, high=1.0):
-        number = super().tensor(names, low, high)
-        for leaf in (self.leaves[number], self.exact_leaves[number]) if self.steps else ():
-            leaf.detach().mul_(self.steps).round_().div_(self.steps)
-        return number
-
-    def join(self, role, op, a, b):
-        formula = getattr(a[0], METHODS[role])(b[0]).under(ff.Logic(**{role: op}))
-        return formula, logics.connected(op, a[1], b[1])
-
-    def iff(self, both, implies, a, b):
-        formula = a[0].iff(b[0]).under(ff.Logic(and_op=both, implies_op=implies))
-        directions = logics.connected(implies, a[1], b[1]), logics.connected(implies, b[1], a[1])
-        return formula, logics.connected(both, *directions)
-
-    def negate(self, op, a):
-        return (~a[0]).under(ff.Logic(not_op=op)), logics.connected(op, a[1])
-
-    def aggregate(self, universal, names, body, op, guard=None):
-        dims = [list(self.sizes).index(name) for name in names]
-        grid = logics.aggregated(op, body[1], dims, guard and guard[1], float(universal))
-        quantifier = ff.forall if universal else ff.exists
-        formula = quantifier(list(names), body[0], where=guard and guard[0], aggregator=op)
-        return formula, grid.expand_as(body[1])
-
-    def check_exactly(self, pair):
-        # The anchor gives every formula a gradient, and the tolerance a scale.
-        anchored = self.join("and_op", ops.AndProd(), pair, self.atom("", self.tensor("", 0.5, 1)))
-        self.check(anchored, planner.STREAMING, 1e-11, 1e-9)
-
-
-def random_formula(world, rng, depth, aggregators=AGGREGATORS):
-    made = []
-
-    def some(names, most):
-        return rng.sample(list(names), rng.randint(1, min(most, len(names))))
-
-    def quantified(body):
-        guard = world.guard(some(world.sizes, 2)) if rng.random() < 0.4 else None
-        free = dict.fromkeys(body[0].variables + (guard[0].variables if guard else ()))
-        return world.aggregate(
-            rng.random() < 0.5, some(free, 3), body, rng.choice(aggregators), guard
-        )
-
-    def grow(depth):
-        roll = rng.random()
-        if made and roll < 0.15:
-            pair = rng.choice(made)
-        elif depth == 0:
-            pair = world.atom(some(world.sizes, 2))
-        elif roll < 0.3 and (body := grow(depth - 1))[0].variables:
-            pair = quantified(body)
-        elif roll < 0.4:
-            chosen = rng.choice(CONJUNCTIONS), rng.choice(IMPLICATIONS)
-            pair = world.iff(*chosen, grow(depth - 1), grow(0))
-        else:
-            role = rng.choice(list(ROLES))
-            pair = world.join(
-                role, rng.choice(ROLES[role]), grow(depth - 1), grow(rng.randrange(depth))
-            )
-        if rng.random() < 0.3:
-            pair = world.negate(rng.choices(NEGATIONS, [4, 1])[0], pair)
-        made.append(pair)
-        return pair
-
-    body = grow(depth)
-    return quantified(body) if body[0].variables else body
 
 
 @on_each_streaming_backend
@@ -122,7 +51,7 @@ def test_random_formulas_pass_gradcheck_twice_over(backend):
         torch.manual_seed(seed)
         world = MixedWorld({"x": 2, "y": 3}, backend.device)
         formula, _ = random_formula(world, rng, 2)
-        flat = evaluate.lowering.flatten(formula._node)
+        flat = form.flatten(formula._node)
 
         def value(*tensors, root=formula._node, flat=flat):
             return evaluate.value_with(root, flat._replace(tensors=[*tensors]))

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import fastfuzzy as ff
 
@@ -40,6 +41,11 @@ def public_names():
 
 def public_members(owner, cls):
     for name, member in inspect.getmembers(cls):
+        if (
+            issubclass(cls, torch.nn.Module)
+            and name in vars(torch.nn.Module).keys() - vars(cls).keys()
+        ):
+            continue  # torch promises these
         is_function = inspect.isfunction(member)
         if not name.startswith("_") or (name in SPECIAL_METHODS and is_function):
             yield f"{owner}.{name}", parameters(member) if is_function else None

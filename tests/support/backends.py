@@ -44,6 +44,10 @@ class Backend:
 
         return counted
 
+    def clause_powers(self, *arguments, **options):
+        self.calls["clauses"] += 1
+        return self._kernels.clause_powers(*arguments, **options)
+
     @property
     def interpreted(self):
         """Whether it is a GPU back end running on the CPU, where large inputs take minutes."""

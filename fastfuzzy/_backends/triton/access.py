@@ -25,7 +25,7 @@ def disguised(number: int) -> int:
 
 
 @triton.jit
-def _revealed(number, MULTIPLE: tl.constexpr, INDEX: tl.constexpr):
+def revealed(number, MULTIPLE: tl.constexpr, INDEX: tl.constexpr):
     """The rounding changes nothing, but shows the compiler that wide accesses are aligned."""
     return tl.cast((1 - (number >> 1)) // MULTIPLE * MULTIPLE, INDEX)
 
@@ -39,7 +39,7 @@ def side(tile, count, inner_sizes, LENGTH: tl.constexpr, FAST: tl.constexpr, PAC
     STEP: tl.constexpr = PACK if FAST else 1
     digits, rest = (), (index // STEP).to(UNSIGNED)  # so that a pack's elements share a division
     for axis in tl.static_range(len(inner_sizes) - 1, -1, -1):
-        size = _revealed(inner_sizes[axis], 1, UNSIGNED)
+        size = revealed(inner_sizes[axis], 1, UNSIGNED)
         if len(digits) == 0:
             size //= STEP
             digits = ((rest % size).to(tile.dtype) * STEP + index % STEP,)
@@ -53,9 +53,9 @@ def side(tile, count, inner_sizes, LENGTH: tl.constexpr, FAST: tl.constexpr, PAC
 def _offsets(digits, strides, AXES: tl.constexpr, FAST: tl.constexpr, PACK: tl.constexpr):
     """PACK is 1 for an operand that does not vary along the fastest axis."""
     INDEX: tl.constexpr = digits[0].dtype
-    offsets = digits[AXES - 1] * _revealed(strides[AXES - 1], 1 if FAST else PACK, INDEX)
+    offsets = digits[AXES - 1] * revealed(strides[AXES - 1], 1 if FAST else PACK, INDEX)
     for axis in tl.static_range(AXES - 1):
-        offsets += digits[axis] * _revealed(strides[axis], PACK, INDEX)
+        offsets += digits[axis] * revealed(strides[axis], PACK, INDEX)
     return offsets
 
 
@@ -63,7 +63,7 @@ def _offsets(digits, strides, AXES: tl.constexpr, FAST: tl.constexpr, PACK: tl.c
 def _row_pointers(operand, rows, AXES: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr):
     """Where an operand's rows start."""
     digits, _ = rows
-    pointer = operand[0] + (_revealed(operand[1], PACK, digits[0].dtype) - BIAS)
+    pointer = operand[0] + (revealed(operand[1], PACK, digits[0].dtype) - BIAS)
     if AXES > 0:
         return pointer + _offsets(digits, operand[2], AXES, ACROSS, PACK)
     else:
@@ -83,7 +83,7 @@ def _tile_pointers(
 
 
 @triton.jit
-def _converted(values, DTYPE: tl.constexpr):
+def converted(values, DTYPE: tl.constexpr):
     if values.dtype.is_floating():
         return values.to(DTYPE)
     else:
@@ -112,9 +112,9 @@ def hold(
             if len(inputs[i][3]) > 0:
                 held += (starts,)
             elif len(inputs[i][2]) > 0:
-                held += (_converted(tl.load(starts, inside, other=0), DTYPE),)
+                held += (converted(tl.load(starts, inside, other=0), DTYPE),)
             else:
-                held += (tl.broadcast_to(_converted(tl.load(starts), DTYPE), (1, 1)),)
+                held += (tl.broadcast_to(converted(tl.load(starts), DTYPE), (1, 1)),)
     return held
 
 
@@ -144,7 +144,7 @@ def load(
                 ACROSS,
                 PACK if (PACKED >> i) & 1 else 1,
             )
-            tiles += (_converted(tl.load(pointers, inside, other=0), DTYPE),)
+            tiles += (converted(tl.load(pointers, inside, other=0), DTYPE),)
     return tiles
 
 

@@ -34,7 +34,7 @@ def _share(
 
 
 @triton.jit
-def _exponent(pointer, p):
+def exponent_of(pointer, p):
     """As `moments.bounded`, which the host has applied to any p that it has read."""
     if pointer is None:
         return tl.full((), p, tl.float64)
@@ -46,7 +46,7 @@ def _exponent(pointer, p):
 
 
 @triton.jit
-def _each(COUNT: tl.constexpr, value):
+def each(COUNT: tl.constexpr, value):
     values = ()
     for _ in tl.static_range(COUNT):
         values += (value,)
@@ -69,7 +69,7 @@ def map_kernel(
     COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
     """Stores each of the body's results."""
-    p, eps = _exponent(p_pointer, p), tl.full((), eps, tl.float64)
+    p, eps = exponent_of(p_pointer, p), tl.full((), eps, tl.float64)
     row_tile, _split, tile, end = _share(
         row_tiles, col_tiles, splits, tiles_per_split, ACROSS, INDEX
     )
@@ -93,15 +93,15 @@ def sum_kernel(
     COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
     """Sums each of the body's results over each split of each row."""
-    p, eps = _exponent(p_pointer, p), tl.full((), eps, tl.float64)
+    p, eps = exponent_of(p_pointer, p), tl.full((), eps, tl.float64)
     row_tile, split, tile, end = _share(
         row_tiles, col_tiles, splits, tiles_per_split, ACROSS, INDEX
     )
     rows = access.side(row_tile, row_count, row_sizes, ROWS, ACROSS, PACK)
     held = access.hold(inputs, rows, DTYPE, ACROSS, PACK, PACKED)
-    totals = _each(len(outputs), tl.zeros(rows[1].shape, tl.float64))
+    totals = each(len(outputs), tl.zeros(rows[1].shape, tl.float64))
     while tile < end:
-        sums = _each(len(outputs), tl.zeros((COLS, ROWS) if ACROSS else (ROWS, COLS), DTYPE))
+        sums = each(len(outputs), tl.zeros((COLS, ROWS) if ACROSS else (ROWS, COLS), DTYPE))
         chain_end = tl.minimum(tile + CHAIN, end)
         while tile < chain_end:
             cols = access.side(tile, col_count, col_sizes, COLS, not ACROSS, PACK)
@@ -149,7 +149,7 @@ def pmean_kernel(
     The GENTLE kernel serves p under 1, in float64, since the root magnifies the rounding of the
     sum. For a p that the host has not read both are launched, and one returns at once.
     """
-    p, eps = _exponent(p_pointer, p), tl.full((), eps, tl.float64)
+    p, eps = exponent_of(p_pointer, p), tl.full((), eps, tl.float64)
     if (p < 1) != GENTLE:
         return
     WIDE: tl.constexpr = tl.float64 if GENTLE else DTYPE

@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfuzzy._backends import moments
+from fastfuzzy._backends import moments, sparse
 from fastfuzzy._backends.grid import Grid, Strides
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.triton import codegen, kernels, maths, tiling
 from fastfuzzy._backends.triton.access import BIAS, disguised
+from fastfuzzy._backends.triton.sparse_launch import SweepLaunch
 from fastfuzzy._ir.program import EXP_OF_MEAN, MINIMUM, PLANES, POWER_MEAN, SUM, Program
 
 # Larger bodies spill registers and take long to compile.
@@ -193,18 +194,27 @@ class TritonKernels:
         return program.work <= MAX_STEPS
 
     def prepare(self, job: Job) -> Launch:
-        works_for = _sums(job) if job.state is None else _reduction(job)
+        start = _dense(job) if job.program.domain is None else sparse.prepare(job, SweepLaunch)
         device = job.device
 
-        def launch(tensors: Sequence[Tensor], p: float | Tensor) -> None:
-            pointer = p if isinstance(p, Tensor) else None
-            number = float(moments.bounded(p)) if pointer is None else 1.0
+        def launch(tensors: list[Tensor], p: float | Tensor) -> None:
             elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
             with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
-                for work in works_for(p):
-                    work(tensors, pointer, number)
+                start(tensors, p)
 
         return launch
+
+
+def _dense(job: Job) -> Launch:
+    works_for = _sums(job) if job.state is None else _reduction(job)
+
+    def launch(tensors: Sequence[Tensor], p: float | Tensor) -> None:
+        pointer = p if isinstance(p, Tensor) else None
+        number = float(moments.bounded(p)) if pointer is None else 1.0
+        for work in works_for(p):
+            work(tensors, pointer, number)
+
+    return launch
 
 
 def _sums(job: Job) -> Callable[[float | Tensor], list[_Work]]:

@@ -1,0 +1,376 @@
+// A program on a list of tuples. Each run's inputs are gathered into buffers, the interpreter works
+// on those, and its outputs are reduced segment by segment.
+//
+// Vectors go along one dense axis. A *line* is a stretch of that axis at one tuple, and at one
+// point of the other axes that are reduced. The other kept axes make *panels*, which do not
+// interact.
+#pragma once
+
+#include "cpu/interpreter.h"
+
+namespace fastfuzzy {
+
+constexpr int kGatheredRun = 512;
+
+// Some axes, counted through by one number.
+class Odometer {
+ public:
+  Index count = 1;
+
+  void add_axis(Index size, std::vector<Index> strides) {
+    count *= size;
+    if (size > 1) axes_.push_back({size, std::move(strides)});
+  }
+
+  // Adds each operand's offset to `offsets[operand * pitch]`.
+  void locate(Index number, Index* offsets, Index pitch) const {
+    for (auto axis = axes_.rbegin(); axis != axes_.rend(); number /= axis->size, ++axis) {
+      const Index digit = number % axis->size;
+      for (std::size_t i = 0; i < axis->strides.size(); ++i) {
+        offsets[i * pitch] += digit * axis->strides[i];
+      }
+    }
+  }
+
+ private:
+  struct Axis {
+    Index size;
+    std::vector<Index> strides;  // by operand
+  };
+  std::vector<Axis> axes_;
+};
+
+struct Lines {
+  int operands, axis;
+  bool is_kept;  // otherwise a line is reduced to one value
+  Index axis_size, per_axis;
+  int width, per_run;
+  std::vector<Index> steps;    // by operand
+  Odometer panels, per_tuple;  // the last axis of one of them counts the lines along the axis
+
+  explicit Lines(const Grid& grid)
+      : operands(static_cast<int>(grid.strides.size())),
+        axis(grid.fastest_first[0]),
+        is_kept(axis < grid.kept),
+        axis_size(grid.sizes[axis]),
+        per_axis(ceil_div(axis_size, kGatheredRun)),
+        width(static_cast<int>(ceil_div(axis_size, per_axis))),
+        // Sums down the lines are kept short, because equal terms all round the same way.
+        per_run(per_axis > 1 ? 1 : std::min(kGatheredRun / width, is_kept ? 32 : kGatheredRun)) {
+    const auto strides_along = [&](int along, Index factor) {
+      std::vector<Index> found;
+      for (const auto& operand : grid.strides) found.push_back(operand[along] * factor);
+      return found;
+    };
+    for (int other = 0; other < grid.rank(); ++other) {
+      if (other == axis) continue;
+      (other < grid.kept ? panels : per_tuple).add_axis(grid.sizes[other], strides_along(other, 1));
+    }
+    (is_kept ? panels : per_tuple).add_axis(per_axis, strides_along(axis, width));
+    steps = strides_along(axis, 1);
+  }
+
+  // The last one along the axis may be shorter.
+  int width_at(Index panel, Index line) const {
+    if (per_axis == 1) return width;
+    return static_cast<int>(
+        std::min<Index>(width, axis_size - (is_kept ? panel : line) % per_axis * width));
+  }
+};
+
+// A segment's totals so far: for each output, one for each kept lane.
+struct Partial {
+  Index segment;
+  std::vector<double> totals;
+};
+
+template <class T>
+class SweepKernel : public SparseKernel {
+  using V = Vec<T>;
+
+ public:
+  SweepKernel(const Program& program, const Sweep& sweep)
+      : sweep_(sweep),
+        lines_(sweep.dense),
+        first_load_(program.first_load()),
+        walk_(grid_of_buffers()),
+        listing_(program, walk_, kLanes<T>) {}
+
+  void run(const Operands& operands, const Segments& segments, double p,
+           Team& team) const override {
+    const Index lines = segments.tuples * lines_.per_tuple.count, panels = lines_.panels.count;
+    // The chunks do not depend on the thread count, so neither do the bits of a result.
+    const Index chunks =
+        std::clamp<Index>(lines * lines_.width / kElementsPerThread, 1, ceil_div(256, panels));
+    const Index chunk = ceil_div(lines, chunks);
+    std::vector<std::vector<Partial>> cut(chunks > 1 ? panels * chunks : 0);
+    parallel_ranges(
+        panels * chunks, panels * lines * lines_.width, team, [&](Index task, Index end) {
+          Worker worker(*this, operands, segments, p, team);
+          for (; task < end; ++task) {
+            const Index first = std::min(lines, task % chunks * chunk);
+            auto partials = worker.sweep(task / chunks, first, std::min(lines, first + chunk));
+            if (chunks > 1) cut[task] = std::move(partials);
+          }
+        });
+    for (Index panel = 0; panel < panels && chunks > 1; ++panel) {
+      deliver_cut_segments(operands, segments, panel, &cut[panel * chunks], chunks);
+    }
+  }
+
+ private:
+  static constexpr int kFirstOutput = kMask + 1;
+  static constexpr double kNoPeak = -0x1p127;
+
+  int kept_lanes() const { return lines_.is_kept ? lines_.width : 1; }
+  double neutral() const { return sweep_.finds_peaks ? kNoPeak : 0; }
+
+  template <class U>
+  FF_INLINE U combined(U a, U b) const {
+    return sweep_.finds_peaks ? larger(a, b) : a + b;
+  }
+
+  bool is_uniform(int operand) const {
+    const auto& strides = sweep_.dense.strides[operand];
+    const bool varies = std::any_of(strides.begin(), strides.end(), [](Index s) { return s != 0; });
+    return operand == kMask ||
+           (operand >= first_load_ && !varies && sweep_.gathers[operand].empty());
+  }
+
+  Grid grid_of_buffers() const {
+    Grid grid{{1, padded<T>(lines_.per_run * lines_.width)}, 1, {}, {1, 0}};
+    for (int i = 0; i < lines_.operands; ++i) grid.strides.push_back({0, is_uniform(i) ? 0 : 1});
+    return grid;
+  }
+
+  std::vector<Index> offsets_of(Index panel) const {
+    std::vector<Index> offsets(lines_.operands);
+    lines_.panels.locate(panel, offsets.data(), 1);
+    return offsets;
+  }
+
+  FF_INLINE void deliver(const Operands& operands, const Segments& segments, const Index* origins,
+                         int lanes, Index segment, const double* totals) const {
+    for (int output = kFirstOutput; output < first_load_; ++output, totals += kept_lanes()) {
+      Index offset = origins[output];
+      for (const auto [column, stride] : sweep_.gathers[output]) {
+        offset += segments.column(column)[segments.starts[segment]] * stride;
+      }
+      with_storage<T>(operands[output], [&, step = lines_.steps[output]](auto* data) {
+        using Stored = std::remove_pointer_t<decltype(data)>;
+        for (int i = 0; i < lanes; ++i) data[offset + i * step] = Stored(T(totals[i]));
+      });
+    }
+  }
+
+  void deliver_cut_segments(const Operands& operands, const Segments& segments, Index panel,
+                            std::vector<Partial>* by_chunk, Index chunks) const {
+    std::vector<Partial> merged;
+    for (Index chunk = 0; chunk < chunks; ++chunk) {
+      for (Partial& part : by_chunk[chunk]) {
+        if (merged.empty() || merged.back().segment != part.segment) {
+          merged.push_back(std::move(part));
+          continue;
+        }
+        std::vector<double>& totals = merged.back().totals;
+        for (std::size_t i = 0; i < totals.size(); ++i)
+          totals[i] = combined(totals[i], part.totals[i]);
+      }
+    }
+    const int lanes = lines_.is_kept ? lines_.width_at(panel, 0) : 1;
+    for (const auto& [segment, totals] : merged) {
+      deliver(operands, segments, offsets_of(panel).data(), lanes, segment, totals.data());
+    }
+  }
+
+  class Worker {
+   public:
+    Worker(const SweepKernel& kernel, const Operands& tensors, const Segments& segments, double p,
+           Team& team)
+        : kernel_(kernel),
+          lines_(kernel.lines_),
+          tensors_(tensors),
+          segments_(segments),
+          memory_(new V[lines_.operands * kPitch / kLanes<T>]()),
+          buffers_(buffers()),
+          call_{kernel.walk_, kernel.listing_, buffers_, p, team},
+          interpreter_(call_),
+          cursor_(kernel.walk_),
+          no_totals_(lines_.operands),
+          tuple_of_(lines_.per_run),
+          offsets_(lines_.operands * lines_.per_run),
+          totals_((kernel.first_load_ - kFirstOutput) * kernel.kept_lanes()) {
+      cursor_.seek(0);
+      for (int load = kernel.first_load_; load < lines_.operands; ++load) {
+        if (kernel.is_uniform(load)) copy_lines(load, 1, 1, 0);
+      }
+    }
+
+    // Delivers the segments that lie within these lines, and returns the parts of the others.
+    FF_FLATTEN std::vector<Partial> sweep(Index panel, Index first, Index end) {
+      const Index per_tuple = lines_.per_tuple.count, *starts = segments_.starts;
+      const std::vector<Index> origins = kernel_.offsets_of(panel);
+      Index segment =
+          std::upper_bound(starts, starts + segments_.count, first / per_tuple) - starts - 1;
+      std::vector<Partial> partials;
+      std::fill(totals_.begin(), totals_.end(), kernel_.neutral());
+      for (Index line = first; line < end;) {
+        const int count = static_cast<int>(std::min<Index>(lines_.per_run, end - line));
+        const int width = lines_.width_at(panel, line);
+        gather(origins.data(), line, count, width);
+        interpreter_.emit_run(cursor_, no_totals_.data());
+        for (int done = 0; done < count;) {
+          const Index segment_end = starts[segment + 1] * per_tuple;
+          const int taken = static_cast<int>(std::min<Index>(count - done, segment_end - line));
+          reduce(done, taken, width);
+          done += taken, line += taken;
+          if (line != segment_end && line != end) break;
+          if (line == segment_end && starts[segment] * per_tuple >= first) {
+            kernel_.deliver(tensors_, segments_, origins.data(), lines_.is_kept ? width : 1,
+                            segment, totals_.data());
+          } else {
+            partials.push_back({segment, totals_});
+          }
+          std::fill(totals_.begin(), totals_.end(), kernel_.neutral());
+          ++segment;
+        }
+      }
+      return partials;
+    }
+
+   private:
+    // A line is moved in whole vectors, which spill into the next line or this margin.
+    static constexpr int kPitch = kGatheredRun + 2 * kLanes<T>;
+
+    T* buffer(int operand) const { return reinterpret_cast<T*>(memory_.get()) + operand * kPitch; }
+
+    Operands buffers() const {
+      Operands found{{nullptr, DType::kBool}};
+      const DType dtype = sizeof(T) == 8 ? DType::kFloat64 : DType::kFloat32;
+      for (int operand = kFirstOutput; operand < lines_.operands; ++operand)
+        found.push_back({buffer(operand), dtype});
+      return found;
+    }
+
+    FF_INLINE void gather(const Index* origins, Index first, int count, int width) {
+      const Index per_tuple = lines_.per_tuple.count;
+      const int pitch = lines_.per_run;
+      for (int load = kernel_.first_load_; load < lines_.operands; ++load) {
+        std::fill_n(&offsets_[load * pitch], count, origins[load]);
+      }
+      for (int i = 0; i < count && per_tuple > 1; ++i) {
+        tuple_of_[i] = (first + i) / per_tuple;
+        for (int output = 0; output < kernel_.first_load_; ++output)
+          offsets_[output * pitch + i] = 0;
+        lines_.per_tuple.locate((first + i) % per_tuple, &offsets_[i], pitch);
+      }
+      for (int load = kernel_.first_load_; load < lines_.operands; ++load) {
+        if (!kernel_.walk_.steps[load]) continue;
+        Index* __restrict offsets = &offsets_[load * pitch];
+        for (const auto [number, stride] : kernel_.sweep_.gathers[load]) {
+          const std::int32_t* column = segments_.column(number);
+          if (per_tuple > 1) {
+            for (int i = 0; i < count; ++i) offsets[i] += column[tuple_of_[i]] * stride;
+          } else {
+            for (int i = 0; i < count; ++i) offsets[i] += column[first + i] * stride;
+          }
+        }
+        if (per_tuple == 1 && width > 1)
+          prefetch_next_run(load, origins[load], first + count, count);
+        copy_lines(load, count, width, lines_.steps[load]);
+      }
+    }
+
+    FF_INLINE void prefetch_next_run(int load, Index origin, Index first, int count) const {
+      const auto& gathers = kernel_.sweep_.gathers[load];
+      if (gathers.size() != 1 || kernel_.sweep_.extents[load] < kCachedTable) return;
+      const std::int32_t* column = segments_.column(gathers[0].column);
+      for (Index tuple = first; tuple < std::min(first + count, segments_.tuples); ++tuple) {
+        prefetch(address_of(tensors_[load], origin + column[tuple] * gathers[0].stride));
+      }
+    }
+
+    FF_INLINE void copy_lines(int load, int count, int width, Index step) {
+      const Index* offsets = &offsets_[load * lines_.per_run];
+      T* __restrict target = buffer(load);
+      const auto one_by_one = [&](const auto* data, int line) {
+        for (int i = 0; i < width; ++i)
+          target[line * width + i] = T(data[offsets[line] + i * step]);
+      };
+      if (tensors_[load].dtype == DType::kBool) {
+        const auto* flags = static_cast<const std::uint8_t*>(tensors_[load].data);
+        for (int line = 0; line < count; ++line) one_by_one(flags, line);
+        return;
+      }
+      const Index last_safe = kernel_.sweep_.extents[load] - padded<T>(width);
+      with_storage<T>(tensors_[load], [&](const auto* data) {
+        if (width == 1) {
+          for (int line = 0; line < count; ++line) target[line] = T(data[offsets[line]]);
+          return;
+        }
+        for (int line = 0; line < count; ++line) {
+          const auto* source = data + offsets[line];
+          T* place = target + line * width;
+          if (step == 1 && offsets[line] <= last_safe) {
+            store(place, load_as<T>(source));
+            for (int i = kLanes<T>; i < width; i += kLanes<T>)
+              store(place + i, load_as<T>(source + i));
+          } else if (step == 0) {
+            for (int i = 0; i < width; i += kLanes<T>) store(place + i, splat<V>(T(*source)));
+          } else {
+            one_by_one(data, line);
+          }
+        }
+      });
+    }
+
+    FF_INLINE void reduce(int first, int count, int width) {
+      double* totals = totals_.data();
+      for (int output = kFirstOutput; output < kernel_.first_load_; ++output) {
+        const T* values = buffer(output) + first * width;
+        if (lines_.is_kept) {
+          for (int i = 0; i < width; i += kLanes<T>) {
+            V total = load(values + i);
+            for (int line = 1; line < count; ++line)
+              total = kernel_.combined(total, load(values + line * width + i));
+            T lanes[kLanes<T>];
+            store(lanes, total);
+            for (int lane = 0; lane < std::min(kLanes<T>, width - i); ++lane) {
+              totals[i + lane] = kernel_.combined<double>(totals[i + lane], lanes[lane]);
+            }
+          }
+        } else if (kernel_.sweep_.finds_peaks) {
+          T peak = T(*totals);
+          for (int i = 0; i < count * width; ++i) peak = larger(peak, values[i]);
+          *totals = peak;
+        } else {
+          add_run(values, count * width, totals, 0);
+        }
+        totals += kernel_.kept_lanes();
+      }
+    }
+
+    const SweepKernel& kernel_;
+    const Lines& lines_;
+    const Operands& tensors_;
+    const Segments& segments_;
+    std::unique_ptr<V[]> memory_;
+    Operands buffers_;
+    Call call_;
+    Interpreter<T> interpreter_;
+    Cursor cursor_;
+    std::vector<double*> no_totals_;
+    std::vector<Index> tuple_of_, offsets_;  // [line], and [operand][line]
+    std::vector<double> totals_;
+  };
+
+  static constexpr Index kCachedTable = 1 << 17;
+
+  Sweep sweep_;
+  Lines lines_;
+  int first_load_;
+  Walk walk_;
+  Listing listing_;
+};
+
+}  // namespace fastfuzzy

@@ -1,0 +1,86 @@
+"""What the kernels for a sparse domain share.
+
+Without atomics a sum must run along consecutive tuples. So the outputs that have the same axes make
+one *sweep*, over the tuples sorted by the sparse ones among those axes.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fastfuzzy._backends.grid import Grid
+from fastfuzzy._backends.interface import Job, Launch, Operand
+from fastfuzzy._ir.builder import pruned
+from fastfuzzy._ir.program import NO_PEAK, PEAK, Program, Shape
+from fastfuzzy._sparse import algebra, programs
+from fastfuzzy._sparse.tuples import Ordering, Tuples
+
+Start = Callable[[Sequence[Tensor], Ordering, float | Tensor], None]
+
+
+class Sweep(NamedTuple):
+    program: Program  # with just these outputs, and no mask
+    operands: list[Operand]  # the outputs, and then what each load reads
+    dense: Grid  # the other axes. Its first operand is an absent mask
+    gathers: list[list[tuple[int, int]]]  # for each operand: a column of the tuples, and its stride
+    extents: list[int]  # for each operand, from its first element to the end of its last
+    key: tuple[int, ...]  # the columns that the outputs have
+
+
+def checked_tuples(program: Program, tensors: Sequence[Tensor], sizes: Shape) -> Tuples:
+    """The kernels trust the indices."""
+    assert program.domain is not None
+    tuples = algebra.tuples_of(program.domain.expression, tensors)
+    if any(tuples.limits[column] > sizes[axis] for axis, column in program.domain.columns.items()):
+        raise RuntimeError(f"a relation's tuples do not fit the sizes {sizes} of its variables")
+    return tuples
+
+
+def _sweeps(job: Job) -> list[Sweep]:
+    program = programs.unmasked(job.program)
+    assert program.domain is not None
+    columns = program.domain.columns
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for number, output in enumerate(job.outputs):
+        groups.setdefault(job.summed_over(output), []).append(number)
+    dense_sizes = tuple([1 if axis in columns else size for axis, size in enumerate(job.sizes)])
+
+    def sweep(summed: tuple[int, ...], numbers: list[int]) -> Sweep:
+        steps, values = pruned(program.steps, [program.outputs[n].value for n in numbers])
+        outputs = [
+            program.outputs[n]._replace(value=v) for n, v in zip(numbers, values, strict=True)
+        ]
+        operands = [*[job.outputs[n] for n in numbers], *job.loads(steps)]
+        gathers = [
+            [(column, each.strides[axis]) for axis, column in columns.items() if each.strides[axis]]
+            for each in operands
+        ]
+        spans = [zip(job.sizes, each.strides, strict=True) for each in operands]
+        return Sweep(
+            dataclasses.replace(program, steps=steps, outputs=tuple(outputs)),
+            operands,
+            job._replace(sizes=dense_sizes).grid([None, *operands], summed),
+            gathers,
+            [1 + sum((size - 1) * stride for size, stride in span) for span in spans],
+            tuple(sorted([column for column, _ in gathers[0]])),
+        )
+
+    return [sweep(*group) for group in groups.items()]
+
+
+def prepare(job: Job, prepare_sweep: Callable[[Sweep], Start]) -> Launch:
+    starts = [(sweep, prepare_sweep(sweep)) for sweep in _sweeps(job)]
+    neutral = NO_PEAK if job.program.reducer.kind == PEAK else 0
+
+    def launch(tensors: list[Tensor], p: float | Tensor) -> None:
+        tuples = checked_tuples(job.program, tensors, job.sizes)
+        for sweep, start in starts:
+            if sweep.key or not tuples.count:  # some places may have no tuple
+                for output in sweep.operands[: len(sweep.program.outputs)]:
+                    tensors[output.tensor].fill_(neutral)
+            if tuples.count:
+                start(tensors, tuples.ordered_by(sweep.key), p)
+
+    return launch

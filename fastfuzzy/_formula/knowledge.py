@@ -1,0 +1,165 @@
+"""Named, weighted rules, and their truth as a whole."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy import _checks, _functional
+from fastfuzzy._backends import moments
+from fastfuzzy._formula import rule_sets, tree
+from fastfuzzy._formula.api import Formula, Kept, node_of
+from fastfuzzy._ir.ops import lo
+from fastfuzzy._ir.program import widest_dtype
+from fastfuzzy._runtime import modes
+
+_MOST_LINES = 40
+
+
+# Pickles name this class.
+class KnowledgeBase:
+    """Closed formulas, by name or in a list. `weights` come likewise, and may be learnt."""
+
+    def __init__(
+        self,
+        rules: Mapping[Any, Formula] | Sequence[Formula],
+        weights: Mapping[Any, float | Tensor] | Sequence[float | Tensor] | Tensor | None = None,
+        p: float | Tensor = 2,
+    ) -> None:
+        if not isinstance(rules, (Mapping, list, tuple)):
+            raise TypeError(
+                f"rules must be a dict or a list of formulas, not {type(rules).__name__}"
+            )
+        self._rules = dict(rules) if isinstance(rules, Mapping) else dict(enumerate(rules))
+        if not self._rules:
+            raise ValueError("a knowledge base needs at least one rule")
+        for key, rule in self._rules.items():
+            if not isinstance(rule, Formula) or rule._node.sizes:
+                free = ", ".join(node_of(rule, f"the rule {key!r}").sizes)
+                raise ValueError(f"the rule {key!r} is open: ({free}) are free in {rule}")
+        self._root = tree.Root((tree.SEVERAL,), [rule._node for rule in self._rules.values()])
+        self._weights, self._p = _in_order(weights, [*self._rules]), p
+        self._kept: Kept | None = None
+        _checks.exponent_for(p, self._root.device)
+        self._weight_vector()
+
+    @property
+    def value(self) -> Tensor:
+        """The weighted pMeanError of the rules. It is computed at the first read and kept."""
+        return self._results()[0]
+
+    @property
+    def truths(self) -> dict[Any, Tensor]:
+        """Each rule's truth: the very tensors that `value` is computed from."""
+        return dict(zip(self._rules, self._results()[1:], strict=True))
+
+    def _results(self) -> Sequence[Tensor]:
+        if not modes.seems_eager():
+            return self._computed()
+        self._kept = Kept.renewed(self._kept, self._root, self._computed)
+        return self._kept.for_now()
+
+    def _computed(self) -> list[Tensor]:
+        truths = rule_sets.values_of(self._root)
+        stacked, weights = torch.stack(truths), self._weight_vector()
+        if weights is None:
+            return [_functional.pmean_error(stacked, self._p), *truths]
+        return [
+            _weighted(stacked, weights, _checks.exponent_for(self._p, self._root.device)),
+            *truths,
+        ]
+
+    def _weight_vector(self) -> Tensor | None:
+        given, device = self._weights, self._root.device
+        like: dict[str, Any] = {"device": device, "dtype": widest_dtype(device)}
+        if given is None:
+            return None
+        if isinstance(given, Tensor):
+            vector = given.to(**like)
+        elif any(isinstance(weight, Tensor) for weight in given):
+            vector = torch.stack([torch.as_tensor(weight, **like).reshape(()) for weight in given])
+        else:
+            vector = torch.tensor(given, **like)
+        if modes.seems_eager() and modes.holds_values(vector):
+            _check_weights([*self._rules], vector.tolist())
+        elif not isinstance(given, Tensor) and not any(isinstance(each, Tensor) for each in given):
+            _check_weights([*self._rules], given)
+        return vector
+
+    def __float__(self) -> float:
+        return float(self.value.detach())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"rules": self._rules, "weights": self._weights, "p": self._p}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        KnowledgeBase.__init__(self, **state)
+
+    def __repr__(self) -> str:
+        value, *truths = torch.stack(list(self._results())).tolist()
+        vector = self._weight_vector()
+        weights = [1.0] * len(truths) if vector is None else vector.tolist()
+        rows = [
+            (str(key), f"{truth:.4f}", f"{weight:.3g}", rule)
+            for (key, rule), truth, weight in zip(self._rules.items(), truths, weights, strict=True)
+        ]
+        ending = [("all", f"{value:.4f}", "", "")]
+        if len(rows) > _MOST_LINES:
+            ending.insert(0, ("…", "", "", f"and {len(rows) - _MOST_LINES:,} truer rules"))
+            rows = sorted(rows, key=lambda row: row[1])[:_MOST_LINES]
+        table = [("rule", "truth", "weight", "formula"), *rows, *ending]
+        width = max(len(key) for key, *_ in table)
+        lines = [
+            f"{key:<{width}}  {truth:>6}  {weight:>6}  {text}" for key, truth, weight, text in table
+        ]
+        return "\n".join(line.rstrip() for line in lines)
+
+
+def _in_order(weights: Any, keys: list[Hashable]) -> Any:
+    """None, a vector, or a list of numbers and scalars."""
+    if weights is None:
+        return None
+    if hasattr(weights, "keys"):  # a ParameterDict is no Mapping
+        known = set(keys)
+        if unknown := [key for key in weights if key not in known]:
+            raise ValueError(f"there is a weight for the unknown rule {unknown[0]!r}")
+        weights = [weights.get(key, 1.0) for key in keys]
+    if isinstance(weights, Tensor):
+        if weights.shape != (len(keys),):
+            raise ValueError(f"{len(keys)} rules need as many weights, not {tuple(weights.shape)}")
+        return weights
+    if isinstance(weights, str) or not hasattr(weights, "__len__"):
+        raise TypeError(f"weights must be a dict, a list or a tensor, not {type(weights).__name__}")
+    if len(weights) != len(keys):
+        raise ValueError(f"{len(keys)} rules need as many weights, not {len(weights)}")
+    for key, weight in zip(keys, weights, strict=True):
+        if not (
+            weight.numel() == 1 if isinstance(weight, Tensor) else hasattr(weight, "__float__")
+        ):
+            raise TypeError(f"the weight of the rule {key!r} must be one number, not {weight!r}")
+    return [weight if isinstance(weight, (Tensor, float)) else float(weight) for weight in weights]
+
+
+def _check_weights(keys: list[Hashable], weights: Sequence[float]) -> None:
+    for key, weight in zip(keys, weights, strict=True):
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"a weight must be finite and not negative, but {key!r} has {weight}")
+    if not sum(weights) > 0:
+        raise ValueError("at least one weight must be more than 0")
+
+
+def _weighted(truths: Tensor, weights: Tensor, p: float | Tensor) -> Tensor:
+    counts = weights > 0
+    if not isinstance(p, Tensor) and abs(p) > moments.LARGEST_P:
+        return _functional.pmean_error(truths, p, mask=counts)
+    p = moments.bounded(p)
+    logs = p * lo(1 - truths.to(weights.dtype), _checks.default_eps()).log()
+    top = torch.where(counts, logs.detach(), -math.inf).max()
+    # A rule of weight 0 may lie far above the top, or be NaN, and still must add nothing.
+    excess = torch.where(counts | (logs - top < 80), logs - top, 0.0).expm1()
+    mean = (weights * excess).sum() / weights.sum()
+    # Where nothing can raise an error, as in a compiled graph, a negative weight gives NaN.
+    root = torch.where((weights >= 0).all(), ((top + mean.log1p()) / p).exp(), math.nan)
+    return (1 - root).to(modes.aggregate_dtype(truths.dtype, truths.device))

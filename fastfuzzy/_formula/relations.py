@@ -1,0 +1,68 @@
+"""Makes a relation's node from what the user gives."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._formula import tree
+from fastfuzzy._ir.domain import Names
+from fastfuzzy._runtime import modes
+from fastfuzzy._runtime.torch_internals import is_plain
+from fastfuzzy._sparse import algebra, operators
+from fastfuzzy._sparse.tuples import MAX_INDEX
+
+
+def of_indices(indices: Any, names: Names, sizes: Any, name: str | None = None) -> tree.Relation:
+    indices = indices if isinstance(indices, Tensor) else torch.as_tensor(indices)
+    is_whole = not (
+        indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool
+    )
+    if indices.layout != torch.strided or (indices.numel() and not is_whole):
+        raise TypeError(
+            f"a relation's indices must be a dense tensor of integers, not {indices.dtype}, "
+            f"{indices.layout}. `atom` takes a mask, dense or sparse"
+        )
+    indices = indices[None] if indices.dim() == len(names) == 1 else indices
+    if not names or indices.dim() != 2 or indices.shape[0] != len(names):
+        raise ValueError(
+            f"a relation over ({', '.join(names)}) needs one or more variables and indices of "
+            f"shape [{len(names)}, tuples], but they have {list(indices.shape)}"
+        )
+    sizes = _checked_sizes(sizes, names)
+    tuples = operators.checked_copy(indices, names, sizes)
+    if modes.is_eager() and is_plain(tuples):
+        algebra.relation_tuples(tuples)  # so that the first step is like the others
+    return tree.Relation(
+        tuples, [extent(*pair, tuples.device) for pair in zip(names, sizes, strict=True)], name
+    )
+
+
+def extent(name: str, size: int, device: torch.device) -> tree.Atom:
+    return tree.Atom(operators.extent(size, device), (name,), True)
+
+
+def _checked_sizes(sizes: Any, names: Names) -> list[Any]:
+    given = list(sizes) if isinstance(sizes, (list, tuple)) else [sizes] * len(names)
+    if not all(hasattr(size, "__index__") and not isinstance(size, bool) for size in given):
+        raise TypeError(
+            f"a relation's sizes must be an int, or a list or tuple of them, not {sizes!r}"
+        )
+    found = [
+        size if isinstance(size, (int, torch.SymInt)) else operator.index(size) for size in given
+    ]
+    if len(found) != len(names) or not all(0 <= size <= MAX_INDEX for size in found):
+        raise ValueError(
+            f"a relation over ({', '.join(names)}) needs {len(names)} sizes from 0 to 2^31 - 1, "
+            f"not {sizes!r}"
+        )
+    return found
+
+
+def of_sparse_tensor(mask: Tensor, names: Names, name: str | None) -> tree.Relation:
+    """It may list a place twice, or with the value False."""
+    entries = mask.to_sparse_coo().coalesce()
+    listed, *within = entries.values().nonzero().T
+    indices = torch.stack([*entries.indices()[:, listed], *within])
+    return of_indices(indices, names, mask.shape, name)

@@ -1,0 +1,100 @@
+"""The least true groundings of a rule.
+
+The k least lie under the k values of a variable whose own minima are least. So the variables are
+fixed one at a time, each by a fused minimum over those that are left.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._formula import evaluate, relations, tree
+from fastfuzzy._formula.api import Formula, node_of
+from fastfuzzy._formula.lowering import NO_GROUNDING
+from fastfuzzy._logic import connectives
+from fastfuzzy._runtime import torch_internals
+
+_MOST_AT_ONCE = 2**22  # minima
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Violations:
+    truths: Tensor  # lowest first
+    groundings: dict[str, Tensor]
+
+    def __repr__(self) -> str:
+        columns = [[name, *map(str, index.tolist())] for name, index in self.groundings.items()]
+        columns.append(["truth", *[f"{truth:.4f}" for truth in self.truths.tolist()]])
+        padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
+        return "\n".join("  ".join(row) for row in zip(*padded, strict=True))
+
+
+def violations(formula: Formula, k: int = 10) -> Violations:
+    """The k least true groundings of a closed `forall` that its guard lets through."""
+    rule = node_of(formula, "violations' argument")
+    if not isinstance(rule, tree.Quantified) or rule.label[0] != tree.FORALL or rule.sizes:
+        raise ValueError(f"violations takes a closed `forall`, not {formula}")
+    if not hasattr(k, "__index__") or isinstance(k, bool) or k < 0:
+        raise ValueError(f"k must be a whole number of 0 or more, not {k!r}")
+    return _search(rule, k)
+
+
+@torch_internals.never_compiled  # type: ignore[untyped-decorator]
+@torch.no_grad()
+def _search(rule: tree.Quantified, k: int) -> Violations:
+    body, *guards = rule.children
+    found = Violations(torch.zeros(1, device=rule.device), {})
+    if guards and any(isinstance(node, tree.Relation) for node in tree.post_order(guards[0])):
+        found = _lowest(_minima(body, guards, ()), k)
+    for name in [name for name in rule.grid if name not in found.groundings]:
+        parts: list[Violations] = []
+        for chosen in torch.arange(len(found.truths)).split(
+            max(1, _MOST_AT_ONCE // max(1, rule.grid[name]))
+        ):
+            conditions = [*guards]
+            if found.groundings:
+                names = tuple(found.groundings)
+                indices = torch.stack([found.groundings[each][chosen] for each in names])
+                fixed = relations.of_indices(indices, names, [rule.grid[each] for each in names])
+                conditions = [
+                    tree.Connected(connectives.AND, 0.0, fixed, *guards) if guards else fixed
+                ]
+            parts = [_lowest(_joined([*parts, _lowest(_minima(body, conditions, (name,)), k)]), k)]
+        (found,) = parts
+    dtype = torch.get_default_dtype() if rule.dtype == torch.bool else rule.dtype
+    return Violations(found.truths.to(dtype), {name: found.groundings[name] for name in rule.grid})
+
+
+def _minima(body: tree.Node, guards: list[Any], kept: tuple[str, ...]) -> Violations:
+    """At each of the guard's tuples and each value of a kept variable. The indices broadcast."""
+    minima, *listed = evaluate.value_of(tree.Root((tree.LEAST, kept), [body, *guards]))
+    columns = listed[0] if listed else {}
+    indices = {name: column[:, None] if kept else column for name, column in columns.items()}
+    indices.update({name: torch.arange(minima.shape[-1], device=minima.device) for name in kept})
+    return Violations(minima, indices)
+
+
+def _lowest(candidates: Violations, k: int) -> Violations:
+    """A NaN comes first."""
+    truths = torch.atleast_1d(candidates.truths)
+    ranks, places = (
+        truths.flatten().nan_to_num(-torch.inf).topk(min(k, truths.numel()), largest=False)
+    )
+    index = (
+        torch.unravel_index(places[ranks != NO_GROUNDING], truths.shape)
+        if truths.numel()
+        else (places,) * truths.dim()
+    )
+    groundings = {
+        name: each.expand_as(truths)[index].long() for name, each in candidates.groundings.items()
+    }
+    return Violations(truths[index], groundings)
+
+
+def _joined(parts: list[Violations]) -> Violations:
+    groundings = {
+        name: torch.cat([part.groundings[name] for part in parts]) for name in parts[0].groundings
+    }
+    return Violations(torch.cat([part.truths for part in parts]), groundings)

@@ -1,0 +1,1 @@
+"""Sparse domains: their tuples, and the programs that run on them."""

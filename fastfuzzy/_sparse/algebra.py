@@ -1,0 +1,177 @@
+"""Works out the tuples of an expression. Each result is kept for as long as its tensors live."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fastfuzzy._ir import domain
+from fastfuzzy._ir.domain import Expression, Names
+from fastfuzzy._plan import units
+from fastfuzzy._runtime import torch_internals
+from fastfuzzy._sparse.tuples import MAX_INDEX, Derived, Tuples, distinct, keys_of
+
+_JOINING_BYTES = 40  # for each tuple, beside its columns
+
+# By a tensor's storage, which stays the same through autograd, views and compiled graphs.
+_relations = WeakIdKeyDictionary()
+_masks = WeakIdKeyDictionary()
+
+
+class _Table(NamedTuple):
+    names: Names
+    columns: Tensor
+
+    def pick(self, names: Sequence[str]) -> list[Tensor]:
+        return [self.columns[self.names.index(name)] for name in names]
+
+
+def relation_tuples(tensor: Tensor) -> Tuples:
+    """Of a relation's own tensor, which never changes."""
+    storage = tensor.untyped_storage()
+    if (found := _relations.get(storage)) is None:
+        with torch_internals.making_constants():
+            found = _relations[storage] = Tuples(distinct(tensor))
+    return found
+
+
+class _Snapshot:
+    """The user may change a mask unseen, so what follows from it is kept beside a copy."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.copy, self.derived = mask.clone(memory_format=torch.contiguous_format), Derived()
+
+
+def _snapshot(mask: Tensor) -> _Snapshot:
+    found = _masks.get(storage := mask.untyped_storage())
+    with torch_internals.making_constants():
+        if found is None or found.copy.shape != mask.shape or not _are_equal(found.copy, mask):
+            found = _masks[storage] = _Snapshot(mask)
+    return found
+
+
+def _are_equal(copy: Tensor, mask: Tensor) -> bool:
+    if mask.is_contiguous() and not (mask.numel() % 8 or mask.storage_offset() % 8):
+        copy, mask = (each.view(-1).view(torch.int64) for each in (copy, mask))  # quicker
+    return torch.equal(copy, mask)
+
+
+@functools.lru_cache(maxsize=1024)
+def _by_slots(expression: Expression) -> tuple[Expression, tuple[int, ...]]:
+    """With its sources numbered from 0, so that all programs share what is worked out."""
+    return expression.with_sources(expression.sources.index), expression.sources
+
+
+def tuples_of(expression: Expression, tensors: Sequence[Tensor]) -> Tuples:
+    """Its columns are the expression's variables."""
+    expression, sources = _by_slots(expression)
+    own = [torch.func.debug_unwrap(tensors[source]) for source in sources]
+    first, *others = [_snapshot(t) if t.dtype == torch.bool else relation_tuples(t) for t in own]
+    if (
+        isinstance(first, Tuples)
+        and not expression.parts
+        and expression.variables == expression.names
+    ):
+        return first
+    derived = first.derived
+    for other in others:
+        derived = derived.along_with(other)
+    if expression not in derived.results:
+        with torch_internals.making_constants():
+            table = _computed(expression, own)
+            derived.results[expression] = Tuples(torch.stack(table.pick(expression.variables)))
+    return derived.results[expression]
+
+
+def _table(expression: Expression, tensors: Sequence[Tensor]) -> _Table:
+    return _Table(expression.variables, tuples_of(expression, tensors).columns)
+
+
+def _computed(expression: Expression, tensors: Sequence[Tensor]) -> _Table:
+    kind, names, parts, source = expression
+    if kind == domain.MASK:
+        return _Table(names, tensors[source].nonzero().T.to(torch.int32))
+    if not parts:  # a variable that stands twice
+        table = _Table(names, relation_tuples(tensors[source]).columns)
+        return _Table(
+            names, table.columns[:, (torch.stack(table.pick(names)) == table.columns).all(0)]
+        )
+    if kind == domain.AND:
+        return _conjunction(parts, tensors)
+    tables, variables = [_table(part, tensors) for part in parts], expression.variables
+    if kind == domain.NUMBERED:
+        (columns,) = [table.columns for table in tables]
+        numbers = torch.arange(columns.shape[1], dtype=columns.dtype, device=columns.device)
+        return _Table(variables, torch.cat([columns, numbers[None]]))
+    return _Table(
+        variables, distinct(torch.cat([torch.stack(t.pick(variables)) for t in tables], 1))
+    )
+
+
+def _conjunction(parts: Sequence[Expression], tensors: Sequence[Tensor]) -> _Table:
+    """Filters as soon as it can, and else joins the part that shares the most variables."""
+    first = next(part for part in parts if part.is_sparse)
+    table, waiting = _table(first, tensors), [part for part in parts if part is not first]
+    while waiting:
+        known = set(table.names)
+        if filters := [part for part in waiting if known.issuperset(part.variables)]:
+            waiting.remove(filters[0])
+            table = _Table(table.names, table.columns[:, _holds(filters[0], table, tensors)])
+        else:
+            sparse = [part for part in waiting if part.is_sparse]
+            waiting.remove(closest := max(sparse, key=lambda p: len(known & set(p.variables))))
+            table = _join(table, _table(closest, tensors))
+    return table
+
+
+def _holds(expression: Expression, table: _Table, tensors: Sequence[Tensor]) -> Tensor:
+    """At each of the table's tuples."""
+    kind, names, parts, source = expression
+    if kind == domain.MASK:
+        return tensors[source][tuple(table.pick(names))].expand(table.columns.shape[1])
+    if kind == domain.NOT:
+        return ~_holds(parts[0], table, tensors)
+    if kind in (domain.AND, domain.OR):
+        each = torch.stack([_holds(part, table, tensors) for part in parts])
+        return each.all(0) if kind == domain.AND else each.any(0)
+    return torch.isin(*_shared_keys(table, _table(expression, tensors)))
+
+
+def _shared_keys(left: _Table, right: _Table) -> tuple[Tensor, Tensor]:
+    counts = [left.columns.shape[1], right.columns.shape[1]]
+    shared = [name for name in left.names if name in right.names]
+    columns = [torch.cat(pair) for pair in zip(left.pick(shared), right.pick(shared), strict=True)]
+    left_keys, right_keys = keys_of(columns or [left.columns.new_zeros(sum(counts))]).split(counts)
+    return left_keys, right_keys
+
+
+def _join(left: _Table, right: _Table) -> _Table:
+    left_keys, right_keys = _shared_keys(left, right)
+    right_keys, right_order = right_keys.sort(stable=True)
+    firsts = torch.searchsorted(right_keys, left_keys)
+    partners = torch.searchsorted(right_keys, left_keys, right=True) - firsts
+    added = [name for name in right.names if name not in left.names]
+    names, count = (*left.names, *added), int(partners.sum())
+    _check_fits(names, count, left.columns.device)
+    from_left = torch.repeat_interleave(partners, output_size=count)
+    lags = (partners.cumsum(0) - partners - firsts)[from_left]
+    from_right = right_order[torch.arange(count, device=lags.device) - lags]
+    columns = [left.columns[:, from_left], torch.stack(right.pick(added))[:, from_right]]
+    return _Table(names, torch.cat(columns))
+
+
+def _check_fits(names: Names, count: int, device: torch.device) -> None:
+    needed = count * (_JOINING_BYTES + 2 * 4 * len(names))
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory or count > MAX_INDEX:
+        raise ValueError(
+            f"the join over ({', '.join(names)}) is too large: its {count:,} tuples would take "
+            f"{units.memory(needed)} of {units.memory(memory)}, and at most 2^31 can be indexed"
+        )

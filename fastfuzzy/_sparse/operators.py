@@ -1,0 +1,79 @@
+"""What a compiled graph must do at run time, since it depends on the values of indices."""
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._ir import domain
+from fastfuzzy._ir.domain import Expression
+from fastfuzzy._runtime import modes
+from fastfuzzy._sparse import algebra
+
+# A compiler must know that a size which it cannot see does not broadcast.
+_SHORTEST_EXTENT = 2
+
+
+def extent(size: int, device: torch.device) -> Tensor:
+    """It says how long an axis is, and takes no memory."""
+    return torch.ones((), dtype=torch.bool, device=device).expand(size)
+
+
+def extent_of(expression: Expression, tensors: Sequence[Tensor]) -> Tensor:
+    """With a place for each tuple, and perhaps a few to spare."""
+    device = tensors[0].device
+    if not torch.compiler.is_compiling():
+        return extent(algebra.tuples_of(expression, tensors).count, device)
+    source = expression
+    while len(source.parts) == 1:
+        (source,) = source.parts
+    if not source.parts:
+        return extent(tensors[source.source].shape[1], device)
+    return torch.ops.fastfuzzy.extent(f"{expression.as_data()}", list(tensors))
+
+
+@torch.library.custom_op("fastfuzzy::extent", mutates_args=())
+def _extent(expression: str, tensors: list[Tensor]) -> Tensor:
+    count = algebra.tuples_of(domain.from_data(*ast.literal_eval(expression)), tensors).count
+    return tensors[0].new_ones(max(count, _SHORTEST_EXTENT), dtype=torch.bool)
+
+
+@_extent.register_fake
+def _fake_extent(_: str, tensors: list[Tensor]) -> Tensor:
+    count = torch.library.get_ctx().new_dynamic_size(min=_SHORTEST_EXTENT)
+    return tensors[0].new_empty(count, dtype=torch.bool)
+
+
+def checked_copy(indices: Tensor, names: Sequence[str], sizes: Sequence[int]) -> Tensor:
+    """As int32. An exported graph holds only torch's operators, which check for themselves."""
+    if modes.suits_the_operator([indices]):
+        return torch.ops.fastfuzzy.checked_copy(indices, " ".join(names), list(sizes))
+    plain = indices if torch.compiler.is_compiling() else torch.func.debug_unwrap(indices)
+    if modes.seems_eager() or modes.suits_torch_func([indices]):
+        _check_range(plain, names, sizes)
+    return indices.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
+
+
+def _check_range(indices: Tensor, names: Sequence[str], sizes: Sequence[int]) -> None:
+    if indices.is_meta or not indices.numel():
+        return
+    lows, highs = torch.stack(torch.aminmax(indices.long(), dim=1)).tolist()
+    for name, size, low, high in zip(names, sizes, lows, highs, strict=True):
+        if low < 0 or high >= size:
+            raise ValueError(
+                f"the index {low if low < 0 else high} is out of range for {name!r}, whose size is "
+                f"{size}"
+            )
+
+
+@torch.library.custom_op("fastfuzzy::checked_copy", mutates_args=())
+def _checked_copy(indices: Tensor, names: str, sizes: list[int]) -> Tensor:
+    _check_range(indices, names.split(" ", len(sizes) - 1), sizes)
+    return indices.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
+
+
+@_checked_copy.register_fake
+def _fake_copy(indices: Tensor, *_: Any) -> Tensor:
+    return indices.new_empty(indices.shape, dtype=torch.int32)

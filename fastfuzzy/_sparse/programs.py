@@ -1,0 +1,172 @@
+"""Programs made from others, for sparse domains."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._backends import moments
+from fastfuzzy._backends.interface import MIN_KERNEL_P
+from fastfuzzy._backends.moments import Moments
+from fastfuzzy._ir import domain
+from fastfuzzy._ir.builder import Builder, pruned
+from fastfuzzy._ir.domain import Domain, Expression
+from fastfuzzy._ir.ops import divisor
+from fastfuzzy._ir.program import (
+    EXP_OF_MEAN,
+    MINIMUM,
+    NO_PEAK,
+    PEAK,
+    POWER_MEAN,
+    Axes,
+    Input,
+    Output,
+    Program,
+    Reducer,
+    Step,
+    Value,
+    widest_dtype,
+)
+from fastfuzzy._ir.transforms import Part
+
+Exponent = float | Tensor
+Run = Callable[[Program, Sequence[Tensor], Exponent], Sequence[Tensor]]
+
+
+def needs_no_scale(eps: float, p: float) -> bool:
+    """Whether every power of a shifted term is safely within float32's range."""
+    return p == 1 or (p > 1 and eps**p > 1e-30)
+
+
+def _with_outputs(
+    program: Program, b: Builder, values: Sequence[Value], reducer: Reducer, dtype: torch.dtype
+) -> Program:
+    steps, moved = pruned(b.steps, values)
+    outputs = tuple([Output(value, program.outputs[0].axes, dtype) for value in moved])
+    return dataclasses.replace(
+        program, dtype=dtype, inputs=tuple(b.inputs), steps=steps, outputs=outputs, reducer=reducer
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _peak_pass(program: Program, sign: int, dtype: torch.dtype) -> Program:
+    """Finds sign times m."""
+    b, term = Builder(program.inputs, program.steps), program.outputs[0].value
+    if program.reducer.kind == POWER_MEAN:
+        term = b("lo", term, program.reducer.eps)
+    return _with_outputs(program, b, [b.scaled(term, sign)], Reducer(PEAK), dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sum_pass(program: Program, is_scaled: bool, dtype: torch.dtype) -> Program:
+    """Finds s and n. If it is scaled, m is one more input."""
+    b, (output,), reducer = Builder(program.inputs, program.steps), program.outputs, program.reducer
+    value, one = output.value, b("constant", 1)
+    m = b.load(b.add_input(Input(output.axes, dtype))) if is_scaled else one
+    if reducer.kind == POWER_MEAN:
+        sums = [b("power", one, value, m, b("p"), reducer.eps, 0), one]
+    elif reducer.kind == EXP_OF_MEAN:
+        sums = [value, one]
+    else:
+        rivals = (m, value) if reducer.kind == MINIMUM else (value, m)
+        sums = [b("gate", w, *rivals, 1.0, 1) for w in (b("add", value, b.scaled(m, -1)), one)]
+    return _with_outputs(program, b, sums, Reducer(), dtype)
+
+
+def reduce_in_passes(
+    run: Run, program: Program, tensors: Sequence[Tensor], p: Exponent, is_recorded: bool
+) -> list[Tensor]:
+    """A reducer's result and state, so that sparse kernels need only peaks and sums.
+
+    If autograd records the passes, the state is differentiable.
+    """
+    reducer, dtype = program.reducer, program.dtype
+    number = float(p.detach() if isinstance(p, Tensor) else p) if program.reads_p else 1.0
+    is_mean = reducer.kind == POWER_MEAN
+    is_unscaled = is_mean and not is_recorded and needs_no_scale(reducer.eps, number)
+    if is_mean and number < 1:  # the root magnifies rounding
+        dtype = torch.promote_types(dtype, widest_dtype(tensors[0].device))
+    summed_in = dtype if number < MIN_KERNEL_P else program.dtype
+    if is_unscaled or reducer.kind == EXP_OF_MEAN:
+        s, n = run(_sum_pass(program, False, summed_in), tensors, p)
+        m = s.new_ones(())
+    else:
+        sign = -1 if reducer.kind == MINIMUM or number < 0 else 1
+        peak = run(_peak_pass(program, sign, summed_in), tensors, 1.0)[0].detach()
+        m = torch.where(peak > NO_PEAK, sign * peak, 0.0)
+        s, n = run(_sum_pass(program, True, summed_in), [*tensors, m], p)
+    p = moments.bounded(p)
+    result = moments.finish(Moments(m, s.to(dtype), n.to(dtype)), reducer, p)
+    if is_unscaled or (abs(number) < MIN_KERNEL_P and not is_recorded):
+        # With m = R and s = n, backward's powers are near 1 and no digit is lost to float32.
+        m, s = divisor(m) * (s / n.clamp_min(1)) ** (1 / p), n
+    state = torch.stack([m.expand_as(s), s, n]).to(program.dtype)
+    return [result.to(program.outputs[0].dtype), state]
+
+
+@functools.lru_cache(maxsize=1024)
+def unmasked(program: Program) -> Program:
+    """With the mask as one more load, since the sparse kernels have no other use for one."""
+    if program.mask is None:
+        return program
+    b = Builder(program.inputs, program.steps)
+    neutral = b("constant", NO_PEAK if program.reducer.kind == PEAK else 0)
+    values = [b("select", b.load(program.mask), each.value, neutral) for each in program.outputs]
+    outputs = [each._replace(value=v) for each, v in zip(program.outputs, values, strict=True)]
+    return dataclasses.replace(program, steps=tuple(b.steps), outputs=tuple(outputs), mask=None)
+
+
+@functools.lru_cache(maxsize=1024)
+def on_its_mask(program: Program) -> Program:
+    """The same on just the points where the mask is true. It takes the mask again, as an index."""
+    assert program.mask is not None
+    axes = program.inputs[program.mask].axes
+    leaf = Expression(domain.MASK, tuple([f"i{axis}" for axis in axes]), (), len(program.inputs))
+    names = tuple([f"i{axis}" if axis in axes else None for axis in range(program.rank)])
+    inputs = (*program.inputs, Input((), torch.bool, is_index=True))
+    return dataclasses.replace(program, inputs=inputs, mask=None, domain=Domain(leaf, names))
+
+
+class Gathering(NamedTuple):
+    """A dense twin, whose inputs have the tuples' numbers in place of the sparse axes."""
+
+    twin: Program
+    gathers: tuple[Part | None, ...]  # for each input that needs one
+
+
+def _gather(program: Program, number: int, axes: Axes) -> Part:
+    """It also takes the indices, and the input that gives the numbering its size."""
+    assert program.domain is not None
+    expression, names, numbering = program.domain
+    extent = next(n for n, spec in enumerate(program.inputs) if spec.axes == (numbering,))
+    kept = (number, extent, *expression.sources)
+    used = (numbering, *program.inputs[number].axes)
+    names = tuple([name if axis in used else None for axis, name in enumerate(names)])
+    copy = Program(
+        program.rank,
+        program.dtype,
+        tuple([program.inputs[n] for n in kept]),
+        (Step("load", (), (0, 0)),),
+        (Output(0, axes, program.dtype),),
+        Reducer(),
+        domain=Domain(expression.with_sources(kept.index), names),
+    )
+    return Part(copy, kept)
+
+
+@functools.lru_cache(maxsize=1024)
+def gathering(program: Program) -> Gathering:
+    assert program.domain is not None
+    sparse, numbering = program.domain.axes, program.domain.numbering
+    inputs, gathers = [], []
+    for number, spec in enumerate(program.inputs):
+        needs_gather = any(axis in sparse and axis != numbering for axis in spec.axes)
+        axes: Axes = (numbering, *[axis for axis in spec.axes if axis not in sparse])
+        inputs.append(spec._replace(axes=axes, dtype=program.dtype) if needs_gather else spec)
+        gathers.append(_gather(program, number, axes) if needs_gather else None)
+    return Gathering(
+        dataclasses.replace(program, inputs=tuple(inputs), domain=None), tuple(gathers)
+    )
