@@ -6,6 +6,8 @@
 // interact.
 #pragma once
 
+#include <numeric>
+
 #include "cpu/interpreter.h"
 
 namespace fastfuzzy {
@@ -56,7 +58,7 @@ struct Lines {
         per_axis(ceil_div(axis_size, kGatheredRun)),
         width(static_cast<int>(ceil_div(axis_size, per_axis))),
         // Sums down the lines are kept short, because equal terms all round the same way.
-        per_run(per_axis > 1 ? 1 : std::min(kGatheredRun / width, is_kept ? 32 : kGatheredRun)) {
+        per_run(per_axis > 1 ? 1 : std::min(kGatheredRun / width, is_kept ? 48 : kGatheredRun)) {
     const auto strides_along = [&](int along, Index factor) {
       std::vector<Index> found;
       for (const auto& operand : grid.strides) found.push_back(operand[along] * factor);
@@ -122,13 +124,10 @@ class SweepKernel : public SparseKernel {
   static constexpr int kFirstOutput = kMask + 1;
   static constexpr double kNoPeak = -0x1p127;
 
-  int kept_lanes() const { return lines_.is_kept ? lines_.width : 1; }
+  int kept_lanes() const { return lines_.is_kept ? padded<T>(lines_.width) : 1; }
   double neutral() const { return sweep_.finds_peaks ? kNoPeak : 0; }
 
-  template <class U>
-  FF_INLINE U combined(U a, U b) const {
-    return sweep_.finds_peaks ? larger(a, b) : a + b;
-  }
+  double combined(double a, double b) const { return sweep_.finds_peaks ? larger(a, b) : a + b; }
 
   bool is_uniform(int operand) const {
     const auto& strides = sweep_.dense.strides[operand];
@@ -158,7 +157,12 @@ class SweepKernel : public SparseKernel {
       }
       with_storage<T>(operands[output], [&, step = lines_.steps[output]](auto* data) {
         using Stored = std::remove_pointer_t<decltype(data)>;
-        for (int i = 0; i < lanes; ++i) data[offset + i * step] = Stored(T(totals[i]));
+        Stored* target = data + offset;
+        if (step == 1) {
+          for (int i = 0; i < lanes; ++i) target[i] = Stored(T(totals[i]));
+        } else {
+          for (int i = 0; i < lanes; ++i) target[i * step] = Stored(T(totals[i]));
+        }
       });
     }
   }
@@ -202,7 +206,7 @@ class SweepKernel : public SparseKernel {
           totals_((kernel.first_load_ - kFirstOutput) * kernel.kept_lanes()) {
       cursor_.seek(0);
       for (int load = kernel.first_load_; load < lines_.operands; ++load) {
-        if (kernel.is_uniform(load)) copy_lines(load, 1, 1, 0);
+        if (kernel.is_uniform(load)) copy_lines(load, 1, 1, 0, [](int) { return Index{0}; });
       }
     }
 
@@ -253,73 +257,82 @@ class SweepKernel : public SparseKernel {
     }
 
     FF_INLINE void gather(const Index* origins, Index first, int count, int width) {
-      const Index per_tuple = lines_.per_tuple.count;
-      const int pitch = lines_.per_run;
-      for (int load = kernel_.first_load_; load < lines_.operands; ++load) {
-        std::fill_n(&offsets_[load * pitch], count, origins[load]);
-      }
-      for (int i = 0; i < count && per_tuple > 1; ++i) {
-        tuple_of_[i] = (first + i) / per_tuple;
-        for (int output = 0; output < kernel_.first_load_; ++output)
-          offsets_[output * pitch + i] = 0;
-        lines_.per_tuple.locate((first + i) % per_tuple, &offsets_[i], pitch);
-      }
+      const bool is_one_per_tuple = lines_.per_tuple.count == 1;
+      if (!is_one_per_tuple) locate_lines(first, count);
       for (int load = kernel_.first_load_; load < lines_.operands; ++load) {
         if (!kernel_.walk_.steps[load]) continue;
-        Index* __restrict offsets = &offsets_[load * pitch];
-        for (const auto [number, stride] : kernel_.sweep_.gathers[load]) {
-          const std::int32_t* column = segments_.column(number);
-          if (per_tuple > 1) {
-            for (int i = 0; i < count; ++i) offsets[i] += column[tuple_of_[i]] * stride;
-          } else {
-            for (int i = 0; i < count; ++i) offsets[i] += column[first + i] * stride;
-          }
+        const auto& gathers = kernel_.sweep_.gathers[load];
+        if (is_one_per_tuple && gathers.size() == 1) {
+          const std::int32_t* column = segments_.column(gathers[0].column) + first;
+          const bool looks_ahead =
+              kernel_.sweep_.extents[load] > kCachedTable && first + 2 * count <= segments_.tuples;
+          copy_lines(load, count, width, looks_ahead ? count : 0,
+                     [column, origin = origins[load], stride = gathers[0].stride](int line) {
+                       return origin + column[line] * stride;
+                     });
+          continue;
         }
-        if (per_tuple == 1 && width > 1)
-          prefetch_next_run(load, origins[load], first + count, count);
-        copy_lines(load, count, width, lines_.steps[load]);
+        Index* offsets = &offsets_[load * lines_.per_run];
+        for (int i = 0; i < count; ++i)
+          offsets[i] = origins[load] + (is_one_per_tuple ? 0 : offsets[i]);
+        for (const auto [number, stride] : gathers) {
+          const std::int32_t* column = segments_.column(number);
+          for (int i = 0; i < count; ++i)
+            offsets[i] += column[is_one_per_tuple ? first + i : tuple_of_[i]] * stride;
+        }
+        copy_lines(load, count, width, 0, [offsets](int line) { return offsets[line]; });
       }
     }
 
-    FF_INLINE void prefetch_next_run(int load, Index origin, Index first, int count) const {
-      const auto& gathers = kernel_.sweep_.gathers[load];
-      if (gathers.size() != 1 || kernel_.sweep_.extents[load] < kCachedTable) return;
-      const std::int32_t* column = segments_.column(gathers[0].column);
-      for (Index tuple = first; tuple < std::min(first + count, segments_.tuples); ++tuple) {
-        prefetch(address_of(tensors_[load], origin + column[tuple] * gathers[0].stride));
+    // Each line's tuple, and each operand's offset within that.
+    FF_INLINE void locate_lines(Index first, int count) {
+      std::fill(offsets_.begin(), offsets_.end(), 0);
+      for (int i = 0; i < count; ++i) {
+        tuple_of_[i] = (first + i) / lines_.per_tuple.count;
+        lines_.per_tuple.locate((first + i) % lines_.per_tuple.count, &offsets_[i], lines_.per_run);
       }
     }
 
-    FF_INLINE void copy_lines(int load, int count, int width, Index step) {
-      const Index* offsets = &offsets_[load * lines_.per_run];
-      T* __restrict target = buffer(load);
-      const auto one_by_one = [&](const auto* data, int line) {
-        for (int i = 0; i < width; ++i)
-          target[line * width + i] = T(data[offsets[line] + i * step]);
+    // It prefetches so many lines ahead.
+    template <class Offset>
+    FF_FLATTEN FF_NOINLINE void copy_lines(int load, int count, int width, int ahead,
+                                           Offset offset_of) const {
+      T* const target = buffer(load);
+      const Index step = lines_.steps[load],
+                  last_safe = kernel_.sweep_.extents[load] - padded<T>(width);
+      const auto each_line = [=](const auto* data, auto copy) {
+        for (int line = 0; line < count; ++line) {
+          if (ahead) prefetch(reinterpret_cast<std::uintptr_t>(data + offset_of(line + ahead)));
+          copy(data, offset_of(line), target + line * width);
+        }
+      };
+      const auto one_by_one = [=](const auto* data, Index offset, T* place) {
+        for (int i = 0; i < width; ++i) place[i] = T(data[offset + i * step]);
       };
       if (tensors_[load].dtype == DType::kBool) {
-        const auto* flags = static_cast<const std::uint8_t*>(tensors_[load].data);
-        for (int line = 0; line < count; ++line) one_by_one(flags, line);
-        return;
+        return each_line(static_cast<const std::uint8_t*>(tensors_[load].data), one_by_one);
       }
-      const Index last_safe = kernel_.sweep_.extents[load] - padded<T>(width);
-      with_storage<T>(tensors_[load], [&](const auto* data) {
+      with_storage<T>(tensors_[load], [&](const auto* table) {
         if (width == 1) {
-          for (int line = 0; line < count; ++line) target[line] = T(data[offsets[line]]);
-          return;
-        }
-        for (int line = 0; line < count; ++line) {
-          const auto* source = data + offsets[line];
-          T* place = target + line * width;
-          if (step == 1 && offsets[line] <= last_safe) {
-            store(place, load_as<T>(source));
-            for (int i = kLanes<T>; i < width; i += kLanes<T>)
-              store(place + i, load_as<T>(source + i));
-          } else if (step == 0) {
-            for (int i = 0; i < width; i += kLanes<T>) store(place + i, splat<V>(T(*source)));
-          } else {
-            one_by_one(data, line);
-          }
+          each_line(table,
+                    [](const auto* data, Index offset, T* place) { *place = T(data[offset]); });
+        } else if (step == 0) {
+          each_line(table, [=](const auto* data, Index offset, T* place) {
+            for (int i = 0; i < width; i += kLanes<T>) store(place + i, splat<V>(T(data[offset])));
+          });
+        } else if (step != 1) {
+          each_line(table, one_by_one);
+        } else if (width <= kLanes<T>) {
+          each_line(table, [=](const auto* data, Index offset, T* place) {
+            offset <= last_safe ? store(place, load_as<T>(data + offset))
+                                : one_by_one(data, offset, place);
+          });
+        } else {
+          each_line(table, [=](const auto* data, Index offset, T* place) {
+            if (offset > last_safe) return one_by_one(data, offset, place);
+            map_vectors(place, width,
+                        [source = data + offset](int i) { return load_as<T>(source + i); });
+          });
         }
       });
     }
@@ -328,25 +341,32 @@ class SweepKernel : public SparseKernel {
       double* totals = totals_.data();
       for (int output = kFirstOutput; output < kernel_.first_load_; ++output) {
         const T* values = buffer(output) + first * width;
-        if (lines_.is_kept) {
-          for (int i = 0; i < width; i += kLanes<T>) {
-            V total = load(values + i);
-            for (int line = 1; line < count; ++line)
-              total = kernel_.combined(total, load(values + line * width + i));
-            T lanes[kLanes<T>];
-            store(lanes, total);
-            for (int lane = 0; lane < std::min(kLanes<T>, width - i); ++lane) {
-              totals[i + lane] = kernel_.combined<double>(totals[i + lane], lanes[lane]);
-            }
-          }
+        if (lines_.is_kept && kernel_.sweep_.finds_peaks) {
+          fold_lines(values, count, width, totals, [](auto a, auto b) { return larger(a, b); });
+        } else if (lines_.is_kept) {
+          fold_lines(values, count, width, totals, [](auto a, auto b) { return a + b; });
         } else if (kernel_.sweep_.finds_peaks) {
-          T peak = T(*totals);
-          for (int i = 0; i < count * width; ++i) peak = larger(peak, values[i]);
-          *totals = peak;
+          *totals = std::accumulate(values, values + count * width, T(*totals), larger<T>);
         } else {
           add_run(values, count * width, totals, 0);
         }
         totals += kernel_.kept_lanes();
+      }
+    }
+
+    template <class Combine>
+    static FF_INLINE void fold_lines(const T* values, int count, int width,
+                                     double* __restrict totals, Combine combine) {
+      for (int i = 0; i < width; i += kLanes<T>) {
+        V total = load(values + i);
+        for (int line = 1; line < count; ++line)
+          total = combine(total, load(values + line * width + i));
+        typename VectorOf<T, kLanes<double>>::type parts[kLanes<T> / kLanes<double>];
+        std::memcpy(parts, &total, sizeof total);
+        for (const auto& part : parts) {
+          store(totals, combine(load(totals), __builtin_convertvector(part, Vec<double>)));
+          totals += kLanes<double>;
+        }
       }
     }
 

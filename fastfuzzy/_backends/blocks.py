@@ -25,7 +25,7 @@ _Block = tuple[range, ...]
 
 def points_per_block(program: Program, device: torch.device) -> int:
     values = _CPU_VALUES if device.type == "cpu" else _DEVICE_VALUES
-    return max(_FEWEST_POINTS, values // len(program.steps))
+    return max(_FEWEST_POINTS, values // max(1, len(program.steps)))
 
 
 def prepare(job: Job) -> Launch:

@@ -11,6 +11,8 @@ from fastfuzzy._checks import default_eps
 from fastfuzzy._formula import relations, tree
 from fastfuzzy._formula.api import Formula, node_of
 from fastfuzzy._logic import connectives
+from fastfuzzy._runtime import modes
+from fastfuzzy._runtime.torch_internals import making_constants, version_of
 from fastfuzzy._sparse.tuples import MAX_INDEX
 
 # A space keeps them apart from the user's variables.
@@ -23,8 +25,6 @@ class Clauses(torch.nn.Module):
 
     literals: Tensor  # of all the clauses, end to end
     lengths: Tensor
-    _tuples: Tensor
-    _signs: Tensor
 
     def __init__(self, clauses: Iterable[Iterable[int]]) -> None:
         super().__init__()
@@ -35,31 +35,62 @@ class Clauses(torch.nn.Module):
         self.register_load_state_dict_post_hook(_index_again)
         self._index()
 
+    def _apply(self, *arguments: Any, **options: Any) -> "Clauses":
+        """`.to()` and its kin end here."""
+        super()._apply(*arguments, **options)
+        self._index()
+        return self
+
+    def _is_indexed(self) -> bool:
+        """Whether the buffers are still the tensors that were indexed, and unchanged."""
+        return all(
+            buffer is indexed and version_of(buffer) == version
+            for buffer, (indexed, version) in zip(
+                (self.literals, self.lengths), self._indexed, strict=True
+            )
+        )
+
     def _index(self) -> None:
+        """What follows from the buffers is no buffer, so that nothing averages or overwrites it."""
         literals, lengths = self.literals, self.lengths
-        if literals.is_meta:
-            return
-        magnitudes = literals.abs()
-        is_sound = (lengths > 0).all() and ((magnitudes > 0) & (magnitudes <= MAX_INDEX)).all()
-        if not is_sound or lengths.sum() != len(literals):
+        with making_constants():
+            magnitudes, numbers = (
+                literals.abs(),
+                torch.arange(len(literals), device=literals.device),
+            )
+            is_sound = (lengths > 0).all() & (lengths.sum() == len(literals))
+            is_sound &= ((magnitudes > 0) & (magnitudes <= MAX_INDEX)).all()
+            # `to_empty` leaves anything in the buffers, so this is an error only once they are used.
+            self._is_sound = literals.is_meta or bool(is_sound)
+            is_read = self._is_sound and not literals.is_meta and len(literals) > 0
+            self._labels = int(magnitudes.max()) if is_read else 0
+            clauses = torch.repeat_interleave(lengths) if is_read else numbers
+            # In the order of Clauses::Column in csrc/cpu/kernels.h.
+            tuples = torch.stack([clauses, magnitudes - 1, (literals < 0).long(), numbers]).int()
+            # DDP overwrites the buffers at each step, and sorting again would be slow.
+            earlier = getattr(self, "_tuples", None)
+            if not (
+                is_read
+                and earlier is not None
+                and earlier.device == tuples.device
+                and earlier.equal(tuples)
+            ):
+                self._tuples: Tensor = tuples
+            self._signs = numbers.new_tensor([0, 1]).bool()
+        self._indexed = [(buffer, version_of(buffer)) for buffer in (literals, lengths)]
+
+    def _check(self) -> None:
+        if not self._is_sound:
             raise ValueError(
                 "the stored clauses have a literal 0, an empty clause or wrong lengths"
             )
-        numbers = torch.arange(len(literals), device=literals.device)
-        # In the order of Clauses::Column in csrc/cpu/kernels.h.
-        columns = (
-            torch.repeat_interleave(lengths),
-            literals.abs() - 1,
-            (literals < 0).long(),
-            numbers,
-        )
-        self.register_buffer("_tuples", torch.stack(columns).to(torch.int32), persistent=False)
-        self.register_buffer("_signs", numbers.new_tensor([0, 1]).bool(), persistent=False)
-        self._labels = int(literals.abs().max()) if len(literals) else 0
 
     def forward(self, table: Formula, label: str) -> Formula:
         """Each clause's truth. The variable `clause` takes the place of `label`."""
         node = node_of(table, "the clauses' table")
+        if modes.is_eager() and not self._is_indexed():
+            self._index()
+        self._check()
         if label not in node.sizes or "clause" in node.sizes:
             raise ValueError(
                 f"the clauses' table must have the variable {label!r} and not 'clause', but it has "
@@ -85,11 +116,18 @@ class Clauses(torch.nn.Module):
 
 def _index_again(module: Clauses, _: Any) -> None:
     module._index()
+    module._check()
+
+
+def _whole(literal: Any) -> int:
+    if isinstance(literal, bool):
+        raise TypeError
+    return operator.index(literal)
 
 
 def _literals_of(clause: Any, number: int) -> list[int]:
     try:
-        literals = [operator.index(literal) for literal in clause]
+        literals = [_whole(literal) for literal in clause]
     except TypeError:
         raise TypeError(f"clause {number} must be a list of integers, not {clause!r}") from None
     if not literals:

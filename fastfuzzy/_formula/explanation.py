@@ -76,7 +76,7 @@ class _Description:
         (output,), sizes = program.outputs, program.sizes(shapes)
         shape = program.shape_of(output, sizes, shapes)
         if stage.exponent is None:
-            what = "Outside any quantifier" if program.domain is None else "Clauses"
+            what = "Outside any quantifier" if program.domain is None else "On a list of tuples"
             memory = units.memory(math.prod(shape) * output.dtype.itemsize)
             self.lines.append(
                 f"{what}: one pass; values in the result: {math.prod(shape):,} ({memory})"
@@ -113,7 +113,8 @@ def _sparse_grid(stage: Stage, sizes: Shape, tuples: int) -> str:
     }
     names = ", ".join([name for name in sparse if name in stage.variables and " " not in name])
     groundings = tuples * math.prod(dense.values())
-    return f"  grid: {listed({f'({names})': tuples, **dense})}; groundings: {groundings:,}"
+    others = f" by {listed(dense)}" if dense else ""
+    return f"  grid: {tuples:,} tuples of ({names}){others}; groundings: {groundings:,}"
 
 
 def unfused(operator: Any, sizes: dict[str, int], dtype: torch.dtype, reason: str = OWN) -> str:

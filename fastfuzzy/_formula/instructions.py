@@ -4,6 +4,7 @@ A source counts the formula's tensors first, and then the values that have been 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from fastfuzzy._backends import reference
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.domain import Expression, Names
 from fastfuzzy._ir.program import Axes, Program
+from fastfuzzy._runtime import modes
 from fastfuzzy._sparse import algebra, operators
 
 Sources = tuple[int, ...]
@@ -73,7 +75,12 @@ class Mask(NamedTuple):
     sources: Sources
 
     def run(self, tuples: Tensor, *extents: Tensor) -> Tensor:
-        mask = tuples.new_zeros([extent.shape[0] for extent in extents], dtype=torch.bool)
+        sizes = [extent.shape[0] for extent in extents]
+        if modes.is_eager() and not tuples.is_meta:
+            shape = " by ".join([f"{size:,}" for size in sizes])
+            what = f"a relation is used where it is not sparse, and its dense mask of {shape}"
+            algebra.check_fits(what, math.prod(sizes), tuples.device)
+        mask = tuples.new_zeros(sizes, dtype=torch.bool)
         return mask.index_put(tuples.unbind(), mask.new_ones(()))
 
 

@@ -53,9 +53,10 @@ class KnowledgeBase:
     @property
     def truths(self) -> dict[Any, Tensor]:
         """Each rule's truth: the very tensors that `value` is computed from."""
-        return dict(zip(self._rules, self._results()[1:], strict=True))
+        return dict(zip(self._rules, self._results()[2:], strict=True))
 
     def _results(self) -> Sequence[Tensor]:
+        """The value, the weights that it was computed with, and each rule's truth."""
         if not modes.seems_eager():
             return self._computed()
         self._kept = Kept.renewed(self._kept, self._root, self._computed)
@@ -65,7 +66,7 @@ class KnowledgeBase:
         truths = rule_sets.values_of(self._root)
         stacked, weights = torch.stack(truths), self._weight_vector()
         if weights is None:
-            return [_functional.pmean_error(stacked, self._p), *truths]
+            return [_functional.pmean_error(stacked, self._p), torch.ones_like(stacked), *truths]
         return [
             _weighted(stacked, weights, _checks.exponent_for(self._p, self._root.device)),
             *truths,
@@ -77,7 +78,7 @@ class KnowledgeBase:
         if given is None:
             return None
         if isinstance(given, Tensor):
-            vector = given.to(**like)
+            vector = given.to(**like, copy=True)
         elif any(isinstance(weight, Tensor) for weight in given):
             vector = torch.stack([torch.as_tensor(weight, **like).reshape(()) for weight in given])
         else:
@@ -98,9 +99,7 @@ class KnowledgeBase:
         KnowledgeBase.__init__(self, **state)
 
     def __repr__(self) -> str:
-        value, *truths = torch.stack(list(self._results())).tolist()
-        vector = self._weight_vector()
-        weights = [1.0] * len(truths) if vector is None else vector.tolist()
+        value, weights, *truths = [each.tolist() for each in self._results()]
         rows = [
             (str(key), f"{truth:.4f}", f"{weight:.3g}", rule)
             for (key, rule), truth, weight in zip(self._rules.items(), truths, weights, strict=True)
@@ -157,9 +156,16 @@ def _weighted(truths: Tensor, weights: Tensor, p: float | Tensor) -> Tensor:
     p = moments.bounded(p)
     logs = p * lo(1 - truths.to(weights.dtype), _checks.default_eps()).log()
     top = torch.where(counts, logs.detach(), -math.inf).max()
-    # A rule of weight 0 may lie far above the top, or be NaN, and still must add nothing.
-    excess = torch.where(counts | (logs - top < 80), logs - top, 0.0).expm1()
-    mean = (weights * excess).sum() / weights.sum()
+    # A rule of weight 0 may lie far above the top, or be NaN, and must not spoil the value.
+    below, shares = (
+        torch.where(counts | (logs - top < 80), logs - top, 0.0),
+        weights / weights.sum(),
+    )
+    # The first form keeps its digits for p near 0, and the second where the worst rule is light.
+    excess = (shares * below.expm1()).sum()
+    log_mean = torch.where(
+        excess > -0.5, excess.clamp_min(-0.5).log1p(), (shares * below.exp()).sum().log()
+    )
     # Where nothing can raise an error, as in a compiled graph, a negative weight gives NaN.
-    root = torch.where((weights >= 0).all(), ((top + mean.log1p()) / p).exp(), math.nan)
+    root = torch.where((weights >= 0).all(), ((top + log_mean) / p).exp(), math.nan)
     return (1 - root).to(modes.aggregate_dtype(truths.dtype, truths.device))

@@ -37,7 +37,7 @@ from fastfuzzy._ir.program import (
 from fastfuzzy._logic import aggregators, clauses, connectives
 from fastfuzzy._runtime import modes
 
-NO_GROUNDING = 2.0  # the least truth where the guard lets nothing through
+NO_GROUNDING = 2.0**127  # the least truth where the guard lets nothing through
 
 
 class _Operand(NamedTuple):
@@ -185,8 +185,7 @@ class _Lowering:
         """The output's variables. An input of the grid must give the size of each."""
         if context is not None:
             grid.number_by(context)
-            extent = self._add(Extent(*self._on_sources(context.parts[0])))
-            grid.number_of(_Operand(extent, context.names, torch.bool, True))
+            grid.number_of(self._extent(context))
             free = (*context.names, *[name for name in free if name not in context.variables])
         for name in free:
             if not grid.has(name):
@@ -196,6 +195,23 @@ class _Lowering:
                     self._atom(next(e for e in extents if self.free[e] == (name,)), torch.bool)
                 )
         return free
+
+    def _extent(self, context: Expression) -> _Operand:
+        return _Operand(
+            self._add(Extent(*self._on_sources(context.parts[0]))), context.names, torch.bool, True
+        )
+
+    def _membership(self, relation: int, reader: _Grid) -> _Operand:
+        """1 at each of the reader's tuples that is in the relation."""
+        assert reader.guard is not None
+        is_numbered = reader.guard.kind == domain.NUMBERED
+        context = reader.guard if is_numbered else self.scopes.numbered(reader.guard)
+        reader.number_by(context)
+        grid = _Grid((), domain.both(context, self.scopes.expression(relation)))
+        one = grid.load(self._extent(context))
+        return self._result(
+            self._stage(grid, one, context.names, self.arithmetic, Reducer()), context.names
+        )
 
     def _clauses(self, place: int) -> list[_Operand]:
         _, (_, *meaning), _, (table, literals) = self.entries[place]
@@ -240,7 +256,13 @@ class _Lowering:
         values: dict[int, Value] = {}
         for place in self.scopes.connected_below(top):
             kind, details, _, children = self.entries[place]
-            if kind in (ATOM, RELATION):
+            if (
+                kind == RELATION
+                and grid.guard
+                and set(self.free[place]) <= set(grid.guard.variables)
+            ):
+                values[place] = grid.load(self._membership(place, grid))
+            elif kind in (ATOM, RELATION):
                 values[place] = grid.load(self._truths(place))
             elif kind in connectives.CONNECTIVES:
                 operands = [values[child] for child in children]

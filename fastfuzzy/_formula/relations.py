@@ -15,6 +15,9 @@ from fastfuzzy._sparse.tuples import MAX_INDEX
 
 
 def of_indices(indices: Any, names: Names, sizes: Any, name: str | None = None) -> tree.Relation:
+    if modes.seems_eager() and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # or it could not be trained with later
+            return of_indices(indices, names, sizes, name)
     indices = indices if isinstance(indices, Tensor) else torch.as_tensor(indices)
     is_whole = not (
         indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool
@@ -44,6 +47,7 @@ def extent(name: str, size: int, device: torch.device) -> tree.Atom:
 
 
 def _checked_sizes(sizes: Any, names: Names) -> list[Any]:
+    sizes = sizes.tolist() if isinstance(sizes, Tensor) else sizes
     given = list(sizes) if isinstance(sizes, (list, tuple)) else [sizes] * len(names)
     if not all(hasattr(size, "__index__") and not isinstance(size, bool) for size in given):
         raise TypeError(

@@ -92,10 +92,7 @@ class Scopes:
         whole = self.expression(children[1])
         if not self._may_be_sparse or not (kind == LEAST or self.is_fused_quantifier(place)):
             return None, whole
-        tuples, mask = domain.split(whole)
-        if tuples is None or context is None:
-            return tuples or context, mask
-        return domain.both(context, tuples), mask
+        return domain.split(whole if context is None else domain.both(context, whole))
 
     def expression(self, top: int) -> Expression:
         found: dict[int, Expression] = {}

@@ -5,7 +5,7 @@ fixed one at a time, each by a fused minimum over those that are left.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,42 +41,52 @@ def violations(formula: Formula, k: int = 10) -> Violations:
     return _search(rule, k)
 
 
+class _Candidates(NamedTuple):
+    """Values for some of the variables, each with the least truth under it."""
+
+    truths: Tensor
+    groundings: dict[str, Tensor]
+
+
 @torch_internals.never_compiled  # type: ignore[untyped-decorator]
 @torch.no_grad()
 def _search(rule: tree.Quantified, k: int) -> Violations:
     body, *guards = rule.children
-    found = Violations(torch.zeros(1, device=rule.device), {})
+    found = _Candidates(torch.zeros(1, device=rule.device), {})
     if guards and any(isinstance(node, tree.Relation) for node in tree.post_order(guards[0])):
         found = _lowest(_minima(body, guards, ()), k)
     for name in [name for name in rule.grid if name not in found.groundings]:
-        parts: list[Violations] = []
-        for chosen in torch.arange(len(found.truths)).split(
-            max(1, _MOST_AT_ONCE // max(1, rule.grid[name]))
-        ):
-            conditions = [*guards]
-            if found.groundings:
-                names = tuple(found.groundings)
-                indices = torch.stack([found.groundings[each][chosen] for each in names])
-                fixed = relations.of_indices(indices, names, [rule.grid[each] for each in names])
-                conditions = [
-                    tree.Connected(connectives.AND, 0.0, fixed, *guards) if guards else fixed
-                ]
-            parts = [_lowest(_joined([*parts, _lowest(_minima(body, conditions, (name,)), k)]), k)]
-        (found,) = parts
+        found = _extended(rule, found, name, k)
     dtype = torch.get_default_dtype() if rule.dtype == torch.bool else rule.dtype
     return Violations(found.truths.to(dtype), {name: found.groundings[name] for name in rule.grid})
 
 
-def _minima(body: tree.Node, guards: list[Any], kept: tuple[str, ...]) -> Violations:
+def _extended(rule: tree.Quantified, fixed: _Candidates, name: str, k: int) -> _Candidates:
+    """The k least among these with one more variable, a block of them at a time."""
+    body, *guards = rule.children
+    if not fixed.groundings:
+        return _lowest(_minima(body, guards, (name,)), k)
+    names, block = tuple(fixed.groundings), max(1, _MOST_AT_ONCE // max(1, rule.grid[name]))
+    best = None
+    for indices in torch.stack([*fixed.groundings.values()]).split(block, dim=1):
+        among = relations.of_indices(indices, names, [rule.grid[each] for each in names])
+        guard = tree.Connected(connectives.AND, 0.0, among, *guards) if guards else among
+        lowest = _lowest(_minima(body, [guard], (name,)), k)
+        best = lowest if best is None else _lowest(_joined([best, lowest]), k)
+    assert best is not None
+    return best
+
+
+def _minima(body: tree.Node, guards: list[Any], kept: tuple[str, ...]) -> _Candidates:
     """At each of the guard's tuples and each value of a kept variable. The indices broadcast."""
     minima, *listed = evaluate.value_of(tree.Root((tree.LEAST, kept), [body, *guards]))
     columns = listed[0] if listed else {}
     indices = {name: column[:, None] if kept else column for name, column in columns.items()}
     indices.update({name: torch.arange(minima.shape[-1], device=minima.device) for name in kept})
-    return Violations(minima, indices)
+    return _Candidates(minima, indices)
 
 
-def _lowest(candidates: Violations, k: int) -> Violations:
+def _lowest(candidates: _Candidates, k: int) -> _Candidates:
     """A NaN comes first."""
     truths = torch.atleast_1d(candidates.truths)
     ranks, places = (
@@ -90,11 +100,11 @@ def _lowest(candidates: Violations, k: int) -> Violations:
     groundings = {
         name: each.expand_as(truths)[index].long() for name, each in candidates.groundings.items()
     }
-    return Violations(truths[index], groundings)
+    return _Candidates(truths[index], groundings)
 
 
-def _joined(parts: list[Violations]) -> Violations:
+def _joined(parts: list[_Candidates]) -> _Candidates:
     groundings = {
         name: torch.cat([part.groundings[name] for part in parts]) for name in parts[0].groundings
     }
-    return Violations(torch.cat([part.truths for part in parts]), groundings)
+    return _Candidates(torch.cat([part.truths for part in parts]), groundings)

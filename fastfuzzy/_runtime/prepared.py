@@ -44,7 +44,9 @@ class Prepared:
         self.has_state = program.reducer.has_state
         # As in torch, a result needs no gradient if only these do.
         self.inert = frozenset() if program.derivation else _inert_truths(program)
-        self._takes_passes = self.has_state and program.domain is not None
+        self._takes_passes = program.domain is not None and bool(
+            self.has_state or programs.with_its_weights_ahead(program)
+        )
         if self._takes_passes:
             self.is_fused = True
             return
@@ -69,8 +71,7 @@ class Prepared:
     def run(self, tensors: Sequence[Tensor], p: float | Tensor) -> list[Tensor]:
         """The outputs, and then the state. Autograd sees nothing of it."""
         if self._takes_passes:
-            p = _checks.exponent(p.item()) if isinstance(p, Tensor) else p  # it picks the passes
-            return programs.reduce_in_passes(self._run_pass, self.program, tensors, p, False)
+            return self._run_passes(tensors, p)
         first = tensors[0]
         if self._copies:
             tensors = [*tensors]
@@ -82,6 +83,14 @@ class Prepared:
             outputs.append(first.new_empty_strided(shape, strides, dtype=dtype))
         self._launch([*tensors, *outputs], p)
         return outputs
+
+    def _run_passes(self, tensors: Sequence[Tensor], p: float | Tensor) -> list[Tensor]:
+        if parts := programs.with_its_weights_ahead(self.program):
+            (ahead, numbers), rest = parts
+            weights = self._run_pass(ahead, [tensors[number] for number in numbers], p)
+            return self._run_pass(rest, [*tensors, *weights], p)
+        p = _checks.exponent(p.item()) if isinstance(p, Tensor) else p  # it picks the passes
+        return programs.reduce_in_passes(self._run_pass, self.program, tensors, p, False)
 
     def _run_pass(
         self, part: Program, tensors: Sequence[Tensor], p: float | Tensor

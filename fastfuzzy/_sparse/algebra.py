@@ -156,7 +156,12 @@ def _join(left: _Table, right: _Table) -> _Table:
     partners = torch.searchsorted(right_keys, left_keys, right=True) - firsts
     added = [name for name in right.names if name not in left.names]
     names, count = (*left.names, *added), int(partners.sum())
-    _check_fits(names, count, left.columns.device)
+    what = f"the join over ({', '.join(names)}), with its {count:,} tuples,"
+    check_fits(
+        what, count * (_JOINING_BYTES + 2 * left.columns.itemsize * len(names)), firsts.device
+    )
+    if count > MAX_INDEX:
+        raise ValueError(f"{what} is more than the 2^31 that can be indexed")
     from_left = torch.repeat_interleave(partners, output_size=count)
     lags = (partners.cumsum(0) - partners - firsts)[from_left]
     from_right = right_order[torch.arange(count, device=lags.device) - lags]
@@ -164,14 +169,13 @@ def _join(left: _Table, right: _Table) -> _Table:
     return _Table(names, torch.cat(columns))
 
 
-def _check_fits(names: Names, count: int, device: torch.device) -> None:
-    needed = count * (_JOINING_BYTES + 2 * 4 * len(names))
+def check_fits(what: str, needed: int, device: torch.device) -> None:
+    """Linux would grant the memory, and end the process when it is touched."""
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > memory or count > MAX_INDEX:
+    if needed > memory:
         raise ValueError(
-            f"the join over ({', '.join(names)}) is too large: its {count:,} tuples would take "
-            f"{units.memory(needed)} of {units.memory(memory)}, and at most 2^31 can be indexed"
+            f"{what} would take {units.memory(needed)}, and {device} has {units.memory(memory)}"
         )

@@ -30,8 +30,11 @@ from fastfuzzy._ir.program import (
     Value,
     widest_dtype,
 )
-from fastfuzzy._ir.transforms import Part
+from fastfuzzy._ir.transforms import Part, without_unread_inputs
+from fastfuzzy._runtime import torch_internals
+from fastfuzzy._sparse import algebra
 
+_MOST_COUNTS = 16
 Exponent = float | Tensor
 Run = Callable[[Program, Sequence[Tensor], Exponent], Sequence[Tensor]]
 
@@ -86,13 +89,14 @@ def reduce_in_passes(
     reducer, dtype = program.reducer, program.dtype
     number = float(p.detach() if isinstance(p, Tensor) else p) if program.reads_p else 1.0
     is_mean = reducer.kind == POWER_MEAN
-    is_unscaled = is_mean and not is_recorded and needs_no_scale(reducer.eps, number)
+    if is_mean and not is_recorded and program.mask is None and needs_no_scale(reducer.eps, number):
+        return _plain_mean(run, program, tensors, number)
     if is_mean and number < 1:  # the root magnifies rounding
         dtype = torch.promote_types(dtype, widest_dtype(tensors[0].device))
     summed_in = dtype if number < MIN_KERNEL_P else program.dtype
-    if is_unscaled or reducer.kind == EXP_OF_MEAN:
+    if reducer.kind == EXP_OF_MEAN:
         s, n = run(_sum_pass(program, False, summed_in), tensors, p)
-        m = s.new_ones(())
+        m = torch.zeros_like(s)
     else:
         sign = -1 if reducer.kind == MINIMUM or number < 0 else 1
         peak = run(_peak_pass(program, sign, summed_in), tensors, 1.0)[0].detach()
@@ -100,11 +104,63 @@ def reduce_in_passes(
         s, n = run(_sum_pass(program, True, summed_in), [*tensors, m], p)
     p = moments.bounded(p)
     result = moments.finish(Moments(m, s.to(dtype), n.to(dtype)), reducer, p)
-    if is_unscaled or (abs(number) < MIN_KERNEL_P and not is_recorded):
-        # With m = R and s = n, backward's powers are near 1 and no digit is lost to float32.
-        m, s = divisor(m) * (s / n.clamp_min(1)) ** (1 / p), n
-    state = torch.stack([m.expand_as(s), s, n]).to(program.dtype)
-    return [result.to(program.outputs[0].dtype), state]
+    if abs(number) < MIN_KERNEL_P and not is_recorded:
+        m, s = divisor(m) * (s / n.clamp_min(1)) ** (1 / p), n  # or float32 would lose s's digits
+    return [result.to(program.outputs[0].dtype), torch.stack([m, s, n]).to(program.dtype)]
+
+
+def _plain_mean(run: Run, program: Program, tensors: Sequence[Tensor], p: float) -> list[Tensor]:
+    """The usual case, in one pass. Its state has m = R and s = n."""
+    assert program.domain is not None
+    reducer, (output,) = program.reducer, program.outputs
+    powers, ones = _single_sums(program)
+    (root,) = run(powers, tensors, p)
+    counts = algebra.tuples_of(program.domain.expression, tensors).counts
+    if (key := (program, *[tensor.shape for tensor in tensors])) not in counts:
+        with torch_internals.making_constants():
+            (n,) = run(ones, tensors, p)
+            n = n[
+                tuple([slice(None if axis in program.domain.axes else 1) for axis in output.axes])
+            ].clone()
+            if len(counts) == _MOST_COUNTS:
+                counts.clear()
+            counts[key] = n, None if n.all() else n == 0
+    n, is_empty = counts[key]
+    root.div_(n).pow_(1 / p)
+    n = n.expand_as(root)
+    state = torch.stack([root, n, n])
+    result = root.neg_().add_(1) if reducer.complemented else root
+    if is_empty is not None:
+        result.masked_fill_(is_empty, reducer.empty_result)
+    return [result.to(output.dtype), state]
+
+
+@functools.lru_cache(maxsize=1024)
+def _single_sums(program: Program) -> list[Program]:
+    both = _sum_pass(program, False, program.dtype)
+    b = Builder(both.inputs, both.steps)
+    return [_with_outputs(both, b, [each.value], Reducer(), both.dtype) for each in both.outputs]
+
+
+@functools.lru_cache(maxsize=1024)
+def with_its_weights_ahead(program: Program) -> tuple[Part, Program] | None:
+    """A p-mean's gradient, given each row's weight as one more input. That spares two gathers."""
+    for value, (op, arguments, _) in enumerate(program.steps):
+        if op == "weight" and all(program.steps[each].op in ("load", "p") for each in arguments):
+            axes = program.inputs[int(program.steps[arguments[1]].parameters[0])].axes
+            if not axes:
+                return None
+            output = Output(value, axes, program.dtype)
+            ahead = Program(
+                program.rank, program.dtype, program.inputs, program.steps, (output,), Reducer()
+            )
+            steps = [*program.steps]
+            steps[value] = Step("load", (), (len(program.inputs), 0))
+            inputs = (*program.inputs, Input(axes, program.dtype))
+            return without_unread_inputs(ahead), dataclasses.replace(
+                program, inputs=inputs, steps=tuple(steps)
+            )
+    return None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -31,6 +31,8 @@ class Tuples:
         if self.count and columns.amin() < 0:
             raise RuntimeError("a relation's own copy of its tuples has been overwritten")
         self._orderings: dict[tuple[int, ...], Ordering] = {}
+        # By program and shapes: how many points each row has, and which rows have none.
+        self.counts: dict[tuple[Any, ...], tuple[Tensor, Tensor | None]] = {}
         # What has been worked out from these tuples, alone or with others.
         self.derived = Derived()
 

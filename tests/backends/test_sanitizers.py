@@ -22,6 +22,12 @@ pytestmark = [
 
 ROOT = Path(__file__).parents[2]
 PATHS = "tests/backends/test_kernel_paths.py"
+SPARSE_AND_FOLDS = [
+    "tests/sparse/test_relations.py::test_lines_chunks_and_segments_in_float32",
+    "tests/sparse/test_relations.py::test_half_types",
+    "tests/sparse/test_clauses.py::test_all_clauses_on_all_rows_in_one_pass",
+    "tests/operators/test_limits.py::test_layouts_and_splits",
+]
 SHIM = "tests/support/cuda_shim"
 MEMORY = "address,undefined"
 # pybind11 is slow to instrument, so only one of the builds checks the shared binding code.
@@ -83,7 +89,7 @@ def test_cpu_kernels_under_asan_and_ubsan(tmp_path, instruction_set):
     units = [["csrc/cpu/module.cpp", UNCHECKED, f"-DFF_MODULE={module}"], ["csrc/cpu/kernels.cpp"]]
     build(tmp_path / f"{module}.so", MEMORY, units, "-std=c++17", "-fopenmp", *flags)
     label = "cpu" if instruction_set == available[0] else f"cpu-{instruction_set}"
-    run_tests(tmp_path, runtime, f"--backends={label}", PATHS)
+    run_tests(tmp_path, runtime, f"--backends={label}", PATHS, *SPARSE_AND_FOLDS)
 
 
 def test_cuda_kernels_under_asan_and_ubsan(tmp_path):

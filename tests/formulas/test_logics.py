@@ -383,3 +383,14 @@ def test_a_mean_over_products_is_contracted():
     world.check(
         world.aggregate(True, "xy", body, ops.AggregMean()), planner.CONTRACTION, 1e-11, 1e-9
     )
+
+
+def test_double_backward_through_a_minimum_of_an_inner_quantifier():
+    def rule(u):
+        return ff.forall(
+            "x", ff.exists("y", ff.atom(u, "y") & ff.atom(u, "x")), aggregator=ops.AggregMin()
+        ).value
+
+    u = torch.rand(5, requires_grad=True)
+    found = torch.autograd.functional.hessian(rule, u)
+    torch.testing.assert_close(found, torch.func.jacfwd(torch.func.jacfwd(rule))(u))

@@ -81,6 +81,15 @@ def test_wines_fall_into_their_cultivars(run_example):
     assert figure("cultivars:", run_example("wine_clustering.py")) > 0.7
 
 
+@pytest.mark.slow
+def test_the_neighbours_rule_helps(run_example):
+    pytest.importorskip("sklearn")
+    output = run_example("digit_neighbours.py")
+    assert figure("With the rule:", output) > figure("Without the rule:", output) + 3
+    assert "The worst violations" in output
+
+
+@pytest.mark.slow
 def test_every_choice_of_operators_trains_and_is_charted(run_example, tmp_path):
     pytest.importorskip("sklearn")
     pytest.importorskip("matplotlib").use("agg")

@@ -130,10 +130,22 @@ def test_the_module_is_stored_loaded_and_moved():
         assert float(rule_of(twin, table)) == float(rule)
     assert float(pickle.loads(pickle.dumps(rule.under("godel")))) == float(rule.under("godel"))
     assert str(rule) == "∀x,clause ⋁label∈clause ±P1(x,label)"
-    assert "Clauses: one pass" in ff.explain(rule)
+    assert "one pass that stores nothing" in ff.explain(rule)
     assert rule_of(module.to("meta"), table.to("meta")).value.is_meta
     with pytest.raises(ValueError, match="literal 0"):
         other.load_state_dict({**other.state_dict(), "literals": torch.tensor([1, 0, 2])})
+
+
+def test_the_buffers_are_what_counts():
+    module, other, table = ff.Clauses([[1, 2]]), ff.Clauses([[-3, 1]]), torch.rand(5, 3)
+    arguments = ff.atom(table, "x label"), "label"
+    expected = other(*arguments).value
+    assert torch.equal(
+        torch.func.functional_call(module, other.state_dict(), arguments).value, expected
+    )
+    assert not torch.equal(module(*arguments).value, expected)
+    module.literals.copy_(other.literals)
+    assert torch.equal(module(*arguments).value, expected)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +154,7 @@ def test_the_module_is_stored_loaded_and_moved():
         ([[1], [2, 0]], "x label", ValueError, "clause 1 has the literal 0"),
         ([[1], []], "x label", ValueError, "clause 1 is empty"),
         ([1, 2], "x label", TypeError, "clause 0 must be a list of integers"),
+        ([[True]], "x label", TypeError, "integers"),
         ([[1.5]], "x label", TypeError, "integers"),
         ([[-4]], "x label", ValueError, "literal 4 is out of range: there are 3 labels"),
         ([[1]], "x y", ValueError, "must have the variable 'label'"),

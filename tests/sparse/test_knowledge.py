@@ -90,6 +90,15 @@ def test_a_rule_of_weight_0_does_not_count_however_large_p_is(p):
     assert torch.autograd.grad(base.value, truths)[0].tolist() == pytest.approx([0, 1, 0], abs=2e-3)
 
 
+def test_a_false_rule_of_a_tiny_weight_still_counts():
+    truths, weights = torch.tensor([1.0, 0.0], requires_grad=True), torch.tensor([1, 1e-18])
+    value = ff.KnowledgeBase([ff.atom(truth) for truth in truths], weights, 10).value
+    results = [
+        (v, torch.autograd.grad(v, truths)) for v in (value, exact(truths, weights, 10).float())
+    ]
+    torch.testing.assert_close(*results)
+
+
 def test_the_truths_lie_in_the_graph_of_the_value():
     table = torch.rand(8, 3, requires_grad=True)
     base = ff.KnowledgeBase(exclusions(table, [(0, 1), (1, 2)]), p=1)

@@ -107,7 +107,7 @@ def test_a_templates_inner_quantifier_is_contracted_on_its_tuples():
     picked = zip(table[rules], ("r x y", "r y z", "r x z"), strict=True)
     expected = ff.forall("r", chain(*[ff.atom(*pair) for pair in picked]))
     assert (
-        "(a, b, c)=25, x=60, y=60, z=60; groundings: 5,400,000\n  plan: contraction"
+        "25 tuples of (a, b, c) by x=60, y=60, z=60; groundings: 5,400,000\n  plan: contraction"
         in ff.explain(found)
     )
     results = [(rule.value, torch.autograd.grad(rule.value, table)) for rule in (found, expected)]
@@ -258,6 +258,40 @@ def test_a_join_too_large_for_memory_is_refused_with_its_size():
     rule = ff.forall("x y z", ff.atom(torch.rand(10**5), "x"), where=star & star("z y"))
     with pytest.raises(ValueError, match="10,000,000,000 tuples"):
         _ = rule.value
+
+
+def test_a_dense_mask_too_large_for_memory_is_refused_with_its_size():
+    edge = ff.relation([[0], [1]], "x y", 10**7)
+    with pytest.raises(ValueError, match="dense mask of 10,000,000 by 10,000,000"):
+        _ = (~edge).value
+
+
+@on_each_streaming_backend
+def test_relations_under_a_sparse_guard_stay_sparse(backend):
+    edges = torch.tensor([[0, 1, 1, 2, 0], [1, 0, 2, 3, 2]], device=backend.device)
+    truths = torch.rand(10**6, device=backend.device)
+    results = []
+    for edge, nodes in (
+        (ff.relation(edges, "x y", 10**6), 10**6),
+        (ff.atom(dense(edges, 4), "x y"), 4),
+    ):
+        further = ff.exists(
+            "z", ff.atom(truths[:nodes], "z") | edge("z y"), where=edge("y z") & ~edge("x z")
+        )
+        results.append(ff.forall("x y", edge("y x") | further, where=edge).value)
+    torch.testing.assert_close(*results)
+
+
+def test_what_was_made_in_inference_mode_can_be_trained_with():
+    table = torch.rand(5, 2, requires_grad=True)
+    with torch.inference_mode():
+        edge, clauses = (
+            ff.relation(random_edges(5, 9), "x y", torch.tensor([5, 5])),
+            ff.Clauses([[1, -2]]),
+        )
+    each = clauses(ff.atom(table, "x c"), "c")
+    ff.forall("x y clause", each & each("y clause"), where=edge).value.backward()
+    assert table.grad.any()
 
 
 def test_keys_do_not_overflow():

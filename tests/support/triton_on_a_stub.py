@@ -31,7 +31,7 @@ def describe(launch):
         "scalars": [str(kernel.src.signature[name]) for name in ("p", "eps")],
         "loaded_tiles": re.findall(r"tt\.load .*: tensor<(\d+)x(\d+)x", kernel.asm["ttir"]),
         "index": str(launch.arguments["INDEX"]),
-        "schedule": [launch.arguments[name] for name in ("col_tiles", "COLS", "col_count")],
+        "schedule": [launch.arguments.get(name) for name in ("col_tiles", "COLS", "col_count")],
         "narrows": "arith.truncf" in kernel.asm["ttir"],
     }
 
@@ -81,6 +81,14 @@ def second_derivative():
     return *torch.autograd.grad(result, r, create_graph=True), r
 
 
+def on_a_graph(bound, classes, p, dtype=torch.float32):
+    table, edges = values(1000, classes, dtype=dtype), torch.randint(1000, (2, 5000))
+    xc = ff.atom(table, "x c", check=False)
+    return ff.forall(
+        bound, xc.implies(xc("y c")), p, where=ff.relation(edges, "x y", 1000)
+    ).value, table
+
+
 def alone(aggregator, x, dim):
     return aggregator(x, dim), x
 
@@ -118,6 +126,9 @@ CASES = {
     "logits float64": lambda: transitivity(12, 2, DOUBLE, logits=True),
     "wide minimum": lambda: alone(MINIMUM, values(SIDE, SIDE), None),
     "wide geometric columns": lambda: alone(GEOMETRIC, values(SIDE, SIDE, dtype=BRAIN), 0),
+    "edges": lambda: on_a_graph("x y c", 16, 2),
+    "neighbours": lambda: on_a_graph("y", 1, 20, HALF),
+    "edges float64": lambda: on_a_graph("y", 7, 2.5, DOUBLE),
     "p on the device": lambda: unread_p(lambda p: pmean(values(SIDE, SIDE), p, 1)),
     "formula with p on the device": lambda: unread_p(lambda p: transitivity(256, p)),
     "second derivative": second_derivative,

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from fastfuzzy._backends.triton import access, kernels
 
+POINTER, FIRST, COLUMNS, GATHERED, KEPT, REDUCED = map(tl.constexpr, range(6))
 NO_PEAK = tl.constexpr(-(2.0**127))
 
 
@@ -78,17 +79,22 @@ def sweep_kernel(
             number = items // per_tuple if len(reduced_sizes) > 0 else items
             tiles = ()
             for i in tl.static_range(len(inputs)):
-                at = inputs[i][0] + (access.revealed(inputs[i][1], 1, INDEX) - access.BIAS)
-                if len(inputs[i][2]) + len(inputs[i][4]) + len(inputs[i][5]) == 0:
+                at = inputs[i][POINTER] + (
+                    access.revealed(inputs[i][FIRST], 1, INDEX) - access.BIAS
+                )
+                if len(inputs[i][COLUMNS]) + len(inputs[i][KEPT]) + len(inputs[i][REDUCED]) == 0:
                     tile = tl.broadcast_to(tl.load(at), (1, 1))
                 else:
                     at += _looked_up(
                         tuples, tuple_count, number, inside,
-                        inputs[i][2], inputs[i][3], len(inputs[i][2]),
+                        inputs[i][COLUMNS], inputs[i][GATHERED], len(inputs[i][COLUMNS]),
                     )  # fmt: skip
-                    at += _offsets(kept, kept_sizes, inputs[i][4], len(inputs[i][4]))
+                    at += _offsets(kept, kept_sizes, inputs[i][KEPT], len(inputs[i][KEPT]))
                     at += _offsets(
-                        items - number * per_tuple, reduced_sizes, inputs[i][5], len(inputs[i][5])
+                        items - number * per_tuple,
+                        reduced_sizes,
+                        inputs[i][REDUCED],
+                        len(inputs[i][REDUCED]),
                     )
                     tile = tl.load(at, inside, other=0)
                 tiles += (access.converted(tile, DTYPE),)
@@ -104,9 +110,15 @@ def sweep_kernel(
         totals = _combined(totals, folded, is_row, PEAK)
 
     for i in tl.static_range(len(outputs)):
-        to = outputs[i][0] + (access.revealed(outputs[i][1], 1, INDEX) - access.BIAS)
+        to = outputs[i][POINTER] + (access.revealed(outputs[i][FIRST], 1, INDEX) - access.BIAS)
         to += _looked_up(
-            keys, piece_count, piece, is_row, outputs[i][2], outputs[i][3], len(outputs[i][2])
+            keys,
+            piece_count,
+            piece,
+            is_row,
+            outputs[i][COLUMNS],
+            outputs[i][GATHERED],
+            len(outputs[i][COLUMNS]),
         )
-        to += _offsets(kept, kept_sizes, outputs[i][4], len(outputs[i][4]))
+        to += _offsets(kept, kept_sizes, outputs[i][KEPT], len(outputs[i][KEPT]))
         tl.store(to, totals[i].to(DTYPE), is_row)

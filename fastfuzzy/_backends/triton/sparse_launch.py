@@ -25,6 +25,17 @@ _TILES_PER_PIECE, _MOST_CUTS = 16, 2**14
 _PARTIALS = -1  # their place among a launch's tensors
 
 
+_Argument = tuple[int, tuple[Any, ...]]  # its tensor's place, and the rest of an operand
+
+
+class _Reading(NamedTuple):
+    inputs: Sequence[_Argument]
+    body: Any
+    tuples: Tensor
+    per_tuple: int  # items
+    cols: int  # of a tile
+
+
 class _Pieces(NamedTuple):
     keys: Tensor  # the columns of each one's segment, and then its own number
     bounds: Tensor
@@ -47,7 +58,7 @@ def _cut(ordering: Ordering, per_tuple: int, length: int) -> _Pieces:
 
 def _argument(
     place: int, first: int, gathers: Sequence[tuple[int, int]], kept: Strides, reduced: Strides
-) -> tuple[int, tuple[Any, ...]]:
+) -> _Argument:
     dense = [strides if any(strides) else () for strides in (kept, reduced)]
     numbers = [[column for column, _ in gathers], [stride for _, stride in gathers], *dense]
     return place, (disguised(first + BIAS.value), *[tuple(map(disguised, n)) for n in numbers])
@@ -92,18 +103,17 @@ class SweepLaunch:
             with torch_internals.making_constants():
                 ordering.extras[key] = _cut(ordering, *key)
         pieces: _Pieces = ordering.extras[key]
-        first = self._inputs, self._body, ordering.columns, per_tuple, cols
+        reading = _Reading(self._inputs, self._body, ordering.columns, per_tuple, cols)
         if pieces.segments is None:
-            self._start(tensors, p, pieces, self._outputs, *first)
+            self._start(tensors, p, reading, pieces, self._outputs)
             return
         count = pieces.keys.shape[1]
         size = count * len(self._outputs) * self._grid.rows
         tensors = [*tensors, pieces.keys.new_empty(size, dtype=self._dtype)]
-        self._start(tensors, p, pieces, self._partials, *first)
+        self._start(tensors, p, reading, pieces, self._partials)
         cols = self._tile_length(count, pieces.segments.keys.shape[1])
-        self._start(
-            tensors, p, pieces.segments, self._outputs, self._partials, None, pieces.keys, 1, cols
-        )
+        merging = _Reading(self._partials, None, pieces.keys, 1, cols)
+        self._start(tensors, p, merging, pieces.segments, self._outputs)
 
     def _tile_length(self, items: int, segments: int) -> int:
         """Neighbouring threads take the kept axes if there are any, or else short segments."""
@@ -114,14 +124,11 @@ class SweepLaunch:
         self,
         tensors: Sequence[Tensor],
         p: float | Tensor,
+        reading: _Reading,
         pieces: _Pieces,
-        outputs: Sequence[tuple[int, tuple[Any, ...]]],
-        inputs: Sequence[tuple[int, tuple[Any, ...]]],
-        body: Any,
-        tuples: Tensor,
-        per_tuple: int,
-        cols: int,
+        outputs: Sequence[_Argument],
     ) -> None:
+        inputs, body, tuples, per_tuple, cols = reading
         grid, count = self._grid, pieces.keys.shape[1]
         largest = max(self._extent, count * len(outputs) * grid.rows, tuples.shape[1] * per_tuple)
         sweep_kernel[(triton.cdiv(count * grid.rows, _AREA // cols),)](

@@ -1,0 +1,77 @@
+"""Learns to read handwritten digits from three labels of each, and a rule over the other images.
+
+    forall x, y, digit : [near(x, y)]  Is(x, digit) implies Is(y, digit)
+
+The images are the UCI optical digits (Alpaydin and Kaynak), which scikit-learn ships.
+"""
+
+import argparse
+
+import torch
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+
+import fastfuzzy as ff
+
+LABELS_PER_DIGIT, NEIGHBOURS = 3, 5
+GEOMETRIC = ff.fuzzy_ops.AggregGeometricMean()
+
+
+def nearest_neighbours(images: Tensor) -> ff.Formula:
+    distances = torch.cdist(images, images).fill_diagonal_(torch.inf)
+    nearest = distances.topk(NEIGHBOURS, largest=False).indices
+    owners = torch.arange(len(images)).repeat_interleave(NEIGHBOURS)
+    near = ff.relation(torch.stack([owners, nearest.flatten()]), "x y", len(images))
+    return near | near("y x")
+
+
+def rules_for(
+    probabilities: Tensor, labelled: ff.Formula, near: ff.Formula
+) -> dict[str, ff.Formula]:
+    reads = ff.atom(probabilities, "x digit", check=False, name="Is")
+    return {
+        "labels": ff.forall("x digit", reads, where=labelled, aggregator=GEOMETRIC),
+        "neighbours": ff.forall("x y digit", reads.implies(reads("y digit")), where=near),
+        # Or the neighbours would soon agree that all images are one digit.
+        "balance": ff.forall("digit", ff.exists("x", reads, p=1), aggregator=GEOMETRIC),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+
+    pixels, targets = load_digits(return_X_y=True)
+    images, digits = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(targets)
+    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(options.seed))
+    known = torch.cat([order[digits[order] == digit][:LABELS_PER_DIGIT] for digit in range(10)])
+    labelled = ff.relation(torch.stack([known, digits[known]]), "x digit", (len(images), 10))
+    near, is_unknown = nearest_neighbours(images), ~torch.isin(torch.arange(len(images)), known)
+
+    for title, strength in (("Without the rule", 0), ("With the rule", 1)):
+        torch.manual_seed(options.seed)
+        network = nn.Sequential(nn.Linear(64, 128), nn.ELU(), nn.Linear(128, 10), nn.Softmax(-1))
+        optimizer = torch.optim.Adam(network.parameters(), lr=0.01)
+        weights = {"neighbours": 3 * strength}
+        for _ in range(options.steps):
+            knowledge = ff.KnowledgeBase(rules_for(network(images), labelled, near), weights, p=1)
+            optimizer.zero_grad()
+            (1 - knowledge.value).backward()
+            optimizer.step()
+        is_right = network(images).argmax(-1) == digits
+        print(f"{title}: {is_right[is_unknown].float().mean():.1%} of the unlabelled images")
+
+    rules = rules_for(network(images), labelled, near)
+    print(f"\n{ff.KnowledgeBase(rules, weights, p=1)}\n")
+    worst = ff.violations(rules["neighbours"], k=5)
+    print(f"The worst violations:\n{worst}")
+    print(
+        "The true digits of x and y:",
+        *zip(*[digits[worst.groundings[v]].tolist() for v in "xy"], strict=True),
+    )
+
+
+if __name__ == "__main__":
+    main()
