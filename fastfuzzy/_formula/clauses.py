@@ -60,7 +60,7 @@ class Clauses(torch.nn.Module):
             )
             is_sound = (lengths > 0).all() & (lengths.sum() == len(literals))
             is_sound &= ((magnitudes > 0) & (magnitudes <= MAX_INDEX)).all()
-            # `to_empty` leaves anything in the buffers, so this is an error only once they are used.
+            # `to_empty` leaves anything in them, so this is an error only once they are used.
             self._is_sound = literals.is_meta or bool(is_sound)
             is_read = self._is_sound and not literals.is_meta and len(literals) > 0
             self._labels = int(magnitudes.max()) if is_read else 0

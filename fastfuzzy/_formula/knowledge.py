@@ -67,10 +67,8 @@ class KnowledgeBase:
         stacked, weights = torch.stack(truths), self._weight_vector()
         if weights is None:
             return [_functional.pmean_error(stacked, self._p), torch.ones_like(stacked), *truths]
-        return [
-            _weighted(stacked, weights, _checks.exponent_for(self._p, self._root.device)),
-            *truths,
-        ]
+        p = _checks.exponent_for(self._p, self._root.device)
+        return [_weighted(stacked, weights, p), weights, *truths]
 
     def _weight_vector(self) -> Tensor | None:
         given, device = self._weights, self._root.device

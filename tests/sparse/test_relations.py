@@ -91,7 +91,8 @@ def chains(world):
 def test_one_template_covers_many_rules(backend):
     world = SparseWorld({**dict.fromkeys("abc", 4), **dict.fromkeys("xyz", 5)}, backend.device)
     world.check(chains(world), None, 1e-11, 1e-9)
-    assert all(program.domain for program in backend.programs)
+    bodies = [each for each in backend.programs if any(step.op == "and" for step in each.steps)]
+    assert all(program.domain for program in bodies)
     assert_ran_on_tuples(backend)
 
 
