@@ -5,6 +5,7 @@ one *sweep*, over the tuples sorted by the sparse ones among those axes.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Sweep(NamedTuple):
     gathers: list[list[tuple[int, int]]]  # for each operand: a column of the tuples, and its stride
     extents: list[int]  # for each operand, from its first element to the end of its last
     key: tuple[int, ...]  # the columns that the outputs have
+    places: int  # how many values those columns can take together
 
 
 def checked_tuples(program: Program, tensors: Sequence[Tensor], sizes: Shape) -> Tuples:
@@ -65,6 +67,7 @@ def _sweeps(job: Job) -> list[Sweep]:
             gathers,
             [1 + sum((size - 1) * stride for size, stride in span) for span in spans],
             tuple(sorted([column for column, _ in gathers[0]])),
+            math.prod([job.sizes[axis] for axis in columns if operands[0].strides[axis]]),
         )
 
     return [sweep(*group) for group in groups.items()]
@@ -77,10 +80,11 @@ def prepare(job: Job, prepare_sweep: Callable[[Sweep], Start]) -> Launch:
     def launch(tensors: list[Tensor], p: float | Tensor) -> None:
         tuples = checked_tuples(job.program, tensors, job.sizes)
         for sweep, start in starts:
-            if sweep.key or not tuples.count:  # some places may have no tuple
+            ordering = tuples.ordered_by(sweep.key)
+            if not tuples.count or ordering.starts.shape[0] - 1 < sweep.places:
                 for output in sweep.operands[: len(sweep.program.outputs)]:
                     tensors[output.tensor].fill_(neutral)
             if tuples.count:
-                start(tensors, tuples.ordered_by(sweep.key), p)
+                start(tensors, ordering, p)
 
     return launch

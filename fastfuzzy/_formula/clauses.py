@@ -17,9 +17,10 @@ from fastfuzzy._sparse.tuples import MAX_INDEX
 
 # A space keeps them apart from the user's variables.
 _NEGATED, _LITERAL = "literal's sign", "literal's number"
+_DERIVED = ("_tuples", "_signs", "_labels", "_is_sound", "_indexed", "_latest")
 
 
-# Pickles and state dicts name this class and its buffers.
+# Pickles and state dicts name this class, its buffers and `_index_again`.
 class Clauses(torch.nn.Module):
     """Clauses in the numbers of DIMACS: k is label k - 1, and -k is its negation."""
 
@@ -77,6 +78,7 @@ class Clauses(torch.nn.Module):
             ):
                 self._tuples: Tensor = tuples
             self._signs = numbers.new_tensor([0, 1]).bool()
+        self._latest: tree.Relation | None = None
         self._indexed = [(buffer, version_of(buffer)) for buffer in (literals, lengths)]
 
     def _check(self) -> None:
@@ -100,15 +102,37 @@ class Clauses(torch.nn.Module):
             raise ValueError(
                 f"the literal {self._labels} is out of range: there are {node.sizes[label]} labels"
             )
+        literals = self._relation(label, node.sizes[label])
+        return Formula(tree.Clausal(connectives.OR, default_eps(), connectives.NOT, node, literals))
+
+    def _relation(self, label: str, labels: int) -> tree.Relation:
+        """The latest is kept, since on a small batch making it takes as long as the kernel."""
+        is_kept = modes.is_eager() and not torch.is_inference_mode_enabled()
+        if (
+            is_kept
+            and self._latest is not None
+            and self._latest.children[1].sizes == {label: labels}
+        ):
+            return self._latest
         device, tuples = self._tuples.device, self._tuples
         extents = [
             relations.extent("clause", self.lengths.shape[0], device),
-            relations.extent(label, node.sizes[label], device),
+            relations.extent(label, labels, device),
             tree.Atom(self._signs, (_NEGATED,), True),
             relations.extent(_LITERAL, tuples.shape[1], device),
         ]
-        literals = tree.Relation(tuples, extents)
-        return Formula(tree.Clausal(connectives.OR, default_eps(), connectives.NOT, node, literals))
+        relation = tree.Relation(tuples, extents)
+        if is_kept:
+            self._latest = relation
+        return relation
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the buffers are stored, so that the rest is free to change."""
+        return {name: item for name, item in super().__getstate__().items() if name not in _DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._index()
 
     def extra_repr(self) -> str:
         return f"{len(self.lengths)} clauses, {len(self.literals)} literals"

@@ -74,15 +74,23 @@ class Prepared:
             return self._run_passes(tensors, p)
         first = tensors[0]
         if self._copies:
-            tensors = [*tensors]
-            for number, (shape, strides, dtype) in self._copies.items():
-                copy = first.new_empty_strided(shape, strides, dtype=dtype)
-                tensors[number] = copy.copy_(tensors[number])
+            tensors = self._with_copies(tensors)
         outputs = []
         for shape, strides, dtype in self._allocations:
             outputs.append(first.new_empty_strided(shape, strides, dtype=dtype))
         self._launch([*tensors, *outputs], p)
         return outputs
+
+    def _with_copies(self, given: Sequence[Tensor]) -> list[Tensor]:
+        """One tensor often stands in several atoms, and is copied once."""
+        tensors = [*given]
+        made: dict[tuple[int, Layout], Tensor] = {}
+        for number, target in self._copies.items():
+            if (key := (id(source := given[number]), target)) not in made:
+                copy = source.new_empty_strided(target.shape, target.strides, dtype=target.dtype)
+                made[key] = copy.copy_(source)
+            tensors[number] = made[key]
+        return tensors
 
     def _run_passes(self, tensors: Sequence[Tensor], p: float | Tensor) -> list[Tensor]:
         if parts := programs.with_its_weights_ahead(self.program):
