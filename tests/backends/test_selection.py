@@ -15,7 +15,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._backends import selection
-from fastfuzzy._formula import evaluate, lowering
+from fastfuzzy._formula import evaluate, form
 from tests.support.backends import forget_choices
 
 X = torch.tensor([0.25, 0.75])
@@ -209,7 +209,7 @@ def test_a_formula_that_loses_its_gpu_kernels_warns_once(monkeypatch):
 
     monkeypatch.setattr(selection, "load", load)
     rule = ff.forall("x", ff.atom(X, "x") & ff.atom(X, "x"))._node
-    (stage,) = evaluate.instructions_for(rule, lowering.flatten(rule))
+    (stage,) = evaluate.instructions_for(rule, form.flatten(rule))
     with pytest.warns(RuntimeWarning, match="for formulas.*triton: it is too old") as caught:
         served = [selection.serving("", GPU, stage.program, selection.SERVED_P) for _ in range(2)]
     assert (len(caught), served) == (1, [selection.REFERENCE] * 2)
