@@ -99,12 +99,17 @@ struct And {
 };
 
 struct Or {
+  // Sorted, so that swapped operands tie.
   template <class T, class V>
   static FF_INLINE V value(Shift<T> shift, V u, V v) {
+    return in_order(shift, u > v ? u : v, u > v ? v : u);
+  }
+  template <class T, class V>
+  static FF_INLINE V in_order(Shift<T> shift, V u, V v) {
     // Written out, or the compiler would fuse another product in each loop, and backward could
-    // find a term that is larger than forward's maximum. Sorted, so that swapped operands tie.
-    const V a = shift.hi(u > v ? u : v), b = shift.hi(u > v ? v : u);
-    return Elementary<V>::multiply_add(T(1) - a, b, a);
+    // find a term that is larger than forward's maximum.
+    const V a = shift.hi(u);
+    return Elementary<V>::multiply_add(T(1) - a, shift.hi(v), a);
   }
   template <class T, class V>
   static FF_INLINE Partials<V> partials(Shift<T> shift, V u, V v) {

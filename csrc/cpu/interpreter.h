@@ -170,6 +170,9 @@ class Interpreter {
       case Op::kAnd:
         return binary([shift = Shift<T>(first)](V u, V v) { return And::value(shift, u, v); });
       case Op::kOr:
+        if (!call_.listing.keeps_ties) {
+          return binary([shift = Shift<T>(first)](V u, V v) { return Or::in_order(shift, u, v); });
+        }
         return binary([shift = Shift<T>(first)](V u, V v) { return Or::value(shift, u, v); });
       case Op::kPull:
         return binary([shift = Shift<T>(first).times(second * (1 - first))](V w, V u) {

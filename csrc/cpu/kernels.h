@@ -63,6 +63,7 @@ struct Program {
   std::vector<int> outputs;  // the step that each one reduces
   Reducer reducer;
   bool in_double;
+  bool keeps_ties;  // swapped operands must round alike
 
   int first_output() const { return reducer.has_state() ? kResult : kMask + 1; }
   int first_load() const { return first_output() + static_cast<int>(outputs.size()); }

@@ -50,11 +50,14 @@ class Listing {
   // The operands of the instructions that are lone, or -1.
   int lone_input = -1, lone_output = -1;
   int steps;
+  bool keeps_ties;
   Index vectors = 0;            // of memory for all values
   std::vector<Stream> streams;  // by operand
 
   Listing(const Program& program, const Walk& walk, int lanes)
-      : steps(static_cast<int>(program.steps.size())), innermost_(innermost_axis(walk)) {
+      : steps(static_cast<int>(program.steps.size())),
+        keeps_ties(program.keeps_ties),
+        innermost_(innermost_axis(walk)) {
     translate(program, walk);
     drop_unread();
     for (Instruction& line : code)

@@ -56,9 +56,9 @@ using PyStep = std::tuple<std::string, std::vector<int>, std::vector<double>>;
 
 Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
                    const std::string& reducer_kind, double eps, double offset, bool complemented,
-                   double empty, bool in_double) {
+                   double empty, bool in_double, bool keeps_ties) {
   const Reducer reducer{kReducers.at(reducer_kind), eps, offset, complemented, empty};
-  Program program{{}, std::move(outputs), reducer, in_double};
+  Program program{{}, std::move(outputs), reducer, in_double, keeps_ties};
   for (const auto& [name, arguments, parameters] : steps) {
     const auto found = kOps.find(name);
     if (found == kOps.end() || found->second.arguments != arguments.size() ||

@@ -35,6 +35,13 @@ def _segments(ordering: Ordering) -> tuple[int, int, int, int]:
     return columns.data_ptr(), columns.shape[1], starts.data_ptr(), len(starts) - 1
 
 
+def _keeps_ties(program: Program) -> bool:
+    """It costs time, and only a dense mean that compares nothing is sure not to need it."""
+    if program.derivation is not None:
+        return _keeps_ties(program.derivation.program)
+    return program.compares or not program.reducer.has_state or program.domain is not None
+
+
 class CpuKernels:
     def __init__(self, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or instruction_sets()[0]
@@ -52,7 +59,9 @@ class CpuKernels:
         results = [output.value for output in program.outputs]
         in_double = program.dtype == torch.float64
         kind = SUM if reducer.kind == PEAK else reducer.kind
-        return self._module.Program(program.steps, results, kind, *result, in_double)
+        return self._module.Program(
+            program.steps, results, kind, *result, in_double, _keeps_ties(program)
+        )
 
     def prepare(self, job: Job) -> Launch:
         if job.program.domain is not None:

@@ -26,6 +26,8 @@ EXP_OF_MEAN = "exp of the mean"
 PEAK = "peak"  # the largest value, with no state and no gradient. Only a sparse domain has it
 NO_PEAK = -(2.0**127)  # of a row with no points
 
+_COMPARISONS = {"minimum", "maximum", "residuum", "gate", "and_luk", "or_luk", "sum_gate"}
+
 
 class Input(NamedTuple):
     """A tensor. A dimension of size 1 broadcasts."""
@@ -111,6 +113,12 @@ class Program:
     def work(self) -> int:
         """The steps that cost something at each point."""
         return sum(step.op != "not" for step in self.steps)
+
+    @property
+    def compares(self) -> bool:
+        """Whether ties among its values matter."""
+        is_extreme = self.reducer.kind in (MAXIMUM, MINIMUM)
+        return is_extreme or any(step.op in _COMPARISONS for step in self.steps)
 
     @property
     def reads_p(self) -> bool:

@@ -34,8 +34,9 @@ _REDUCTION_STEPS = 6  # what the reduction costs at each grounding
 _BLOCKS_SLOWDOWN = 60
 _SMALLEST_FLOAT32_TERM = 1e-20  # beside which whatever underflows cannot matter
 _FINISHING_PARTS = 3  # what a contraction's root costs
-# What a tuple costs beside its points, and what listing a mask's does, in streamed steps.
-_TUPLE_STEPS, _SORTING_STEPS, _SCANNING_STEPS = 100, 500, 4
+# What a tuple costs beside its points, and what listing a mask's does, in streamed steps. Listing
+# takes about twice as long, but most masks are used again.
+_TUPLE_STEPS, _SORTING_STEPS, _SCANNING_STEPS = 100, 300, 4
 _GATHERED_SLOWDOWN = 2
 _GATHERING_GAIN = 8  # storing what is gathered must spare so many times as many points
 # Reading a mask waits for a GPU, so it is left to quantifiers that take this many seconds.

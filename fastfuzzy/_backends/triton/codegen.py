@@ -11,7 +11,7 @@ import triton.language as tl
 from fastfuzzy._backends.triton import maths
 from fastfuzzy._ir.builder import pruned
 from fastfuzzy._ir.ops import OPS
-from fastfuzzy._ir.program import MAXIMUM, MINIMUM, Program, Step
+from fastfuzzy._ir.program import Program, Step
 
 # Filled with the arguments by position, and the parameters by name. `shift` is eps and 1 - eps,
 # and `factor` is the sign with all its digits.
@@ -45,15 +45,6 @@ _LINES = {
     "divide": "maths.divide({0}, {1})",
     "select": "tl.where({0} != 0, {1}, {2})",
 }
-
-
-_COMPARISONS = {"minimum", "maximum", "residuum", "gate", "and_luk", "or_luk", "sum_gate"}
-
-
-def compares(program: Program) -> bool:
-    """Then each step must round alike in every kernel, or backward could miss forward's ties."""
-    is_extreme = program.reducer.kind in (MAXIMUM, MINIMUM)
-    return is_extreme or any(step.op in _COMPARISONS for step in program.steps)
 
 
 class Body(NamedTuple):

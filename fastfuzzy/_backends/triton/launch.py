@@ -142,7 +142,8 @@ def _work(
 
     in_double = job.program.dtype == torch.float64
     arguments.update(eps=body.eps, DTYPE=tl.float64 if in_double else tl.float32)
-    arguments["enable_fp_fusion"] = not codegen.compares(job.program)
+    # Each step must round alike in every kernel, or backward could miss forward's ties.
+    arguments["enable_fp_fusion"] = not job.program.compares
     dtype = torch.float64 if arguments.get("GENTLE") else job.program.dtype
     if dtype == torch.float64:  # left to choose, ptxas spills around each division
         arguments["maxnreg"] = _MOST_REGISTERS
