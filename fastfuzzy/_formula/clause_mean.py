@@ -21,42 +21,38 @@ def run(work: ClauseMean, operands: Sequence[Tensor], p: float | Tensor) -> Tens
     table, *others = operands
     program, mean = work.clauses.program, work.mean.program
     assert program.domain is not None
-    has_kernel = is_eager() and is_plain(table) and table.is_cpu and not has_saved_tensor_hooks()
-    if not (has_kernel and type(p) is float and programs.needs_no_scale(mean.reducer.eps, p)):
-        return _in_two_stages(work, others, p, table)
+    kernels = _kernels_for(table)
+    if kernels is None or type(p) is not float or not programs.needs_no_scale(mean.reducer.eps, p):
+        return _in_two_stages(work, table, others, p)
     (axis,) = [axis for axis, column in program.domain.columns.items() if column == _LABEL]
-    dim, backend = (
-        program.inputs[0].axes.index(axis),
-        selection.resolve(selection.requested(), table.device),
-    )
+    dim = program.inputs[0].axes.index(axis)
     literals = algebra.tuples_of(program.domain.expression, operands)
-    labels = table.shape[dim]
-    if (
-        backend.name != "cpu"
-        or not (table.numel() and literals.count)
-        or labels < max(2, literals.limits[_LABEL])
-    ):
-        return _in_two_stages(work, others, p, table)
+    if not literals.count or table.shape[dim] < max(2, literals.limits[_LABEL]):
+        return _in_two_stages(work, table, others, p)
+
+    def in_two_stages(rows: Tensor) -> Tensor:
+        return _in_two_stages(work, rows.movedim(-1, dim).to(table.dtype), others, p)
 
     clauses = literals.ordered_by((_CLAUSE,))
-    powers = functools.partial(backend.kernels.clause_powers, clauses=clauses)  # type: ignore[union-attr]
-    call = _Call(
-        work,
-        p,
-        powers,
-        len(clauses.starts) - 1,
-        lambda rows: _in_two_stages(work, others, p, rows.movedim(-1, dim).to(table.dtype)),
-    )
+    powers = functools.partial(kernels.clause_powers, clauses=clauses)
+    call = _Call(work, p, powers, clauses.starts.shape[0] - 1, in_two_stages)
     rows = table if dim == table.dim() - 1 else table.movedim(dim, -1)
     return _apply(call, rows.to(program.dtype).contiguous())
 
 
+def _kernels_for(table: Tensor) -> Any:
+    """The CPU's, or None."""
+    if not (is_eager() and is_plain(table) and table.numel()) or has_saved_tensor_hooks():
+        return None
+    backend = selection.resolve(selection.requested(), table.device)
+    return backend.kernels if backend.name == "cpu" else None
+
+
 def _in_two_stages(
-    work: ClauseMean, others: Sequence[Tensor], p: float | Tensor, table: Tensor
+    work: ClauseMean, table: Tensor, others: Sequence[Tensor], p: float | Tensor
 ) -> Tensor:
-    return routing.evaluate(
-        work.mean.program, routing.apply(work.clauses.program, [table, *others])[:1], p
-    )
+    values = routing.apply(work.clauses.program, [table, *others])[0]
+    return routing.evaluate(work.mean.program, [values], p)
 
 
 class _Call(NamedTuple):
