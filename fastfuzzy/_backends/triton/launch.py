@@ -21,7 +21,6 @@ from fastfuzzy._ir.program import EXP_OF_MEAN, MINIMUM, PLANES, POWER_MEAN, SUM,
 # Larger bodies spill registers and take long to compile.
 MAX_STEPS = 48
 _LARGEST_AREA = 2048
-_MOST_REGISTERS = 255
 _SHORT_BODY, _LONG_BODY = 16, 40  # in steps
 
 
@@ -145,8 +144,8 @@ def _work(
     # Each step must round alike in every kernel, or backward could miss forward's ties.
     arguments["enable_fp_fusion"] = not job.program.compares
     dtype = torch.float64 if arguments.get("GENTLE") else job.program.dtype
-    if dtype == torch.float64:  # left to choose, ptxas spills around each division
-        arguments["maxnreg"] = _MOST_REGISTERS
+    if dtype == torch.float64 or job.program.compares:
+        arguments["maxnreg"] = tiling.MOST_REGISTERS
     reduces = bool(planes or job.summed_over(targets[0]))
     tiles = tiling.choose(grid, _area(len(body.steps), grid, dtype, reduces), reduces)
     if not reduces:

@@ -93,6 +93,7 @@ class SweepLaunch:
             "num_warps": tiling.THREADS // 32,
             # A peak is compared with what another kernel computes.
             "enable_fp_fusion": False,
+            "maxnreg": tiling.MOST_REGISTERS,
         }
 
     def __call__(self, tensors: Sequence[Tensor], ordering: Ordering, p: float | Tensor) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fastfuzzy._backends.grid import Grid
 
 THREADS = 128
+MOST_REGISTERS = 255  # left to choose, ptxas spills in float64, around gates and around gathers
 # A grid is small if the plain shape covers it in so many places, idle ones included.
 _SMALL_GRID = 2**23
 _PLAIN_AREA = 512
