@@ -123,7 +123,7 @@ def tests(rehearse: bool, options: list[str]) -> list[Part]:
     def part(name: str, seconds: int, backend: str, selection: list[str]) -> Part:
         command = [*PYTEST, *options, f"--backends={backend}", *selection]
         if rehearse:  # the interpreter would need far longer for them all
-            command += ["-k", "worked_examples or each_connective or hessian"]
+            command += ["-k", "worked_examples or each_connective or hessian or one_template"]
         return Part(f"{name} tests", seconds, command, no_pytest, [("OMP_NUM_THREADS", "1")])
 
     def sanitized(tool: str, seconds: int, names: str, *filters: str) -> Part:

@@ -65,7 +65,7 @@ class Reducer(NamedTuple):
     """
 
     kind: str = SUM
-    eps: float = 0.0
+    eps: float = 0  # `torch.compile(dynamic=True)` would make a symbol of a float here
     complemented: bool = False  # the result is 1 - R
     empty: float | None = None  # the result for a row with no points, unless that is NaN
     shifts_down: bool = False  # an extreme's shift is hi, not lo

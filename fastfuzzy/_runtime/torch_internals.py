@@ -51,7 +51,10 @@ _make_wrapper = _find("Tensor._make_wrapper_subclass")
 _forbid_addresses = _find("_C._set_throw_on_mutable_data_ptr")
 
 _without_transforms = _find("_C._DisableFuncTorch", contextlib.nullcontext)
-never_compiled = _find("_disable_dynamo") or torch.compiler.disable  # which is slow to import
+# The public decorator imports the compiler, which takes seconds, so it waits for the call.
+never_compiled = _find(
+    "_disable_dynamo", lambda f: lambda *given: torch.compiler.disable(f)(*given)
+)
 without_torch_function = _find("_C.DisableTorchFunctionSubclass")
 without_torch_dispatch = _find("_C._DisableTorchDispatch")
 _frame_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback", _perhaps)

@@ -35,12 +35,20 @@ def clauses(table):
     return ff.forall("x clause", CLAUSES(ff.atom(table, "x c"), "c")).value
 
 
+def other_logics(table):
+    each = CLAUSES(ff.atom(table, "x c"), "c")
+    body = each.under("godel") | (each("y clause") & EDGE("y x")).under("lukasiewicz")
+    return ff.forall(
+        "x y clause", body, where=EDGE, aggregator=ff.fuzzy_ops.AggregGeometricMean()
+    ).value
+
+
 def knowledge(table):
     rules = {str(c): ff.forall("x", ff.atom(table[:, c], "x")) for c in range(3)}
     return ff.KnowledgeBase({**rules, "spreads": spreads(table)}, {"1": table[0, 0], "2": 3}).value
 
 
-RULES = [made_inside, nested, joined, clauses, knowledge]
+RULES = [made_inside, nested, joined, clauses, other_logics, knowledge]
 on_each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.__name__)
 
 
