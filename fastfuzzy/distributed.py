@@ -75,6 +75,18 @@ class _ShardedPowerMean(fuzzy_ops._PowerMean):
     def __repr__(self) -> str:
         return f"distributed.{super().__repr__()}"
 
+    def _occupied_rows(self, truths: Tensor, dims: Sequence[int], mask: Tensor | None) -> Tensor:
+        """Which rows of the result have a grounding on some rank. This is a collective too.
+
+        A quantifier cannot tell from the result, where a NaN may be a real one.
+        """
+        if mask is None:
+            mask = truths.new_ones((), dtype=torch.bool).expand(truths.shape)
+        occupied = mask.any(tuple(dims))
+        if not _has_ranks():
+            return occupied
+        return _SumOverRanks.apply(occupied.to(widest_dtype(truths.device)), self.group) > 0
+
 
 class AggregPMean(_ShardedPowerMean):
     """`pmean` as an aggregator, for an `ltn.Quantifier` over the sharded variable."""

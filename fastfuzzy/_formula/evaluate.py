@@ -12,6 +12,7 @@ from fastfuzzy._formula.form import Flattened, flatten
 from fastfuzzy._formula.instructions import ClauseMean, Instruction, OwnCall, Stage, carry_out
 from fastfuzzy._formula.tree import Atom, Node
 from fastfuzzy._runtime import modes, routing
+from fastfuzzy.distributed import _ShardedPowerMean
 
 
 def instructions_for(root: Node, flat: Flattened) -> tuple[Instruction, ...]:
@@ -66,14 +67,18 @@ def _call_own(call: OwnCall, operator: Callable[..., Tensor], operands: list[Ten
     shape = [size for axis, size in enumerate(truths.shape) if axis not in call.reduced]
     if not call.reduced:
         result = operator(truths, *others)
-    elif truths.numel() == 0:
+    # An empty shard must still join the other ranks' exchange.
+    elif truths.numel() == 0 and not isinstance(operator, _ShardedPowerMean):
         result = truths.sum(call.reduced) + call.empty
     else:
         result = operator(truths, dim=call.reduced, **({"mask": others[0]} if others else {}))
     if not isinstance(result, Tensor) or list(result.shape) != shape:
         found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
         raise ValueError(f"{operator!r} must return a tensor of shape {tuple(shape)}, not {found}")
-    if call.reduced and others:
+    if call.reduced and isinstance(operator, _ShardedPowerMean):
+        occupied = operator._occupied_rows(truths, call.reduced, others[0] if others else None)
+        result = torch.where(occupied, result, call.empty)
+    elif call.reduced and others:
         result = torch.where(others[0].any(call.reduced), result, call.empty)
     return result.to(call.dtype)
 
