@@ -1,6 +1,6 @@
-"""The base classes of `fuzzy_ops`: LTNtorch's own if it is installed, as it tests `isinstance`."""
+"""The base classes of `fuzzy_ops`: LTNtorch's own where it has them, as it tests `isinstance`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -8,37 +8,46 @@ from fastfuzzy._ltn.finder import find_ltn
 
 ltn = find_ltn()
 
-if TYPE_CHECKING or ltn is None:
 
-    class LTNObject:
-        """Truth values with one axis for each free variable."""
+def _unless_in_ltntorch(ours: type) -> Any:
+    """LTNtorch's class of the same name, or ours. An old or edited `ltn` may lack any of them."""
+    if ltn is None:
+        return ours
+    return getattr(ltn.fuzzy_ops, ours.__name__, None) or getattr(ltn, ours.__name__, ours)
 
-        def __init__(self, value: Tensor, var_labels: list[str]) -> None:
-            self.value = value
-            self.free_vars = var_labels
 
-        def shape(self) -> tuple[int, ...]:
-            return self.value.shape
+@_unless_in_ltntorch
+class LTNObject:
+    """Truth values with one axis for each free variable."""
 
-    class _Operator:
-        def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-            raise NotImplementedError(f"{type(self).__name__} must define __call__")
+    def __init__(self, value: Tensor, var_labels: list[str]) -> None:
+        self.value = value
+        self.free_vars = var_labels
 
-    class ConnectiveOperator(_Operator):
-        """The base of all connectives."""
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
 
-    class UnaryConnectiveOperator(ConnectiveOperator):
-        """The base of negations."""
 
-    class BinaryConnectiveOperator(ConnectiveOperator):
-        """The base of connectives with two operands."""
+class _Operator:
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__")
 
-    class AggregationOperator(_Operator):
-        """The base of the aggregators behind quantifiers."""
 
-else:
-    LTNObject = ltn.LTNObject
-    ConnectiveOperator = ltn.fuzzy_ops.ConnectiveOperator
-    UnaryConnectiveOperator = ltn.fuzzy_ops.UnaryConnectiveOperator
-    BinaryConnectiveOperator = ltn.fuzzy_ops.BinaryConnectiveOperator
-    AggregationOperator = ltn.fuzzy_ops.AggregationOperator
+@_unless_in_ltntorch
+class ConnectiveOperator(_Operator):
+    """The base of all connectives."""
+
+
+@_unless_in_ltntorch
+class UnaryConnectiveOperator(ConnectiveOperator):
+    """The base of negations."""
+
+
+@_unless_in_ltntorch
+class BinaryConnectiveOperator(ConnectiveOperator):
+    """The base of connectives with two operands."""
+
+
+@_unless_in_ltntorch
+class AggregationOperator(_Operator):
+    """The base of the aggregators behind quantifiers."""

@@ -1,12 +1,13 @@
 """Tells the stock operators, ours and LTNtorch's, from the user's own, and what each one means."""
 
-from collections.abc import Callable
+import sys
 from typing import Any, NamedTuple
 
-from fastfuzzy import _checks, _operator_bases, fuzzy_ops
+from fastfuzzy import _checks, fuzzy_ops
 from fastfuzzy._logic.aggregators import LIMITS
 from fastfuzzy._logic.connectives import CONNECTIVES
-from fastfuzzy._runtime import modes
+from fastfuzzy._ltn import edits
+from fastfuzzy._runtime import modes, torch_internals
 
 KINDS = {
     connective.operator: kind for kind, connective in CONNECTIVES.items() if connective.operator
@@ -37,31 +38,41 @@ class Stock(NamedTuple):
         return LIMITS.get(self.name) or (aggregator.p if p is None else p)
 
 
-# Each stock class, with a `__call__` that does what its name says.
-_recognised: list[tuple[type, Callable[..., Any], Stock]] = []
+_NAMES = (*KINDS, "Equiv", *POWER_MEANS, *LIMITS)
+_OUR_CALLS = {name: getattr(fuzzy_ops, name).__call__ for name in _NAMES}
 
 
-def recognise(library: Any, calls: dict[type, Callable[..., Any]]) -> None:
-    """The library's classes, with these calls where there is one, and else with their own."""
-    for name in (*KINDS, "Equiv", *POWER_MEANS, *LIMITS):
-        if kind := getattr(library, name, None):
-            _recognised.append((kind, calls.get(kind, kind.__call__), Stock(name, library)))
-
-
-recognise(fuzzy_ops, {})
-if _operator_bases.ltn is not None:
-    recognise(_operator_bases.ltn.fuzzy_ops, {})
+@torch_internals.constant_when_compiled
+def _is_unedited(name: str) -> bool:
+    return not edits.affecting(f"fuzzy_ops.{name}.__call__")
 
 
 @modes.remembered
-def _identify(kind: type, call: Any) -> Stock | None:
-    for base, base_call, found in _recognised:
-        if issubclass(kind, base) and call is base_call:
-            return found
+def _identify(kind: type, call: Any, ltn_ops: Any, *_helpers: Any) -> Stock | None:
+    """The helpers only key the cache, so that replacing one brings a new verdict."""
+    for name, our_call in _OUR_CALLS.items():
+        if issubclass(kind, getattr(fuzzy_ops, name)) and call is our_call:
+            return Stock(name, fuzzy_ops)
+    for name in _NAMES:
+        base = getattr(ltn_ops, name, None)
+        is_inherited = isinstance(base, type) and issubclass(kind, base) and call is base.__call__
+        if is_inherited and _is_unedited(name):
+            return Stock(name, ltn_ops)
     return None
 
 
 def identify(operator: Any) -> Stock | None:
-    """A subclass counts as stock unless it has a `__call__` of its own."""
+    """The stock class that an operator behaves as, if any.
+
+    A subclass counts unless it has a `__call__` of its own. An edited class of LTNtorch's does not.
+    """
     kind: Any = type(operator)
-    return _identify(kind, kind.__call__)
+    ltn_ops = sys.modules.get("ltn.fuzzy_ops")
+    return _identify(
+        kind,
+        kind.__call__,
+        ltn_ops,
+        getattr(ltn_ops, "pi_0", None),
+        getattr(ltn_ops, "pi_1", None),
+        getattr(ltn_ops, "check_mask", None),
+    )

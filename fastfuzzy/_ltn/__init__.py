@@ -1,1 +1,4 @@
-"""The adapter behind `patch_ltn`. Only `patch` may be imported before LTNtorch has been found."""
+"""The adapter behind `patch_ltn`.
+
+Only `patch`, `finder`, `swaps`, `edits` and `digests` may be imported before LTNtorch is found.
+"""

@@ -46,7 +46,7 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
             pass  # clashing sizes or devices: below they fail, or work, as in LTNtorch
 
     stand_ins = [results.stand_in(operand, operators.is_fused(operator)) for operand in operands]
-    flat, names, sizes = ltn.process_ltn_objects(stand_ins)
+    flat, names, sizes = ltn.core.process_ltn_objects(stand_ins)
     result = _apply(operator, [operand.value for operand in flat], options)
     result = result.reshape(sizes)
     return results.unfused(result, names, operator, (result, names), operands)

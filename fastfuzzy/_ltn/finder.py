@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 from pathlib import Path
 from types import ModuleType
 
@@ -18,7 +19,7 @@ def import_ltn() -> ModuleType:
         raise ImportError(f"LTNtorch is not installed. {_INSTALL}")
     operators = Path(spec.origin).with_name("fuzzy_ops.py")
     source = operators.read_bytes() if operators.is_file() else b""
-    if b"import tensorflow" in source:
+    if re.search(rb"(?m)^\s*import tensorflow", source):
         raise ImportError(
             f"`ltn` at {spec.origin} is the TensorFlow package, and fastfuzzy works with LTNtorch. "
             f"They share the name, so run `pip uninstall ltn` first. {_INSTALL}"
@@ -27,6 +28,7 @@ def import_ltn() -> ModuleType:
         raise ImportError(
             f"`ltn` at {spec.origin} is not LTNtorch. Rename or remove it. {_INSTALL}"
         )
+    importlib.import_module("ltn.fuzzy_ops")  # which another `__init__.py` may leave out
     return importlib.import_module("ltn")
 
 

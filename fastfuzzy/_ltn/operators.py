@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks, _functional, _stock, fuzzy_ops
-from fastfuzzy._ltn import batching, results
+from fastfuzzy._ltn import batching, results, swaps
 
 
 def _connective_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -25,7 +25,7 @@ def is_one_exponent(aggregator: Any, p: Any) -> bool:
     return type(p) is int or not isinstance(p, Tensor) or p.numel() == 1
 
 
-def _pmean_call(function: Callable[..., Tensor], original: Any) -> Callable[..., Tensor]:
+def _pmean_call(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     def call(
         self: Any,
         xs: Tensor,
@@ -36,6 +36,7 @@ def _pmean_call(function: Callable[..., Tensor], original: Any) -> Callable[...,
         stable: bool | None = None,
     ) -> Tensor:
         if not is_one_exponent(self, p):
+            original = swaps.original(f"fuzzy_ops.{name}.__call__")
             return original(self, xs, dim, keepdim, mask, p, stable)
         if mask is not None:
             fuzzy_ops.check_mask(mask, xs)
@@ -79,26 +80,28 @@ def _sat_call(self: Any, *closed_formulas: Any) -> Tensor:
     return fuzzy_ops.SatAgg.__call__(self, *closed_formulas)
 
 
-CALLS: dict[type, Callable[..., Tensor]] = {
-    ltn.fuzzy_ops.AndProd: _connective_call(_functional.and_prod),
-    ltn.fuzzy_ops.OrProbSum: _connective_call(_functional.or_prob_sum),
-    ltn.fuzzy_ops.ImpliesReichenbach: _connective_call(_functional.implies_reichenbach),
-    ltn.fuzzy_ops.ImpliesGoguen: _connective_call(_functional.implies_goguen),
-    ltn.fuzzy_ops.AggregPMean: _pmean_call(_functional.pmean, ltn.fuzzy_ops.AggregPMean.__call__),
-    ltn.fuzzy_ops.AggregPMeanError: _pmean_call(
-        _functional.pmean_error, ltn.fuzzy_ops.AggregPMeanError.__call__
-    ),
-    ltn.fuzzy_ops.AggregMean: _mean_call,
-    ltn.fuzzy_ops.AggregMin: _min_call,
-    ltn.fuzzy_ops.SatAgg: _sat_call,
+# By the name of the class.
+CALLS: dict[str, Callable[..., Tensor]] = {
+    "AndProd": _connective_call(_functional.and_prod),
+    "OrProbSum": _connective_call(_functional.or_prob_sum),
+    "ImpliesReichenbach": _connective_call(_functional.implies_reichenbach),
+    "ImpliesGoguen": _connective_call(_functional.implies_goguen),
+    "AggregPMean": _pmean_call(_functional.pmean, "AggregPMean"),
+    "AggregPMeanError": _pmean_call(_functional.pmean_error, "AggregPMeanError"),
+    "AggregMean": _mean_call,
+    "AggregMin": _min_call,
+    "SatAgg": _sat_call,
 }
-
-_stock.recognise(ltn.fuzzy_ops, CALLS)
+_FUSED = tuple(
+    kind
+    for name in (*CALLS, "Equiv")
+    if isinstance(kind := getattr(ltn.fuzzy_ops, name, None), type)
+)
 
 
 def is_fused(operator: Any) -> bool:
     """Whether its call may reach one of those above."""
-    return isinstance(operator, (*CALLS, ltn.fuzzy_ops.Equiv))
+    return isinstance(operator, _FUSED)
 
 
 def stock_name(operator: Any) -> str | None:

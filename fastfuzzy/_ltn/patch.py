@@ -1,17 +1,12 @@
 """Swaps methods on LTNtorch's own classes, which reaches objects and imports made earlier too."""
 
 import contextlib
-import functools
-import importlib.metadata
 import warnings
+from types import ModuleType
 from typing import Any
 
+from fastfuzzy._ltn import edits, swaps
 from fastfuzzy._ltn.finder import import_ltn
-
-_TESTED_VERSION = "1.0.2"
-# A class and the name of one of its methods, with a function for that method.
-_Methods = dict[tuple[type, str], Any]
-_originals: _Methods = {}
 
 
 def patch_ltn(*, predicates: bool = True) -> contextlib.AbstractContextManager[Any]:
@@ -19,56 +14,53 @@ def patch_ltn(*, predicates: bool = True) -> contextlib.AbstractContextManager[A
 
     With `predicates=False`, predicates and functions stay LTNtorch's, and guards get ordinary
     tensors. It takes effect at once. In a `with` statement it lasts until the end of the block.
+    Code that differs from LTNtorch 1.0.2 is left alone, with a warning.
     """
     if not isinstance(predicates, bool):
         raise TypeError(f"predicates must be True or False, not {predicates!r}")
-    if not _originals:
-        import_ltn()
-        _warn_if_untested()
+    ltn = import_ltn()
+    wanted = [path for path in edits.METHODS if predicates or not path.endswith(".forward")]
+    missing = edits.missing_essentials()
+    if left := {path: causes for path in wanted if (causes := missing or edits.affecting(path))}:
+        warnings.warn(_warning(ltn, left), RuntimeWarning, stacklevel=2)
     undo = contextlib.ExitStack()
-    undo.callback(_install, {(owner, name): getattr(owner, name) for owner, name in _originals})
-    _install(_replacements(predicates))
+    undo.callback(_install, swaps.installed())
+    _install({} if missing else _replacements(predicates))
     return undo
 
 
 def unpatch_ltn() -> None:
     """Restores LTNtorch. Results made while it was patched stay usable."""
-    _install({})
+    swaps.restore()
 
 
-@functools.cache
-def _replacements(predicates: bool) -> _Methods:
-    import ltn
-
+def _replacements(predicates: bool) -> dict[str, Any]:
     from fastfuzzy._ltn import connective, operators, predicate, quantifier
 
-    calls = {ltn.Connective: connective.call, ltn.Quantifier: quantifier.call, **operators.CALLS}
-    methods: _Methods = {(owner, "__call__"): call for owner, call in calls.items()}
+    methods: dict[str, Any] = {
+        "core.Connective.__call__": connective.call,
+        "core.Quantifier.__call__": quantifier.call,
+        **{f"fuzzy_ops.{name}.__call__": call for name, call in operators.CALLS.items()},
+    }
     if predicates:
-        methods[ltn.Predicate, "forward"] = predicate.predicate
-        methods[ltn.Function, "forward"] = predicate.function
+        methods["core.Predicate.forward"] = predicate.predicate
+        methods["core.Function.forward"] = predicate.function
     return methods
 
 
-def _install(methods: _Methods) -> None:
-    """These, in the place of any that were installed before."""
-    while _originals:
-        (owner, name), original = _originals.popitem()
-        setattr(owner, name, original)
-    for (owner, name), method in methods.items():
-        _originals[owner, name] = getattr(owner, name)
-        setattr(owner, name, method)
+def _install(methods: dict[str, Any]) -> None:
+    """Puts in these methods, wherever the code is stock, instead of any that were in before."""
+    swaps.restore()
+    for path, method in methods.items():
+        if not edits.affecting(path):
+            swaps.replace(path, method)
 
 
-def _warn_if_untested() -> None:
-    try:
-        version = importlib.metadata.version("LTNtorch")
-    except importlib.metadata.PackageNotFoundError:
-        version = "of unknown version"
-    if version != _TESTED_VERSION:
-        warnings.warn(
-            f"patch_ltn is tested with LTNtorch {_TESTED_VERSION}, but this is LTNtorch {version}. "
-            f"It will behave as {_TESTED_VERSION} does; compare your results with and without it.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+def _warning(ltn: ModuleType, left: dict[str, list[str]]) -> str:
+    classes = [path.split(".")[1] for path in left]
+    causes = dict.fromkeys([f"ltn.{cause}" for causes in left.values() for cause in causes])
+    return (
+        f"patch_ltn left these alone, so they run unfused: {', '.join(classes)}. In the package at "
+        f"{ltn.__file__}, these are missing or differ from LTNtorch {edits.VERSION}: "
+        f"{', '.join(causes)}."
+    )

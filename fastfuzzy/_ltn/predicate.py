@@ -6,16 +6,14 @@ import ltn
 from torch import Tensor
 
 from fastfuzzy import _checks
-from fastfuzzy._ltn import grounding, results
+from fastfuzzy._ltn import grounding, results, swaps
 from fastfuzzy._runtime import modes
-
-_STOCK_PREDICATE, _STOCK_FUNCTION = ltn.Predicate.forward, ltn.Function.forward
 
 
 def predicate(self: Any, *inputs: Any, **options: Any) -> Any:
     batching = grounding.batching_of(inputs) if modes.is_eager() else None
     if batching is None:
-        return _STOCK_PREDICATE(self, *inputs, **options)
+        return swaps.original("core.Predicate.forward")(self, *inputs, **options)
     truths = _output(self.model, inputs, batching, options)
     _checks.in_unit_range_now(truths, "a predicate's output")
     truths = truths if truths.shape == batching.grid else truths.reshape(batching.grid)
@@ -25,7 +23,7 @@ def predicate(self: Any, *inputs: Any, **options: Any) -> Any:
 def function(self: Any, *inputs: Any, **options: Any) -> Any:
     batching = grounding.batching_of(inputs) if modes.is_eager() else None
     if batching is None:
-        return _STOCK_FUNCTION(self, *inputs, **options)
+        return swaps.original("core.Function.forward")(self, *inputs, **options)
     terms = _output(self.model, inputs, batching, options)
     shape = (*batching.grid, *terms.shape[1:])
     terms = terms if terms.shape == shape else terms.reshape(shape)

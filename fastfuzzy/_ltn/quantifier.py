@@ -10,8 +10,9 @@ import torch
 from fastfuzzy import _checks, _stock
 from fastfuzzy._formula import tree
 from fastfuzzy._ir.program import MAX_AXES
-from fastfuzzy._ltn import grounding, operators, predicate, results, terms
+from fastfuzzy._ltn import edits, grounding, operators, predicate, results, swaps, terms
 from fastfuzzy._runtime import modes
+from fastfuzzy.distributed import _ShardedPowerMean
 
 _KINDS = {"f": tree.FORALL, "e": tree.EXISTS}
 # An empty guard gives these their own neutral value, whichever quantifier they stand for.
@@ -20,7 +21,6 @@ _OPTIONS = {
     "AggregGeometricMean": ("stable",),
     **dict.fromkeys(_stock.POWER_MEANS, ("p", "stable")),
 }
-_STOCK_COMPUTE_MASK = ltn.Quantifier.compute_mask
 
 
 def call(
@@ -43,12 +43,16 @@ def call(
 
     bound = tuple(dict.fromkeys([variable.free_vars[0] for variable in variables]))
     result = None
-    if modes.is_eager() and self.compute_mask is _STOCK_COMPUTE_MASK and bound:
+    if modes.is_eager() and bound and (cond_fn is None or _masks_as_stock(self)):
         result = _fused(self, bound, formula, guard_variables, cond_fn, options)
     if result is None:
         result = _on_the_grid(self, [*bound], formula, guard_variables, cond_fn, options)
-    ltn.undiag(*variables)
+    ltn.core.undiag(*variables)
     return result
+
+
+def _masks_as_stock(quantifier: Any) -> bool:
+    return edits.is_stock("core.Quantifier.compute_mask", quantifier.compute_mask)
 
 
 def _variables(given: Any, name: str) -> list[Any]:
@@ -124,7 +128,7 @@ def _guard(variables: list[Any], batching: grounding.Batching, condition: Any) -
     def run(*batches: torch.Tensor) -> Any:
         return condition(*[ltn.LTNObject(batch, [*batching.names]) for batch in batches])
 
-    spares_rows = ltn.Predicate.forward is predicate.predicate
+    spares_rows = swaps.find("core.Predicate.forward") is predicate.predicate
     mask = grounding.call(run, {}, condition if spares_rows else None, variables, batching)
     _checks.bool_mask(mask := torch.reshape(mask, batching.grid))
     # Backward reads it again, and by then the user may have changed their own.
@@ -147,12 +151,15 @@ def _on_the_grid(
         if name not in formula.free_vars:
             raise ValueError(f"cannot quantify over {name!r}: the formula has {formula.free_vars}")
     dims = [formula.free_vars.index(name) for name in bound]
-    empty = formula.value.numel() == 0
-    if condition is None:
-        value = aggregator(formula.value, dim=tuple(dims), **options)
+    truths, guard = formula.value, None if condition is None else mask.value
+    if guard is None:
+        value = aggregator(truths, dim=tuple(dims), **options)
     else:
-        value = aggregator(formula.value, dims, mask=mask.value, **options).double()
-    if empty or condition is not None:
-        value = torch.where(value.isnan(), float(quantifier.quantifier == "f"), value)
+        value = aggregator(truths, dims, mask=guard, **options).double()
+    vacuous = float(quantifier.quantifier == "f")
+    if isinstance(aggregator, _ShardedPowerMean):
+        value = torch.where(aggregator._occupied_rows(truths, dims, guard), value, vacuous)
+    elif guard is not None or truths.numel() == 0:
+        value = torch.where(value.isnan(), vacuous, value)
     free = [name for name in formula.free_vars if name not in bound]
-    return results.unfused(value, free, aggregator, (formula.value, formula.free_vars), [body])
+    return results.unfused(value, free, aggregator, (truths, formula.free_vars), [body])

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import importlib.metadata
+import importlib.util
 import pickle
 import weakref
 
@@ -70,13 +70,6 @@ def test_predicates_can_be_left_alone_for_a_block():
     assert methods() == patched
     with pytest.raises(TypeError, match="predicates must be True or False"):
         ff.patch_ltn(predicates="no")
-
-
-def test_an_untested_version_is_named(monkeypatch):
-    ff.unpatch_ltn()
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: "9.9")
-    with pytest.warns(RuntimeWarning, match="this is LTNtorch 9.9"):
-        ff.patch_ltn()
 
 
 @pytest.mark.parametrize(
