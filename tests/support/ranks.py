@@ -203,10 +203,95 @@ def check_inside_a_quantifier():
         torch.testing.assert_close(forall(ff.distributed, shard(data, (0, 30))), expected)
 
 
+class Wrapped(ff.distributed.AggregPMeanError):
+    def __call__(self, xs, dim, mask=None):
+        return super().__call__(xs, dim, mask=mask)
+
+
+# The quantifier, its sharded aggregator, and the one for the whole batch.
+QUANTIFIERS = [
+    ("f", ff.distributed.AggregPMeanError(2), ff.fuzzy_ops.AggregPMeanError(2)),
+    ("e", ff.distributed.AggregPMean(3), ff.fuzzy_ops.AggregPMean(3)),
+    ("f", Wrapped(math.inf), ff.fuzzy_ops.AggregPMeanError(math.inf)),
+]
+
+
+def quantified(kind, aggregator, x, mask, as_guard=lambda mask: ff.atom(mask, "x y")):
+    quantifier = ff.forall if kind == "f" else ff.exists
+    guard = None if mask is None else as_guard(mask)
+    return quantifier("x", ff.atom(x, "x y", check=False), where=guard, aggregator=aggregator).value
+
+
+def compare_quantifiers(evaluate):
+    """The guard's columns are empty on all ranks, on the first, on all others, and on none."""
+    x, mask = torch.rand(50, 4), torch.ones(50, 4, dtype=torch.bool)
+    mask[:, 0], mask[:7, 1], mask[7:, 2] = False, False, False
+    for kind, sharded, local in QUANTIFIERS:
+        for size, cuts in ((50, (7, 40)), (50, (0, 40)), (50, (50, 50)), (0, (0, 0))):
+            for guard in (mask[:size], None):
+                whole, own = (t.clone().requires_grad_() for t in (x[:size], shard(x[:size], cuts)))
+                expected = quantified(kind, local, whole, guard)
+                value = evaluate(kind, sharded, own, guard if guard is None else shard(guard, cuts))
+                torch.testing.assert_close(value.float(), expected)
+                if guard is not None or not size:
+                    assert value[0] == (kind == "f")
+                (found,) = torch.autograd.grad(value.sum() / dist.get_world_size(), own)
+                (wanted,) = torch.autograd.grad(expected.sum(), whole)
+                torch.testing.assert_close(found, shard(wanted, cuts))
+
+
+def check_a_guard_that_is_empty_on_one_rank():
+    x, passes = torch.full((4,), 0.2, requires_grad=True), dist.get_rank() == 1
+    guard, mean = ff.atom(torch.full((4,), passes), "x"), ff.distributed.AggregPMeanError(2, False)
+    value = ff.forall("x", ff.atom(x, "x"), where=guard, aggregator=mean).value
+    value.backward()
+    torch.testing.assert_close(value, torch.tensor(0.2))
+    torch.testing.assert_close(x.grad, torch.full((4,), passes * dist.get_world_size() / 4))
+
+
+def check_formulas_with_empty_guards_and_shards():
+    def as_relation(mask):
+        return ff.relation(mask.nonzero().T, "x y", mask.shape)
+
+    compare_quantifiers(quantified)
+    compare_quantifiers(lambda *arguments: quantified(*arguments, as_relation))
+
+
+def check_a_real_nan_reaches_ranks_that_have_no_grounding():
+    for size in (0, 3):
+        x = torch.full((3 if dist.get_rank() else size, 1), math.nan if dist.get_rank() else 0.5)
+        for kind, sharded, _ in QUANTIFIERS:
+            assert quantified(kind, sharded, x, x.isnan()).isnan()
+
+
+def check_patched_quantifiers_with_empty_guards_and_shards():
+    ltn = find_ltn()
+    if ltn is None:
+        return "LTNtorch is not installed"
+    ltn.device = torch.device("cpu")
+
+    def evaluate(kind, aggregator, truths, mask):
+        x, y = map(ltn.Variable, "xy", map(torch.zeros, truths.shape))
+        guard = () if mask is None else ([x, y], lambda *_: mask.flatten())
+        return ltn.Quantifier(aggregator, kind)(x, ltn.LTNObject(truths, ["x", "y"]), *guard).value
+
+    class Failing(ff.distributed.AggregPMean):
+        def __call__(self, *arguments, **options):
+            return super().__call__(*arguments, **options) * math.nan
+
+    with ff.patch_ltn():
+        compare_quantifiers(evaluate)
+        truths = torch.rand(3 * dist.get_rank(), 1)
+        for mask in (None, truths >= 0):
+            assert evaluate("e", Failing(), truths, mask).isnan()
+
+
 def check_subgroups():
     group, x = dist.new_group([1]), torch.rand(9)
     if dist.get_rank() == 1:
         torch.testing.assert_close(ff.distributed.AggregPMean(3, group=group)(x), ff.pmean(x, 3))
+        nothing = torch.zeros(9, 1, dtype=torch.bool)
+        assert quantified("f", Wrapped(group=group), x[:, None], nothing) == 1
     else:
         with pytest.raises(ValueError, match="not a member"):
             ff.distributed.pmean(x, group=group)
