@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import digit_sums
 import matplotlib.pyplot as plt
+import torch
 
 CHOICES = {
     "product, geometric ∀": ["--forall=geometric"],
@@ -62,10 +63,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", type=Path, default=Path("docs/images/choices.png"))
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument(
+        "--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu"
+    )
     options, passed_on = parser.parse_known_args()
     outcomes = {}
     for name, flags in CHOICES.items():
-        arguments = ["--pairs=4096", *passed_on, *flags]
+        arguments = ["--pairs=4096", f"--device={options.device}", *passed_on, *flags]
         outcomes[name] = [train([*arguments, f"--seed={seed}"]) for seed in range(options.seeds)]
         print(f"{name}: {summary(outcomes[name])}")
     draw(outcomes, options.chart)

@@ -20,7 +20,7 @@ GEOMETRIC = ff.fuzzy_ops.AggregGeometricMean()
 def nearest_neighbours(images: Tensor) -> ff.Formula:
     distances = torch.cdist(images, images).fill_diagonal_(torch.inf)
     nearest = distances.topk(NEIGHBOURS, largest=False).indices
-    owners = torch.arange(len(images)).repeat_interleave(NEIGHBOURS)
+    owners = torch.arange(len(images), device=images.device).repeat_interleave(NEIGHBOURS)
     near = ff.relation(torch.stack([owners, nearest.flatten()]), "x y", len(images))
     return near | near("y x")
 
@@ -41,18 +41,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu"
+    )
     options = parser.parse_args()
+    device = options.device
 
     pixels, targets = load_digits(return_X_y=True)
-    images, digits = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(targets)
-    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(options.seed))
+    images = torch.tensor(pixels / 16, dtype=torch.float32, device=device)
+    digits = torch.tensor(targets, device=device)
+    # Drawn on the CPU, so that a seed labels the same images on every device.
+    generator = torch.Generator().manual_seed(options.seed)
+    order = torch.randperm(len(images), generator=generator).to(device)
     known = torch.cat([order[digits[order] == digit][:LABELS_PER_DIGIT] for digit in range(10)])
     labelled = ff.relation(torch.stack([known, digits[known]]), "x digit", (len(images), 10))
-    near, is_unknown = nearest_neighbours(images), ~torch.isin(torch.arange(len(images)), known)
+    near = nearest_neighbours(images)
+    is_unknown = ~torch.isin(torch.arange(len(images), device=device), known)
 
     for title, strength in (("Without the rule", 0), ("With the rule", 1)):
         torch.manual_seed(options.seed)
         network = nn.Sequential(nn.Linear(64, 128), nn.ELU(), nn.Linear(128, 10), nn.Softmax(-1))
+        network.to(device)
         optimizer = torch.optim.Adam(network.parameters(), lr=0.01)
         weights = {"neighbours": 3 * strength}
         for _ in range(options.steps):

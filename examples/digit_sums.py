@@ -52,15 +52,15 @@ def rule_for(logic_name: str, forall_name: str, stable: bool) -> Callable[..., T
     return satisfaction
 
 
-def start() -> tuple[torch.device, int, int]:
-    """The device, this process's rank and the number of ranks."""
-    use_gpu = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if use_gpu else "cpu")
-    if use_gpu:
+def start(device: torch.device) -> tuple[torch.device, int, int]:
+    """This process's device, its rank and the number of ranks."""
+    if device.type == "cuda":
+        if device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     if not dist.is_torchelastic_launched():
         return device, 0, 1
-    dist.init_process_group("nccl" if use_gpu else "gloo")
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     return device, dist.get_rank(), dist.get_world_size()
 
 
@@ -84,10 +84,18 @@ def main(arguments: Sequence[str] | None = None) -> float:
     parser.add_argument("--forall", choices=FORALL, default="pmean", help="its aggregator")
     parser.add_argument("--unstable", action="store_true", help="leave out the epsilon shift")
     parser.add_argument("--compile", action="store_true", help="run the rule in torch.compile")
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    has_gpus = torch.cuda.device_count() >= local_ranks
+    parser.add_argument("--device", type=torch.device, default="cuda" if has_gpus else "cpu")
     options = parser.parse_args(arguments)
     if options.steps < 1 or options.pairs < 1:
         parser.error("--steps and --pairs must be positive")
-    device, rank, ranks = start()
+    if options.device.type == "cuda" and not has_gpus:
+        found = torch.cuda.device_count()
+        parser.error(f"--device {options.device} needs a GPU for each rank, but torch sees {found}")
+    if options.device.type == "cuda" and options.device.index is not None and local_ranks > 1:
+        parser.error("ranks cannot share a GPU: pass --device cuda, which gives each its own")
+    device, rank, ranks = start(options.device)
     say = print if rank == 0 else lambda *_: None
 
     torch.manual_seed(options.seed)

@@ -4,6 +4,7 @@ The data are the UCI wine measurements (Forina et al.), which scikit-learn ships
 are used only to score the result.
 """
 
+import argparse
 import time
 
 import ltn
@@ -14,6 +15,10 @@ from sklearn.metrics import adjusted_rand_score
 import fastfuzzy
 
 fastfuzzy.patch_ltn()  # the one line
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("--device", type=torch.device, default=ltn.device)
+ltn.device = parser.parse_args().device  # LTNtorch moves each variable there
 
 torch.manual_seed(0)
 measurements, cultivars = load_wine(return_X_y=True)
