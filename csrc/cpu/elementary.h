@@ -42,6 +42,12 @@ struct VectorElementary {
 
   static FF_INLINE V exp(V x) { return exp2(T(1 / kLn2) * x); }
 
+  // 1 - exp(x), which keeps its digits near x = 0.
+  static FF_INLINE V not_exp(V x) {
+    const V y = T(1 / kLn2) * x;
+    return abs(y) < T(0.5) ? T(0) - y * exp2_slope(y) : T(1) - exp2(y);
+  }
+
   // For bases up to 1, which is all that a ratio to the maximum needs. Negative ones give NaN.
   static FF_INLINE V pow(V base, T exponent) {
 #ifdef __AVX512F__
@@ -90,10 +96,13 @@ struct VectorElementary {
   }
 #endif
 
-  static FF_INLINE V exp2_near_zero(V r) {
-    if constexpr (sizeof(T) == 4) return T(1) + r * polynomial(kExp2, r);
-    return exp_series<0>(r);
+  // (2^r - 1) / r, for r from -0.5 to 0.5.
+  static FF_INLINE V exp2_slope(V r) {
+    if constexpr (sizeof(T) == 4) return polynomial(kExp2, r);
+    return exp_series<1>(r);
   }
+
+  static FF_INLINE V exp2_near_zero(V r) { return T(1) + r * exp2_slope(r); }
 
   static FF_INLINE V log2(V x) {
     constexpr int kBias = Limits::max_exponent - 1;

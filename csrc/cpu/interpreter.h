@@ -211,6 +211,13 @@ class Interpreter {
         return unary([side = T(first)](V z) { return log_sigmoid(side * z); });
       case Op::kLog:
         return unary([shift = Shift<T>(first)](V u) { return Elementary<V>::log(shift.lo(u)); });
+      case Op::kLogOfPair:
+        return map_vectors(
+            out, length,
+            [shift = Shift<T>(first), u = lanes(line.sources[0]),
+             v = lanes(line.sources[1])](int i) { return log_of_pair(shift, u(i), v(i)); });
+      case Op::kNotExp:
+        return unary([](V x) { return Elementary<V>::not_exp(x); });
       case Op::kExp:
         return unary([](V x) { return Elementary<V>::exp(x); });
       case Op::kWeight:

@@ -56,9 +56,9 @@ std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep
 }
 
 double clause_powers(const Clauses& clauses, const Operand& table, const Operand& gradient,
-                     Index rows, int labels, Team& team) {
+                     Index rows, int width, Team& team) {
   const auto sum = table.dtype == DType::kFloat64 ? sum_clauses<double> : sum_clauses<float>;
-  return sum(clauses, table, gradient, rows, labels, team);
+  return sum(clauses, table, gradient, rows, width, team);
 }
 
 bool in_unit_range(const Operand& values, Index count, Team& team) {

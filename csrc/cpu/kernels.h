@@ -30,7 +30,9 @@ enum class Op {
   kSigmoid,
   kLogSigmoid,
   kLog,
+  kLogOfPair,
   kExp,
+  kNotExp,
   kWeight,
   kPower,
   kLogRatio,
@@ -111,12 +113,13 @@ struct Clauses {
 
   Segments segments;
   Logic logic;
+  bool has_falsities;  // each row of the table has the labels' truths, and then their falsities
   double literal_eps, term_eps, p, weight;
 };
 
 std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep);
 double clause_powers(const Clauses& clauses, const Operand& table, const Operand& gradient,
-                     Index rows, int labels, Team& team);
+                     Index rows, int width, Team& team);
 std::unique_ptr<Kernel> prepare(const Program& program, const Grid& grid);
 bool in_unit_range(const Operand& contiguous, Index count, Team& team);
 

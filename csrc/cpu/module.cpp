@@ -34,7 +34,9 @@ const std::map<std::string, OpSignature> kOps = {
     {"sigmoid", {Op::kSigmoid, 1, 1}},
     {"log_sigmoid", {Op::kLogSigmoid, 1, 1}},
     {"log", {Op::kLog, 1, 1}},
+    {"log_of_pair", {Op::kLogOfPair, 2, 1}},
     {"exp", {Op::kExp, 1, 0}},
+    {"not_exp", {Op::kNotExp, 1, 0}},
     {"weight", {Op::kWeight, 4, 2}},
     {"power", {Op::kPower, 4, 2}},
     {"log_ratio", {Op::kLogRatio, 2, 1}},
@@ -196,15 +198,20 @@ class SparseLauncher {
 };
 
 double powers_of_clauses(std::uintptr_t table, std::uintptr_t gradient, int code, Index rows,
-                         int labels, const PySegments& segments, int logic, double literal_eps,
-                         double term_eps, double p, double weight, int threads) {
+                         int width, const PySegments& segments, int logic, bool has_falsities,
+                         double literal_eps, double term_eps, double p, double weight,
+                         int threads) {
   const auto dtype = static_cast<DType>(code);
-  const Clauses clauses{
-      to_segments(segments), static_cast<Clauses::Logic>(logic), literal_eps, term_eps, p, weight};
+  const Clauses clauses{to_segments(segments),
+                        static_cast<Clauses::Logic>(logic),
+                        has_falsities,
+                        literal_eps,
+                        term_eps,
+                        p,
+                        weight};
   const Operand from{checked_address(table), dtype}, to{reinterpret_cast<void*>(gradient), dtype};
-  return with_team(threads, rows * clauses.segments.tuples, [&](Team& team) {
-    return clause_powers(clauses, from, to, rows, labels, team);
-  });
+  return with_team(threads, rows * clauses.segments.tuples,
+                   [&](Team& team) { return clause_powers(clauses, from, to, rows, width, team); });
 }
 
 bool lies_in_unit_range(std::uintptr_t address, int dtype, Index count, int threads) {

@@ -44,6 +44,15 @@ struct Gate {
   }
 };
 
+// Near 1 it adds back what rounding took from 1 - hi(v).
+template <class T, class V>
+FF_INLINE V log_of_pair(Shift<T> shift, V u, V v) {
+  const V gap = shift.hi(v), rounded = T(1) - gap;
+  const auto is_near_one = u > v;
+  return Elementary<V>::log(is_near_one ? rounded : shift.lo(u)) +
+         (is_near_one ? (T(1) - rounded) - gap : V{});
+}
+
 template <class V>
 FF_INLINE V sigmoid(V z) {
   return 1 / (1 + Elementary<V>::exp(-z));

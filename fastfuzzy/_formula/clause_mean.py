@@ -13,31 +13,52 @@ from fastfuzzy._logic.clauses import DISJUNCTIONS
 from fastfuzzy._runtime import routing, torch_internals
 from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
 from fastfuzzy._sparse import algebra, programs
+from fastfuzzy._sparse.tuples import Ordering
 
 _CLAUSE, _LABEL = 0, 1  # columns of the literals
+# What a tile of csrc/cpu/clauses.h takes at most, for each column of the table and for each literal
+# of the longest clause, however few the rows are.
+_COLUMN_BYTES, _LITERAL_BYTES = 768, 256
+_NEGLIGIBLE_BYTES = 2**23
 
 
 def run(work: ClauseMean, operands: Sequence[Tensor], p: float | Tensor) -> Tensor:
-    table, *others = operands
-    program, mean = work.clauses.program, work.mean.program
+    program, mean = work.clauses[0].program, work.mean.program
     assert program.domain is not None
+    sides = 1 if program.inputs[0].complement is None else 2  # truths, and perhaps falsities
+    table, others = operands[0], operands[sides:]
     kernels = _kernels_for(table)
     if kernels is None or type(p) is not float or not programs.needs_no_scale(mean.reducer.eps, p):
-        return _in_two_stages(work, table, others, p)
+        return _in_two_stages(work, operands, p)
     (axis,) = [axis for axis, column in program.domain.columns.items() if column == _LABEL]
     dim = program.inputs[0].axes.index(axis)
-    literals = algebra.tuples_of(program.domain.expression, operands)
-    if not literals.count or table.shape[dim] < max(2, literals.limits[_LABEL]):
-        return _in_two_stages(work, table, others, p)
+    literals, labels = algebra.tuples_of(program.domain.expression, operands), table.shape[dim]
+    if not literals.count or labels < max(2, literals.limits[_LABEL]):
+        return _in_two_stages(work, operands, p)
+    clauses = literals.ordered_by((_CLAUSE,))
+    count = table.numel() // labels * (clauses.starts.shape[0] - 1)
+    # Two stages store a value and a gradient for each clause on each row.
+    stored = 2 * count * program.dtype.itemsize
+    if _tile_bytes(sides * labels, clauses) > max(stored, _NEGLIGIBLE_BYTES):
+        return _in_two_stages(work, operands, p)
 
     def in_two_stages(rows: Tensor) -> Tensor:
-        return _in_two_stages(work, rows.movedim(-1, dim).to(table.dtype), others, p)
+        tables = [side.movedim(-1, dim).to(table.dtype) for side in rows.chunk(sides, -1)]
+        return _in_two_stages(work, [*tables, *others], p)
 
-    clauses = literals.ordered_by((_CLAUSE,))
     powers = functools.partial(kernels.clause_powers, clauses=clauses)
-    call = _Call(work, p, powers, clauses.starts.shape[0] - 1, in_two_stages)
-    rows = table if dim == table.dim() - 1 else table.movedim(dim, -1)
+    if sides == 2:
+        rows = torch.cat([side.movedim(dim, -1) for side in operands[:sides]], -1)
+    else:
+        rows = table if dim == table.dim() - 1 else table.movedim(dim, -1)
+    call = _Call(work, p, sides == 2, powers, count, in_two_stages)
     return _apply(call, rows.to(program.dtype).contiguous())
+
+
+def _tile_bytes(columns: int, clauses: Ordering) -> int:
+    if "longest" not in clauses.extras:
+        clauses.extras["longest"] = int(clauses.starts.diff().max())
+    return columns * _COLUMN_BYTES + clauses.extras["longest"] * _LITERAL_BYTES
 
 
 def _kernels_for(table: Tensor) -> Any:
@@ -48,30 +69,30 @@ def _kernels_for(table: Tensor) -> Any:
     return backend.kernels if backend.name == "cpu" else None
 
 
-def _in_two_stages(
-    work: ClauseMean, table: Tensor, others: Sequence[Tensor], p: float | Tensor
-) -> Tensor:
-    values = routing.apply(work.clauses.program, [table, *others])[0]
-    return routing.evaluate(work.mean.program, [values], p)
+def _in_two_stages(work: ClauseMean, operands: Sequence[Tensor], p: float | Tensor) -> Tensor:
+    reduced = [routing.apply(stage.program, operands)[0] for stage in work.clauses]
+    return routing.evaluate(work.mean.program, reduced, p)
 
 
 class _Call(NamedTuple):
     work: ClauseMean
     p: float
+    has_falsities: bool
     powers: Callable[..., float]
-    clauses: int
+    terms: int  # of the mean
     in_two_stages: Callable[[Tensor], Tensor]
 
     def launch(self, table: Tensor, weight: float = 0.0, gradient: Tensor | None = None) -> float:
         _, _, mean, disjunction, eps = self.work
-        spec = DISJUNCTIONS.index(disjunction), eps, mean.program.reducer.eps, self.p, weight
+        logic = DISJUNCTIONS.index(disjunction)
+        spec = logic, self.has_falsities, eps, mean.program.reducer.eps, self.p, weight
         return self.powers(table, spec=spec, gradient=gradient)
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, table: Tensor) -> Tensor:
-        program, count = call.work.mean.program, table.numel() // table.shape[-1] * call.clauses
+        program, count = call.work.mean.program, call.terms
         mean = call.launch(table) / count
         mean = mean if mean >= 0 or call.p == 1 else torch.nan  # of unchecked values
         root, sign = mean ** (1 / call.p), -1 if program.reducer.complemented else 1

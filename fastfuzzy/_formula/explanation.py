@@ -15,6 +15,7 @@ from fastfuzzy._formula.instructions import (
     Extent,
     Instruction,
     OwnCall,
+    Snapshot,
     Stage,
     carry_out,
 )
@@ -61,14 +62,15 @@ class _Description:
         if isinstance(work, Stage):
             return self._stage(work, operands)
         if isinstance(work, ClauseMean):
-            result = self._stage(work.mean, [self._stage(work.clauses, operands)])
+            result = self._stage(work.mean, [self._stage(each, operands) for each in work.clauses])
             self.lines.append(
-                "  On the CPU these two are one pass that stores nothing, for a p up to 7"
+                "  On the CPU these are one pass that stores nothing, for a p up to 7, "
+                "unless the rows and clauses are few for the labels"
             )
             return result
         if isinstance(work, OwnCall):
             return self._own_call(work, operands)
-        is_index = isinstance(work, (Diagonal, Extent))
+        is_index = isinstance(work, (Diagonal, Snapshot, Extent))
         return work.run(*[each if is_index else each.to("meta") for each in operands])
 
     def _stage(self, stage: Stage, operands: list[Tensor]) -> Tensor:

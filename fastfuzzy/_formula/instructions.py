@@ -16,6 +16,7 @@ from fastfuzzy._ir import domain
 from fastfuzzy._ir.domain import Expression, Names
 from fastfuzzy._ir.program import Axes, Program
 from fastfuzzy._runtime import modes
+from fastfuzzy._runtime.torch_internals import is_plain
 from fastfuzzy._sparse import algebra, operators
 
 Sources = tuple[int, ...]
@@ -33,7 +34,7 @@ class ClauseMean(NamedTuple):
     """A mean of the errors of all the clauses. The CPU has one kernel for both stages."""
 
     sources: Sources
-    clauses: Stage  # its first input is the table
+    clauses: tuple[Stage, ...]  # on one grid. The first input is the table, or the first two are
     mean: Stage
     disjunction: str
     eps: float
@@ -101,6 +102,15 @@ class Boolean(NamedTuple):
         )
 
 
+class Snapshot(NamedTuple):
+    """A mask that selects tuples. It is compared here, and so by none of the launches."""
+
+    sources: Sources
+
+    def run(self, mask: Tensor) -> Tensor:
+        return algebra.snapshot(mask) if modes.is_eager() and is_plain(mask) else mask
+
+
 class Extent(NamedTuple):
     """An axis with a place for each tuple."""
 
@@ -130,7 +140,7 @@ class Results(NamedTuple):
 
 
 Work = Stage | ClauseMean | OwnCall
-Plumbing = Conversion | Diagonal | Mask | Boolean | Extent | Columns | Results
+Plumbing = Conversion | Diagonal | Mask | Boolean | Snapshot | Extent | Columns | Results
 Instruction = Work | Plumbing
 
 

@@ -17,9 +17,10 @@ from fastfuzzy._formula.instructions import (
     Mask,
     OwnCall,
     Results,
+    Snapshot,
     Stage,
 )
-from fastfuzzy._formula.scopes import Context, Scopes
+from fastfuzzy._formula.scopes import Context, Listing, Scopes
 from fastfuzzy._formula.tree import ATOM, CLAUSES, FORALL, LEAST, OWN, RELATION, SEVERAL
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.builder import Builder, pruned
@@ -31,6 +32,7 @@ from fastfuzzy._ir.program import (
     Output,
     Program,
     Reducer,
+    Step,
     Value,
     arithmetic_dtype,
 )
@@ -71,6 +73,13 @@ class _Grid:
         stored = self.b.load(self.number_of(operand))
         return self.b.complement(stored) if operand.is_falsity else stored
 
+    def load_pair(self, truths: _Operand, falsities: _Operand) -> Value:
+        """The truth, whose complement is read from the second."""
+        pair, inputs = (self.number_of(truths), self.number_of(falsities)), self.b.inputs
+        for number, other in (pair, pair[::-1]):
+            inputs[number] = inputs[number]._replace(complement=other)
+        return self.load(truths)
+
     def number_by(self, context: Context) -> None:
         if context and self.tuples and context.names[0] not in self.tuples.variables:
             is_whole = context.parts == (self.tuples,)
@@ -81,10 +90,10 @@ class _Grid:
 
 
 class _Lowering:
-    def __init__(self, form: forms.Form, dtype: torch.dtype, may_be_sparse: bool) -> None:
+    def __init__(self, form: forms.Form, dtype: torch.dtype, listing: Listing) -> None:
         self.dtype, self.arithmetic = dtype, arithmetic_dtype(dtype)
         self.entries = forms.entries_of(form)
-        self.scopes = Scopes(self.entries, may_be_sparse)
+        self.scopes = Scopes(self.entries, listing)
         self.free = self.scopes.free
         self.uses = Counter([e.number for e in self.entries if e.kind in (ATOM, RELATION)])
         self.parents = Counter([child for entry in self.entries for child in entry.children])
@@ -149,15 +158,17 @@ class _Lowering:
         return self._result(work, names)._replace(is_falsity=is_falsity)
 
     def _with_its_clauses(self, mean: Stage, body: int) -> Stage | ClauseMean:
-        """If its body is clauses that were the last to be lowered, it takes their stage's place."""
-        kind, details, *_ = self.entries[body]
-        if kind != CLAUSES or self.parents[body] > 1 or mean.sources != (self._next_source() - 1,):
+        """If its body is clauses that were the last to be lowered, it takes their stages' place."""
+        (kind, details, *_), count, end = self.entries[body], len(mean.sources), self._next_source()
+        are_last = mean.sources == tuple(range(end - count, end))
+        if kind != CLAUSES or self.parents[body] > 1 or not are_last:
             return mean
-        (_, disjunction, eps, negation), last = details, self.instructions[-1]
-        if negation != connectives.NOT or not isinstance(last, Stage):
+        _, disjunction, eps, negation = details
+        stages = tuple([each for each in self.instructions[-count:] if isinstance(each, Stage)])
+        if negation != connectives.NOT or len(stages) < count:
             return mean
-        self.instructions.pop()
-        return ClauseMean(last.sources, last, mean, disjunction, eps)
+        self.instructions = self.instructions[:-count]
+        return ClauseMean(stages[0].sources, stages, mean, disjunction, eps)
 
     def _least(self, place: int) -> tuple[Instruction, ...]:
         """The guard's tuples, if any, and the least truth at each with the kept variables."""
@@ -214,21 +225,31 @@ class _Lowering:
         )
 
     def _clauses(self, place: int) -> list[_Operand]:
-        _, (_, *meaning), _, (table, literals) = self.entries[place]
-        is_atom = self.entries[table].kind == ATOM
-        labels = self._truths(table) if is_atom else self._stored(table, self.arithmetic)
+        _, (_, disjunction, eps, negation), _, (table, literals) = self.entries[place]
+        labels = [self._truths(table)] if self.entries[table].kind == ATOM else self._sides(table)
         clause, _, negated, _ = [
             self._atom(each, torch.bool) for each in self.entries[literals].children
         ]
         tuples = Expression(domain.DISTINCT, self.free[literals], (), literals)
         grid = _Grid(self.scopes.variables_of([place, table]), tuples)
-        reductions = clauses.reductions(grid.b, grid.load(labels), grid.load(negated), *meaning)
+        label = grid.load(*labels) if len(labels) == 1 else grid.load_pair(*labels)
+        only_falsity = self._only_errors_are_read(place)
+        reductions = clauses.reductions(
+            grid.b, label, grid.load(negated), disjunction, eps, negation, only_falsity
+        )
         grid.number_of(clause)
         names = self.free[place]
         stages = [
             self._stage(grid, v, names, self.arithmetic, reducer) for v, reducer in reductions
         ]
         return [self._result(stage, names) for stage in stages]
+
+    def _only_errors_are_read(self, place: int) -> bool:
+        """Whether all that reads a subformula is a p-mean of its errors."""
+        readers = [entry for entry in self.entries if place in entry.children]
+        return len(readers) > 0 and all(
+            reader.details[2:] == (POWER_MEAN, True) for reader in readers
+        )
 
     def _own_call(self, place: int, is_final: bool) -> _Operand:
         kind, _, operator, children = self.entries[place]
@@ -251,6 +272,15 @@ class _Lowering:
         grid = _Grid(self.free[place])
         stage = self._stage(grid, self._truth(grid, place), self.free[place], dtype, Reducer())
         return self._result(stage, self.free[place])
+
+    def _sides(self, place: int) -> list[_Operand]:
+        """The stored truths, and the falsities too if they know more than 1 minus those."""
+        grid, names = _Grid(self.free[place]), self.free[place]
+        truth = self._truth(grid, place)
+        falsity = grid.b.complement(truth)
+        values = [truth] if grid.b.steps[falsity] == Step("not", (truth,)) else [truth, falsity]
+        stages = [self._stage(grid, value, names, self.arithmetic, Reducer()) for value in values]
+        return [self._result(stage, names) for stage in stages]
 
     def _truth(self, grid: _Grid, top: int) -> Value:
         values: dict[int, Value] = {}
@@ -317,11 +347,10 @@ class _Lowering:
 
     def _index(self, place: int) -> _Operand:
         kind, _, tensor, _ = self.entries[place]
-        return (
-            self._atom(place, torch.bool)
-            if kind == ATOM
-            else _Operand(tensor, (), torch.int32, False)
-        )
+        if kind != ATOM:
+            return _Operand(tensor, (), torch.int32, False)
+        mask = self._atom(place, torch.bool)
+        return mask._replace(source=self._add(Snapshot((mask.source,))))
 
     def _mask(self, guard: Expression) -> _Operand:
         if not guard.parts:
@@ -375,6 +404,6 @@ class _Lowering:
 
 
 @modes.remembered
-def lower(form: forms.Form, dtype: torch.dtype, may_be_sparse: bool) -> tuple[Instruction, ...]:
+def lower(form: forms.Form, dtype: torch.dtype, listing: Listing) -> tuple[Instruction, ...]:
     """The last instruction makes the formula's value, of this dtype."""
-    return _Lowering(form, dtype, may_be_sparse).run()
+    return _Lowering(form, dtype, listing).run()

@@ -83,6 +83,8 @@ class Builder:
                 logarithms[current] = self("add", *[logarithms[factor] for factor in arguments])
             elif op == "sigmoid":
                 logarithms[current] = self("log_sigmoid", *arguments, *parameters)
+            elif op == "exp":
+                (logarithms[current],) = arguments
             else:
                 logarithms[current] = self("log", current, 0.0)
         return logarithms[value]

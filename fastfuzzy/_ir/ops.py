@@ -125,9 +125,18 @@ def _log_by_u(b: "Builder", g: Value, _: Value, u: Value, eps: float) -> Value:
     return b.unless_zero(u, b("divide", g, b.divisor(u)))
 
 
+def _log_of_pair(u: Tensor, v: Tensor, eps: float) -> Tensor:
+    return torch.where(u > v, ((eps - 1) * torch.where(u > v, v, 0.0)).log1p(), _log(u, eps))
+
+
 def _sigmoid(z: Tensor, side: int) -> Tensor:
     # Autograd would get the derivative from 1 - sigmoid, which is 0 from a logit of 17 on.
     return logsigmoid(side * z).exp()
+
+
+def _not_exp(x: Tensor) -> Tensor:
+    # Autograd would get the derivative of expm1 from 1 + its result, which cancels far below 0.
+    return torch.where(x < -1, 1 - x.exp(), 0 - x.expm1())
 
 
 def _log_ratio(u: Tensor, m: Tensor, eps: float) -> Tensor:
@@ -269,7 +278,27 @@ OPS = {
     ),
     # log(lo(u)). It passes no gradient where that is minus infinity.
     "log": Op(_log, (_log_by_u,), ("eps",)),
-    "exp": Op(torch.exp, (lambda b, g, result, x: b("multiply", g, result),)),
+    # The same, given also v = 1 - u. It reads the smaller of the two, which has more digits.
+    "log_of_pair": Op(
+        _log_of_pair,
+        (
+            lambda b, g, own, u, v, eps: b("gate", _log_by_u(b, g, own, u, eps), v, u, 1.0, 1),
+            lambda b, g, own, u, v, eps: b(
+                "gate", _log_by_u(b, g, own, b("not", v), eps), u, v, 0.0, -1
+            ),
+        ),
+        ("eps",),
+    ),
+    "exp": Op(
+        torch.exp,
+        (lambda b, g, result, x: b("multiply", g, result),),
+        complement=lambda b, x: b("not_exp", x),
+    ),
+    "not_exp": Op(
+        _not_exp,
+        (lambda b, g, _, x: b("pull", g, b("exp", x), 0.0, -1),),
+        complement=lambda b, x: b("exp", x),
+    ),
     # A power mean's derivative is a `weight` for the row, times a `power` of the term.
     "weight": Op(
         lambda w, s, n, p, eps, sign: w * (sign * (1 - eps)) * (s / n) ** (1 / p - 1) / n,
@@ -302,6 +331,9 @@ OPS = {
             None,
             lambda b, g, _, condition, x, y: b("select", condition, g, b("constant", 0)),
             lambda b, g, _, condition, x, y: b("select", condition, b("constant", 0), g),
+        ),
+        complement=lambda b, condition, x, y: b(
+            "select", condition, b.complement(x), b.complement(y)
         ),
     ),
 }

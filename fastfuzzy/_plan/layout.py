@@ -9,6 +9,7 @@ import torch
 from fastfuzzy._backends import products
 from fastfuzzy._backends.grid import Strides
 from fastfuzzy._backends.interface import Job, Operand
+from fastfuzzy._ir.domain import DISTINCT
 from fastfuzzy._ir.program import PLANES, Axes, Program, Shape
 
 # An operand this many times smaller than the grid is cheaper to copy than to gather from.
@@ -58,6 +59,8 @@ def place(program: Program, layouts: Sequence[Layout], device: torch.device) -> 
         if spec.is_state:  # the CUDA kernels take its planes to be dense
             if layout != (dense := _dense(layout.shape, layout.dtype, range(len(layout.shape)))):
                 copies[number] = dense
+        elif _is_mostly_unread(program, shapes, number):
+            continue
         elif _is_worth_copying(layout, given[number].strides, sizes, fastest):
             copies[number] = _dense(layout.shape, layout.dtype, _ranks(spec.axes, order, fastest))
     layouts = [copies.get(number, layout) for number, layout in enumerate(layouts)]
@@ -118,6 +121,15 @@ def _sparse_order(
     long_enough = min(max(sizes[axis] for axis in dense), _SHORTEST_GATHER)
     fastest = next(axis for axis in reversed(dense) if sizes[axis] >= long_enough)
     return (*[axis for axis in order if axis != fastest], fastest), fastest
+
+
+def _is_mostly_unread(program: Program, shapes: Sequence[Shape], number: int) -> bool:
+    """Whether the tuples are known to be far fewer than this input's places for them."""
+    if program.domain is None or program.domain.expression.kind != DISTINCT:
+        return False
+    sizes = zip(program.inputs[number].axes, shapes[number], strict=False)
+    places = math.prod([size for axis, size in sizes if axis in program.domain.axes])
+    return shapes[program.domain.expression.source][-1] * _SMALL < places
 
 
 def _is_worth_copying(layout: Layout, strides: Strides, sizes: Shape, fastest: int | None) -> bool:

@@ -112,6 +112,23 @@ def log_sigmoid(z):
 
 
 @triton.jit
+def log_of_pair(u, v, shift):
+    _, slope = shift
+    gap = slope * v
+    rounded = 1 - gap  # what this loses is added back
+    return tl.log(tl.where(u > v, rounded, lo(u, shift))) + tl.where(u > v, (1 - rounded) - gap, 0)
+
+
+@triton.jit
+def not_exp(x):
+    """1 - exp(x). Near 0, dividing by the power's own logarithm cancels the power's error."""
+    power = tl.exp(x)
+    is_near = (tl.abs(x) < 0.5) & (power != 1)
+    correction = tl.where(is_near, divide(x, tl.log(tl.where(is_near, power, 2))), 1)
+    return tl.where(power == 1, 0 - x, (1 - power) * correction)
+
+
+@triton.jit
 def unchanged(tiles, p, eps, DTYPE: tl.constexpr):
     return tiles
 
