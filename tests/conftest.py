@@ -18,7 +18,7 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = _COMPILER_CACHE.name
 def pytest_addoption(parser):
     parser.addoption(
         "--backends",
-        help=f"run only the tests that take a back end, on these of {','.join(backends.NAMES)}",
+        help=f"run the tests that take a back end only on these of {','.join(backends.NAMES)}",
     )
     parser.addoption(
         "--native-modules", help="import the compiled modules from this folder instead"
@@ -46,7 +46,8 @@ def pytest_collection_modifyitems(config, items):
 
     def is_wanted(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        return any(isinstance(value, str) and value in wanted for value in parameters.values())
+        named = {value for value in parameters.values() if isinstance(value, str)}
+        return named.isdisjoint(backends.NAMES) or not named.isdisjoint(wanted)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

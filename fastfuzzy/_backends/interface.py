@@ -11,10 +11,19 @@ from fastfuzzy._ir.program import Program, Shape, Step
 
 # Below this, raising a float32 mean to 1/p magnifies its rounding too much.
 MIN_KERNEL_P = 0.1
+# More than a day's work on any machine.
+MAX_STREAMED_GROUNDINGS = 2**48
 
 # Given the inputs, the outputs and the state in one list, and p. It fills the outputs and state.
 # p is a tensor only where it lies on a GPU.
 Launch = Callable[[list[Tensor], float | Tensor], None]
+
+
+def check_groundings(count: int, remark: str = "") -> None:
+    if count > MAX_STREAMED_GROUNDINGS:
+        raise ValueError(
+            f"{count:.3g} groundings are more than the 2^48 that can be streamed{remark}"
+        )
 
 
 class Operand(NamedTuple):

@@ -68,7 +68,7 @@ def of_terms(
     total = Moments(m, _keep(mask, ratio**p, 0.0).sum(dims, True), count(mask, t.shape, dims, m))
     if not _may_be_small(p):
         return total
-    return _recentred(total, (p * ratio.log()).expm1().sum(dims, True).detach(), p, stored)
+    return recentred(total, (p * ratio.log()).expm1().sum(dims, True).detach(), p, stored)
 
 
 def merge(parts: Moments, reducer: Reducer, p: Exponent, stored: torch.dtype) -> Moments:
@@ -90,7 +90,7 @@ def merge(parts: Moments, reducer: Reducer, p: Exponent, stored: torch.dtype) ->
         return total
     excess = (parts.s - parts.n) * factor + parts.n * (p * ratio.log()).expm1()
     excess = torch.where(scaled, excess, parts.s - parts.n)
-    return _recentred(total, excess.sum(0).detach(), p, stored)
+    return recentred(total, excess.sum(0).detach(), p, stored)
 
 
 def finish(total: Moments, reducer: Reducer, p: Exponent) -> Tensor:
@@ -119,7 +119,7 @@ def count(mask: Tensor | None, shape: Sequence[int], dims: tuple[int, ...], like
     return n
 
 
-def _recentred(total: Moments, excess: Tensor, p: Exponent, stored: torch.dtype) -> Moments:
+def recentred(total: Moments, excess: Tensor, p: Exponent, stored: torch.dtype) -> Moments:
     """For p near 0, the same rows with m = R and s = n.
 
     There every power is nearly 1, so s has lost the digits that the root would need. `excess` is

@@ -55,7 +55,8 @@ def _load_cuda(device: torch.device) -> Kernels:
     module = native.import_module("_cuda", "the CUDA toolkit, with nvcc on PATH")
     if device.type != "cuda" or torch.version.hip:
         raise RuntimeError(_needs_gpu("an NVIDIA GPU"))
-    if problem := module.problem(device.index):
+    index = torch.cuda.current_device() if device.index is None else device.index
+    if problem := module.problem(index):
         raise RuntimeError(problem)
     return CudaKernels(module)
 

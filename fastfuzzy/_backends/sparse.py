@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fastfuzzy._backends.grid import Grid
-from fastfuzzy._backends.interface import Job, Launch, Operand
+from fastfuzzy._backends.interface import Job, Launch, Operand, check_groundings
 from fastfuzzy._ir.builder import pruned
 from fastfuzzy._ir.program import NO_PEAK, PEAK, Program, Shape
 from fastfuzzy._sparse import algebra, programs
@@ -35,8 +35,11 @@ def checked_tuples(program: Program, tensors: Sequence[Tensor], sizes: Shape) ->
     """The kernels trust the indices."""
     assert program.domain is not None
     tuples = algebra.tuples_of(program.domain.expression, tensors)
-    if any(tuples.limits[column] > sizes[axis] for axis, column in program.domain.columns.items()):
+    columns = program.domain.columns
+    if any(tuples.limits[column] > sizes[axis] for axis, column in columns.items()):
         raise RuntimeError(f"a relation's tuples do not fit the sizes {sizes} of its variables")
+    dense = [size for axis, size in enumerate(sizes) if axis not in columns]
+    check_groundings(tuples.count * math.prod(dense))
     return tuples
 
 

@@ -1,7 +1,7 @@
 """The public face of formulas."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,10 +20,9 @@ from fastfuzzy._formula import (
     tree,
 )
 from fastfuzzy._formula.logics import Logic
+from fastfuzzy._formula.names import Names, split_names
 from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._runtime import modes, torch_internals
-
-Names = str | Sequence[str]
 
 
 class Kept(NamedTuple):
@@ -110,7 +109,7 @@ class Formula:
 
     def __call__(self, variables: Names) -> "Formula":
         """The same formula with these names for its free variables, in order."""
-        names = _split(variables)
+        names = split_names(variables)
         if len(names) != len(self._node.sizes):
             raise ValueError(
                 f"renaming needs one name for each of the free variables "
@@ -126,7 +125,9 @@ class Formula:
             )
         return float(self.value.detach())
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
+        if torch_internals.is_asked_by_dynamo():
+            return True
         raise TypeError(
             "a formula is not True or False. Write &, | and ~ in place of `and`, `or` and `not`, "
             "and read its truth from `.value`"
@@ -174,16 +175,6 @@ def node_of(formula: Any, role: str) -> tree.Node:
     return formula._node
 
 
-def _split(names: Names) -> tuple[str, ...]:
-    if isinstance(names, str):
-        return tuple(names.replace(",", " ").split())
-    if not isinstance(names, (list, tuple)) or not all(isinstance(name, str) for name in names):
-        raise TypeError(
-            f'variables must be a string like "x y" or a list of strings, not {names!r}'
-        )
-    return tuple(names)
-
-
 def atom(
     tensor: Tensor,
     variables: Names = "",
@@ -204,7 +195,7 @@ def atom(
         _checks.truth_tensor(tensor, "an atom")
     elif logits:
         raise TypeError("logits must be numbers, but this tensor is bool")
-    names, check = _split(variables), check and not logits
+    names, check = split_names(variables), check and not logits
     if len(names) != tensor.dim():
         raise ValueError(
             f"an atom needs one name for each axis, but got {len(names)} ({', '.join(names)}) "
@@ -232,13 +223,13 @@ def relation(indices: Tensor, variables: Names, sizes: int | Sequence[int]) -> F
 
     `sizes` has one for each variable, or is one for all. Make it once: it keeps its sorted orders.
     """
-    return Formula(relations.of_indices(indices, _split(variables), sizes))
+    return Formula(relations.of_indices(indices, split_names(variables), sizes))
 
 
 def _quantified(
     kind: str, variables: Names, formula: Formula, p: Any, where: Formula | None, aggregator: Any
 ) -> Formula:
-    names = _split(variables)
+    names = split_names(variables)
     if not names or len(set(names)) != len(names):
         raise ValueError(f"a quantifier needs one or more distinct variables, not {variables!r}")
     guard = None if where is None else _guard(node_of(where, "where"))

@@ -10,6 +10,7 @@ from fastfuzzy._backends import reference
 from fastfuzzy._formula import clause_mean, lowering
 from fastfuzzy._formula.form import Flattened, flatten
 from fastfuzzy._formula.instructions import ClauseMean, Instruction, OwnCall, Stage, carry_out
+from fastfuzzy._formula.scopes import ALL, NOTHING, RELATIONS
 from fastfuzzy._formula.tree import Atom, Node
 from fastfuzzy._runtime import modes, routing
 from fastfuzzy.distributed import _ShardedPowerMean
@@ -19,7 +20,9 @@ def instructions_for(root: Node, flat: Flattened) -> tuple[Instruction, ...]:
     dtype = torch.get_default_dtype() if root.dtype == torch.bool else root.dtype
     if root.quantified:
         dtype = modes.aggregate_dtype(dtype, root.device)
-    return lowering.lower(flat.form, dtype, flat.has_relations and _can_list_tuples(flat.tensors))
+    if not (flat.has_relations and _can_list_tuples(flat.tensors)):
+        return lowering.lower(flat.form, dtype, NOTHING)
+    return lowering.lower(flat.form, dtype, RELATIONS if root.device.type == "cuda" else ALL)
 
 
 def _can_list_tuples(tensors: list[Tensor]) -> bool:

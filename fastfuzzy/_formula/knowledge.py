@@ -1,7 +1,7 @@
 """Named, weighted rules, and their truth as a whole."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from fastfuzzy import _checks, _functional
 from fastfuzzy._backends import moments
 from fastfuzzy._formula import rule_sets, tree
 from fastfuzzy._formula.api import Formula, Kept, node_of
+from fastfuzzy._formula.weights import Weights
 from fastfuzzy._ir.ops import lo
-from fastfuzzy._ir.program import widest_dtype
 from fastfuzzy._runtime import modes
 
 _MOST_LINES = 40
@@ -40,10 +40,10 @@ class KnowledgeBase:
                 free = ", ".join(node_of(rule, f"the rule {key!r}").sizes)
                 raise ValueError(f"the rule {key!r} is open: ({free}) are free in {rule}")
         self._root = tree.Root((tree.SEVERAL,), [rule._node for rule in self._rules.values()])
-        self._weights, self._p = _in_order(weights, [*self._rules]), p
+        self._weights = None if weights is None else Weights(weights, [*self._rules])
+        self._p = p
         self._kept: Kept | None = None
         _checks.exponent_for(p, self._root.device)
-        self._weight_vector()
 
     @property
     def value(self) -> Tensor:
@@ -64,34 +64,19 @@ class KnowledgeBase:
 
     def _computed(self) -> list[Tensor]:
         truths = rule_sets.values_of(self._root)
-        stacked, weights = torch.stack(truths), self._weight_vector()
-        if weights is None:
+        stacked = torch.stack(truths)
+        if self._weights is None:
             return [_functional.pmean_error(stacked, self._p), torch.ones_like(stacked), *truths]
+        weights = self._weights.on(self._root.device)
         p = _checks.exponent_for(self._p, self._root.device)
         return [_weighted(stacked, weights, p), weights, *truths]
-
-    def _weight_vector(self) -> Tensor | None:
-        given, device = self._weights, self._root.device
-        like: dict[str, Any] = {"device": device, "dtype": widest_dtype(device)}
-        if given is None:
-            return None
-        if isinstance(given, Tensor):
-            vector = given.to(**like, copy=True)
-        elif any(isinstance(weight, Tensor) for weight in given):
-            vector = torch.stack([torch.as_tensor(weight, **like).reshape(()) for weight in given])
-        else:
-            vector = torch.tensor(given, **like)
-        if modes.seems_eager() and modes.holds_values(vector):
-            _check_weights([*self._rules], vector.tolist())
-        elif not isinstance(given, Tensor) and not any(isinstance(each, Tensor) for each in given):
-            _check_weights([*self._rules], given)
-        return vector
 
     def __float__(self) -> float:
         return float(self.value.detach())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"rules": self._rules, "weights": self._weights, "p": self._p}
+        weights = None if self._weights is None else self._weights.in_order
+        return {"rules": self._rules, "weights": weights, "p": self._p}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         KnowledgeBase.__init__(self, **state)
@@ -112,39 +97,6 @@ class KnowledgeBase:
             f"{key:<{width}}  {truth:>6}  {weight:>6}  {text}" for key, truth, weight, text in table
         ]
         return "\n".join(line.rstrip() for line in lines)
-
-
-def _in_order(weights: Any, keys: list[Hashable]) -> Any:
-    """None, a vector, or a list of numbers and scalars."""
-    if weights is None:
-        return None
-    if hasattr(weights, "keys"):  # a ParameterDict is no Mapping
-        known = set(keys)
-        if unknown := [key for key in weights if key not in known]:
-            raise ValueError(f"there is a weight for the unknown rule {unknown[0]!r}")
-        weights = [weights.get(key, 1.0) for key in keys]
-    if isinstance(weights, Tensor):
-        if weights.shape != (len(keys),):
-            raise ValueError(f"{len(keys)} rules need as many weights, not {tuple(weights.shape)}")
-        return weights
-    if isinstance(weights, str) or not hasattr(weights, "__len__"):
-        raise TypeError(f"weights must be a dict, a list or a tensor, not {type(weights).__name__}")
-    if len(weights) != len(keys):
-        raise ValueError(f"{len(keys)} rules need as many weights, not {len(weights)}")
-    for key, weight in zip(keys, weights, strict=True):
-        if not (
-            weight.numel() == 1 if isinstance(weight, Tensor) else hasattr(weight, "__float__")
-        ):
-            raise TypeError(f"the weight of the rule {key!r} must be one number, not {weight!r}")
-    return [weight if isinstance(weight, (Tensor, float)) else float(weight) for weight in weights]
-
-
-def _check_weights(keys: list[Hashable], weights: Sequence[float]) -> None:
-    for key, weight in zip(keys, weights, strict=True):
-        if not 0 <= weight < math.inf:
-            raise ValueError(f"a weight must be finite and not negative, but {key!r} has {weight}")
-    if not sum(weights) > 0:
-        raise ValueError("at least one weight must be more than 0")
 
 
 def _weighted(truths: Tensor, weights: Tensor, p: float | Tensor) -> Tensor:

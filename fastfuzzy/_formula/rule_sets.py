@@ -57,6 +57,7 @@ def values_of(root: tree.Root) -> list[Tensor]:
         table, rows = stacked[source.table], source.rows
         if rows is None:
             return table
+        modes.keep_if_captured(rows)
         # Each is the one whose gradient has the same bits each time.
         return table.index_select(0, rows) if table.is_cpu else table[rows]
 

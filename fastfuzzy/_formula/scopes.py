@@ -4,6 +4,8 @@ A quantifier inside a sparse guard runs only on the guard's tuples. Those, cut d
 quantifier's free variables and numbered, are its *context*, and it has a result for each of them.
 """
 
+from typing import Final, Literal
+
 from fastfuzzy._formula.form import Entry
 from fastfuzzy._formula.tree import ATOM, CLAUSES, EXISTS, FORALL, LEAST, OWN, RELATION, SEVERAL
 from fastfuzzy._ir import domain
@@ -13,10 +15,17 @@ from fastfuzzy._logic.connectives import CONJUNCTION, CONNECTIVES, DISJUNCTION, 
 Context = Expression | None  # the sources of these expressions are places in the form
 BOOLEANS = {NEGATION: domain.NOT, CONJUNCTION: domain.AND, DISJUNCTION: domain.OR}
 
+# Which parts of a guard are listed as tuples. To list by a mask is to read it, and so to wait for a
+# GPU. There the kernels gather a mask themselves wherever they can.
+Listing = Literal["nothing", "relations", "all"]
+NOTHING: Final = "nothing"
+RELATIONS: Final = "relations"
+ALL: Final = "all"
+
 
 class Scopes:
-    def __init__(self, entries: list[Entry], may_be_sparse: bool) -> None:
-        self.entries, self._may_be_sparse = entries, may_be_sparse
+    def __init__(self, entries: list[Entry], listing: Listing) -> None:
+        self.entries, self._listing = entries, listing
         self._numberings: dict[Expression, Expression] = {}
         self.free: list[Names] = []
         for entry in entries:
@@ -90,9 +99,16 @@ class Scopes:
         if kind not in (FORALL, EXISTS, LEAST) or len(children) == 1:
             return context, None
         whole = self.expression(children[1])
-        if not self._may_be_sparse or not (kind == LEAST or self.is_fused_quantifier(place)):
+        if self._listing == NOTHING or not (kind == LEAST or self.is_fused_quantifier(place)):
             return None, whole
+        if self._listing == RELATIONS and context is None and self._reads_only_atoms(children[0]):
+            return domain.split_off_masks(whole) or domain.split(whole)
         return domain.split(whole if context is None else domain.both(context, whole))
+
+    def _reads_only_atoms(self, top: int) -> bool:
+        """An inner result would be computed at the tuples that a mask hides, NaN and all."""
+        kinds = [self.entries[place].kind for place in self.connected_below(top)]
+        return all(kind in (ATOM, RELATION, *CONNECTIVES) for kind in kinds)
 
     def expression(self, top: int) -> Expression:
         found: dict[int, Expression] = {}

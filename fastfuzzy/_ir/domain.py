@@ -26,9 +26,13 @@ class Expression(NamedTuple):
         return tuple(dict.fromkeys([name for names in (*inherited, self.names) for name in names]))
 
     @property
+    def leaves(self) -> list["Expression"]:
+        found = [leaf for part in self.parts for leaf in part.leaves]
+        return [self] if self.kind in LEAVES else found
+
+    @property
     def sources(self) -> tuple[int, ...]:
-        found = [source for part in self.parts for source in part.sources]
-        return (self.source,) if self.kind in LEAVES else tuple(dict.fromkeys(found))
+        return tuple(dict.fromkeys([leaf.source for leaf in self.leaves]))
 
     @property
     def is_sparse(self) -> bool:
@@ -73,6 +77,19 @@ def split(guard: Expression) -> tuple[Expression | None, Expression | None]:
     return both(*inside), both(*outside) if outside else None
 
 
+def split_off_masks(guard: Expression) -> tuple[Expression, Expression] | None:
+    """As `split`, with all the masks left dense. None if that would enlarge a join or a mask."""
+    conjuncts = guard.parts if guard.kind == AND else (guard,)
+    masks = [part for part in conjuncts if all(leaf.kind == MASK for leaf in part.leaves)]
+    others = [part for part in conjuncts if part not in masks]
+    if not masks or not others:
+        return None
+    tuples, mask = both(*others), both(*masks)
+    is_no_join = any(p.is_sparse and len(p.variables) == len(tuples.variables) for p in others)
+    is_no_grid = any(len(leaf.variables) == len(mask.variables) for leaf in mask.leaves)
+    return (tuples, mask) if is_no_join and is_no_grid else None
+
+
 class Domain(NamedTuple):
     expression: Expression  # its sources are the program's inputs
     names: tuple[str | None, ...]  # each axis's variable in the expression, or None if it is dense
@@ -86,4 +103,6 @@ class Domain(NamedTuple):
     def columns(self) -> dict[int, int]:
         """For each sparse axis, its place in a tuple."""
         variables = self.expression.variables
-        return {axis: variables.index(name) for axis, name in enumerate(self.names) if name}
+        return {
+            axis: variables.index(name) for axis, name in enumerate(self.names) if name is not None
+        }

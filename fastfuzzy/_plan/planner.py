@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import products, selection
+from fastfuzzy._backends.interface import MAX_STREAMED_GROUNDINGS, check_groundings
 from fastfuzzy._ir import transforms
 from fastfuzzy._ir.program import PLANES, POWER_MEAN, Program, Shape
 from fastfuzzy._ir.transforms import AxisSet, Part
@@ -24,8 +25,6 @@ from fastfuzzy._sparse.tuples import MAX_INDEX
 
 STREAMING, CONTRACTION = "streaming", "contraction"
 
-# More than a day's work on any machine.
-MAX_STREAMED_GROUNDINGS = 2**48
 # Autograd keeps a contraction's intermediates: at most this many values, or 8 per input value.
 _CONTRACTION_VALUES = 2**26
 # A subformula is computed ahead if the grid repays a launch, and would repeat it this often.
@@ -95,11 +94,7 @@ def plan(
     except NoContractionError as objection:
         if forced == CONTRACTION and groundings:
             raise ValueError(f"no contraction: {objection}") from None
-        if groundings > MAX_STREAMED_GROUNDINGS:
-            raise ValueError(
-                f"{groundings:.3g} groundings are more than the 2^48 that can be streamed, and "
-                f"there is no contraction: {objection}"
-            ) from None
+        check_groundings(groundings, f", and there is no contraction: {objection}")
         long_axes = [axis for axis, size in enumerate(sizes) if size >= _HOISTING_REPEATS]
         parts = (
             hoisting(program, frozenset(long_axes)) if groundings >= _HOISTING_GROUNDINGS else ()
@@ -138,6 +133,7 @@ def seconds_on_tuples(program: Program, sizes: Shape, tuples: int, device: torch
     assert program.domain is not None
     rate = rates.of(device, program.dtype)
     dense = _points([a for a in range(program.rank) if a not in program.domain.axes], sizes)
+    check_groundings(tuples * dense)
     steps = _TUPLE_STEPS + dense * _GATHERED_SLOWDOWN * (program.work + _REDUCTION_STEPS)
     return 2 * rate.call + tuples * steps * rate.streamed_step
 

@@ -20,15 +20,24 @@ is_eager, seems_eager = torch_internals.is_eager, torch_internals.seems_eager
 _Result = TypeVar("_Result")
 # Each tensor's shape, strides, dtype and device.
 Signature = tuple[tuple[Any, ...], ...]
+# The tags of an operator that reads values on the host, or keeps tensors from call to call.
+NOT_FOR_GRAPHS = (torch.Tag.cudagraph_unsafe,)
+_read_by_graphs: set[Tensor] = set()
 
 
 def signature(tensors: Sequence[Tensor]) -> Signature:
     return tuple([(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
 
 
+@torch_internals.constant_when_compiled
+def _is_exporting() -> bool:
+    """Asked outside the trace, since Dynamo 2.11 takes torch's own function to be always true."""
+    return torch.compiler.is_exporting()
+
+
 def suits_the_operator(tensors: Sequence[Tensor]) -> bool:
     """Whether `torch.compile` is at work, on ordinary tensors. Exports hold only torch's ops."""
-    if not is_compiling() or torch.compiler.is_exporting() or is_transforming() or has_tangents():
+    if not is_compiling() or _is_exporting() or is_transforming() or has_tangents():
         return False
     return all(type(tensor) in torch_internals.PLAIN_TYPES for tensor in tensors)
 
@@ -51,7 +60,18 @@ def holds_values(tensor: Tensor) -> bool:
         return False
     if torch.func.debug_unwrap(tensor) is not tensor:
         return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not is_captured(tensor)
+
+
+def is_captured(tensor: Tensor) -> bool:
+    """Whether work on the tensor goes into a CUDA graph, and is not done now."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def keep_if_captured(cached: Tensor) -> None:
+    """A CUDA graph holds addresses alone, so what it reads must outlive the cache it came from."""
+    if is_captured(cached):
+        _read_by_graphs.add(cached)
 
 
 def aggregate_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:

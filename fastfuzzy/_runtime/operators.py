@@ -2,7 +2,8 @@
 
 `evaluate` plans while the graph is traced, and dissolves into `run` or into a contraction's own
 operations. `run` stays opaque. With symbolic sizes or a changing p it is `run` that plans, at each
-call, so one graph serves them all.
+call, so one graph serves them all. `run_on_tuples` is its twin for a relation, or a mask that may be
+listed. It reads values on the host and keeps what it sorts, so torch leaves it out of CUDA graphs.
 """
 
 import functools
@@ -18,7 +19,7 @@ from fastfuzzy._ir.gradient import gradient, usually_given
 from fastfuzzy._ir.program import PLANES, Derivation, Program, Step
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime import modes, prepared, rules, strategies, torch_internals
-from fastfuzzy._sparse import programs
+from fastfuzzy._sparse import algebra, programs
 
 # The programs whose state has gone through a saved-tensor hook, which may have rounded it.
 _hooked: set[tuple[Step, ...]] = set()
@@ -33,9 +34,16 @@ def _arguments(
 
 
 def apply(
-    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str
+    program: Program,
+    tensors: Sequence[Tensor],
+    p: float | Tensor,
+    request: str,
+    lists_masks: bool = False,
 ) -> Sequence[Tensor]:
-    return torch.ops.fastfuzzy.run(*_arguments(program, tensors, p, request))
+    arguments = _arguments(program, tensors, p, request)
+    if program.domain is not None or (lists_masks and program.mask is not None):
+        return torch.ops.fastfuzzy.run_on_tuples(*arguments)
+    return torch.ops.fastfuzzy.run(*arguments)
 
 
 def evaluate(
@@ -57,9 +65,11 @@ def _evaluate(
     program, exponent = text.decode(encoded), fixed_p if p is None else p
     if p is None and all(type(size) is int for tensor in tensors for size in tensor.shape):
         plan = _plan(program, tensors, fixed_p, request)
-        return strategies.follow(plan, apply, program, tensors, fixed_p, request)
+        run = functools.partial(apply, lists_masks=planner.may_list_its_mask(plan, program))
+        return strategies.follow(plan, run, program, tensors, fixed_p, request)
     parts = planner.hoisting(program, frozenset(range(program.rank)))
-    return strategies.stream(parts, apply, program, tensors, exponent, request)
+    run = functools.partial(apply, lists_masks=True)
+    return strategies.stream(parts, run, program, tensors, exponent, request)
 
 
 def _plan(
@@ -70,9 +80,13 @@ def _plan(
     return planner.plan(program, shapes, planner.whole_exponent(p), request, device)
 
 
-@torch.library.custom_op("fastfuzzy::run", mutates_args=())
 def _run(
-    program: str, tensors: list[Tensor], fixed_p: float, p: Tensor | None, request: str
+    lists_masks: bool,
+    program: str,
+    tensors: list[Tensor],
+    fixed_p: float,
+    p: Tensor | None,
+    request: str,
 ) -> list[Tensor]:
     decoded, exponent = text.decode(program), fixed_p if p is None else prepared.on_the_host(p)
     if decoded.reducer.has_state and torch_internals.has_saved_tensor_hooks():
@@ -80,18 +94,19 @@ def _run(
     operands = list(tensors)
     if _hooked and decoded.derivation and (origin := decoded.derivation.program).steps in _hooked:
         inputs = len(origin.inputs)
-        _, operands[inputs] = _results(origin, tensors[:inputs], exponent, request)
-    return _as_promised(decoded, tensors, _results(decoded, operands, exponent, request))
+        _, operands[inputs] = _results(origin, tensors[:inputs], exponent, request, lists_masks)
+    results = _results(decoded, operands, exponent, request, lists_masks)
+    return _as_promised(decoded, tensors, results)
 
 
 def _results(
-    program: Program, tensors: list[Tensor], p: float | Tensor, request: str
+    program: Program, tensors: list[Tensor], p: float | Tensor, request: str, lists_masks: bool
 ) -> list[Tensor]:
     origin = program if program.derivation is None else program.derivation.program
     if origin.reducer.has_state and origin.domain is None:
         plan, inputs = _plan(origin, tensors, p, request), tensors[: len(origin.inputs)]
-        if origin.mask is not None and planner.on_its_mask(plan, origin, inputs):
-            tensors = [*inputs, tensors[origin.mask], *tensors[len(inputs) :]]
+        if lists_masks and origin.mask is not None and planner.on_its_mask(plan, origin, inputs):
+            tensors = [*inputs, algebra.snapshot(tensors[origin.mask]), *tensors[len(inputs) :]]
             program = _on_its_mask(program)
         elif results := _by_contraction(plan, origin, program, tensors, p, request):
             return results
@@ -162,7 +177,6 @@ def _as_promised(program: Program, tensors: list[Tensor], results: list[Tensor])
     ]
 
 
-@_run.register_fake
 def _fake(program: str, tensors: list[Tensor], *_: Any) -> list[Tensor]:
     return _empty_results(text.decode(program), tensors)
 
@@ -174,20 +188,16 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, incoming: list[Tensor | None]) -> tuple[Any, ...]:
+def _backward(run: rules.Apply, ctx: Any, incoming: list[Tensor | None]) -> tuple[Any, ...]:
     p, *tensors = ctx.saved_tensors
     _, inputs_wanted, _, p_wanted, _ = ctx.needs_input_grad
     exponent, wanted = ctx.fixed_p if p is None else p, (bool(p_wanted), *inputs_wanted)
     by_p, *by_input = rules.differentiate(
-        apply, ctx.program, tensors, exponent, ctx.request, wanted, incoming
+        run, ctx.program, tensors, exponent, ctx.request, wanted, incoming
     )
     return None, by_input, None, by_p, None
 
 
-_run.register_autograd(_backward, setup_context=_remember)
-
-
-@_run.register_vmap
 def _vmap(
     info: Any,
     in_dims: tuple[Any, ...],
@@ -200,3 +210,21 @@ def _vmap(
     _, dims, _, p_dim, _ = in_dims
     exponent, decoded = fixed_p if p is None else p, text.decode(program)
     return rules.batch(apply, decoded, tensors, exponent, request, info.batch_size, (p_dim, *dims))
+
+
+def _register(name: str, lists_masks: bool) -> None:
+    def run(
+        program: str, tensors: list[Tensor], fixed_p: float, p: Tensor | None, request: str
+    ) -> list[Tensor]:
+        return _run(lists_masks, program, tensors, fixed_p, p, request)
+
+    tags = modes.NOT_FOR_GRAPHS if lists_masks else ()
+    operator = torch.library.custom_op(name, run, mutates_args=(), tags=tags)
+    backward = functools.partial(_backward, functools.partial(apply, lists_masks=lists_masks))
+    operator.register_fake(_fake)
+    operator.register_autograd(backward, setup_context=_remember)
+    operator.register_vmap(_vmap)
+
+
+_register("fastfuzzy::run", lists_masks=False)
+_register("fastfuzzy::run_on_tuples", lists_masks=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastfuzzy import _checks
 from fastfuzzy._backends import blocks, products, selection, sparse_reference
-from fastfuzzy._backends.interface import MIN_KERNEL_P, Launch
+from fastfuzzy._backends.interface import MIN_KERNEL_P, Launch, check_groundings
 from fastfuzzy._backends.selection import SERVED_P, UNREAD_P, UNSERVED_P
 from fastfuzzy._ir.gradient import inert_inputs
 from fastfuzzy._ir.program import Program
@@ -52,11 +52,14 @@ class Prepared:
             return
         job, self._copies, self._allocations = layout.place(program, layouts, devices.pop())
         points = math.prod(job.sizes)
+        is_product = bool(points and products.terms_of(program))
+        if program.domain is None and not is_product and job.device.type != "meta":
+            check_groundings(points)
         backend = selection.serving(request, job.device, program, p_kind)
         kernels = backend.kernels if points else None
         if not program.outputs:  # a gradient that reaches no input
             self._launch: Launch = lambda tensors, p: None
-        elif points and products.terms_of(program):
+        elif is_product:
             self._launch = products.prepare(job)
         elif kernels is not None:
             self._launch = kernels.prepare(job)

@@ -15,7 +15,7 @@ from fastfuzzy._runtime import modes, operators, rules, strategies, torch_intern
 from fastfuzzy._runtime.modes import Signature, is_eager, signature
 from fastfuzzy._runtime.prepared import Prepared, exponent_kind, on_the_host, prepare
 from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks, is_plain
-from fastfuzzy._sparse import programs
+from fastfuzzy._sparse import algebra, programs
 
 
 class Call(NamedTuple):
@@ -93,7 +93,8 @@ def evaluate(
             and is_eager()
             and planner.on_its_mask(plan, program, tensors)
         ):
-            return apply(programs.on_its_mask(program), [*tensors, tensors[program.mask]], p)[0]
+            listed = algebra.snapshot(tensors[program.mask])
+            return apply(programs.on_its_mask(program), [*tensors, listed], p)[0]
         return strategies.follow(plan, apply, program, tensors, p, request)
     if modes.suits_the_operator(everything):
         is_hooked = (

@@ -5,6 +5,7 @@ Where a name is gone, its stand-in gives the cautious answer, which leads to a s
 
 import contextlib
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -61,6 +62,8 @@ _frame_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback", _perhap
 CAN_LACK_MEMORY = all(
     (_make_wrapper, _forbid_addresses, without_torch_function, without_torch_dispatch)
 )
+unwatched = without_torch_dispatch or contextlib.nullcontext
+assert_in_graph = _find("_assert_async", lambda condition, message: None)
 is_transforming = _find("_C._are_functorch_transforms_active", _perhaps)
 current_stream = _find(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
@@ -156,6 +159,15 @@ def without_memory(kind: type[Tensor], shape: Any, strides: Any, like: Tensor) -
 def is_inside_compiled_code() -> bool:
     """Also between its graphs, where Python runs as usual."""
     return is_dynamo_compiling() or _frame_callback() is not None
+
+
+def is_asked_by_dynamo() -> bool:
+    """Within a `__bool__`: before 2.13 Dynamo tests the truth of whatever the user's code calls."""
+    if is_dynamo_compiling():  # then it follows a test that the user wrote
+        return False
+    asker = sys._getframe(2)
+    module, function = asker.f_globals.get("__name__"), asker.f_code.co_name
+    return (module, function) == ("torch._dynamo.symbolic_convert", "call_function")
 
 
 def is_compiled_or_hooked(thing: Any) -> bool:

@@ -1,10 +1,10 @@
 """Works out the tuples of an expression. Each result is kept for as long as its tensors live."""
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import psutil
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -12,14 +12,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.domain import Expression, Names
 from fastfuzzy._plan import units
-from fastfuzzy._runtime import torch_internals
+from fastfuzzy._runtime import modes, torch_internals
 from fastfuzzy._sparse.tuples import MAX_INDEX, Derived, Tuples, distinct, keys_of
 
 _JOINING_BYTES = 40  # for each tuple, beside its columns
 
 # By a tensor's storage, which stays the same through autograd, views and compiled graphs.
 _relations = WeakIdKeyDictionary()
-_masks = WeakIdKeyDictionary()
+_snapshots = WeakIdKeyDictionary()  # of the user's masks
+_own_masks = WeakIdKeyDictionary()  # what follows from each snapshot
 
 
 class _Table(NamedTuple):
@@ -39,19 +40,42 @@ def relation_tuples(tensor: Tensor) -> Tuples:
     return found
 
 
-class _Snapshot:
-    """The user may change a mask unseen, so what follows from it is kept beside a copy."""
+def relation_copy(tensor: Tensor) -> Tensor:
+    """Of a relation's own tensor. It shares all that is worked out, so nothing is sorted again."""
+    copy = tensor.clone()
+    _relations[copy.untyped_storage()] = relation_tuples(tensor)
+    return copy
 
-    def __init__(self, mask: Tensor) -> None:
-        self.copy, self.derived = mask.clone(memory_format=torch.contiguous_format), Derived()
+
+class _Mask:
+    def __init__(self) -> None:
+        self.derived = Derived()
 
 
-def _snapshot(mask: Tensor) -> _Snapshot:
-    found = _masks.get(storage := mask.untyped_storage())
+def snapshot(mask: Tensor) -> Tensor:
+    """A copy that never changes, and is the same one for as long as the mask's values are.
+
+    The user may change a mask unseen, so they are compared, which waits for a GPU.
+    """
+    if (storage := mask.untyped_storage()) in _own_masks:
+        return mask
+    if modes.is_captured(mask):
+        raise RuntimeError(
+            "a CUDA graph cannot hold this guard, since its tuples depend on a mask's values. "
+            "Select the tuples ahead, and make a relation of them"
+        )
+    copy = _snapshots.get(storage)
     with torch_internals.making_constants():
-        if found is None or found.copy.shape != mask.shape or not _are_equal(found.copy, mask):
-            found = _masks[storage] = _Snapshot(mask)
-    return found
+        if copy is None or copy.shape != mask.shape or not _are_equal(copy, mask):
+            copy = _snapshots[storage] = mask.clone(memory_format=torch.contiguous_format)
+            _own_masks[copy.untyped_storage()] = _Mask()
+    return copy
+
+
+def _source(tensor: Tensor) -> _Mask | Tuples:
+    if tensor.dtype == torch.bool:
+        return _own_masks[tensor.untyped_storage()]
+    return relation_tuples(tensor)
 
 
 def _are_equal(copy: Tensor, mask: Tensor) -> bool:
@@ -70,7 +94,8 @@ def tuples_of(expression: Expression, tensors: Sequence[Tensor]) -> Tuples:
     """Its columns are the expression's variables."""
     expression, sources = _by_slots(expression)
     own = [torch.func.debug_unwrap(tensors[source]) for source in sources]
-    first, *others = [_snapshot(t) if t.dtype == torch.bool else relation_tuples(t) for t in own]
+    own = [snapshot(tensor) if tensor.dtype == torch.bool else tensor for tensor in own]
+    first, *others = map(_source, own)
     if (
         isinstance(first, Tuples)
         and not expression.parts
@@ -174,7 +199,7 @@ def check_fits(what: str, needed: int, device: torch.device) -> None:
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        memory = psutil.virtual_memory().total
     if needed > memory:
         raise ValueError(
             f"{what} would take {units.memory(needed)}, and {device} has {units.memory(memory)}"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.domain import Expression
-from fastfuzzy._runtime import modes
+from fastfuzzy._runtime import modes, torch_internals
 from fastfuzzy._sparse import algebra
 
 # A compiler must know that a size which it cannot see does not broadcast.
@@ -34,7 +34,7 @@ def extent_of(expression: Expression, tensors: Sequence[Tensor]) -> Tensor:
     return torch.ops.fastfuzzy.extent(f"{expression.as_data()}", list(tensors))
 
 
-@torch.library.custom_op("fastfuzzy::extent", mutates_args=())
+@torch.library.custom_op("fastfuzzy::extent", mutates_args=(), tags=modes.NOT_FOR_GRAPHS)
 def _extent(expression: str, tensors: list[Tensor]) -> Tensor:
     count = algebra.tuples_of(domain.from_data(*ast.literal_eval(expression)), tensors).count
     return tensors[0].new_ones(max(count, _SHORTEST_EXTENT), dtype=torch.bool)
@@ -47,20 +47,34 @@ def _fake_extent(_: str, tensors: list[Tensor]) -> Tensor:
 
 
 def checked_copy(indices: Tensor, names: Sequence[str], sizes: Sequence[int]) -> Tensor:
-    """As int32. An exported graph holds only torch's operators, which check for themselves."""
+    """As a plain int32 tensor, whatever subclass the indices are."""
+    if type(indices) not in torch_internals.PLAIN_TYPES and not torch_internals.is_fake(indices):
+        given, indices = (
+            indices,
+            torch.empty(indices.shape, dtype=torch.long, device=indices.device),
+        )
+        indices.copy_(given)
     if modes.suits_the_operator([indices]):
-        return torch.ops.fastfuzzy.checked_copy(indices, " ".join(names), list(sizes))
-    plain = indices if torch.compiler.is_compiling() else torch.func.debug_unwrap(indices)
-    if modes.seems_eager() or modes.suits_torch_func([indices]):
-        _check_range(plain, names, sizes)
+        return torch.ops.fastfuzzy.checked_copy(indices, f"{tuple(names)}", list(sizes))
+    if not torch.compiler.is_compiling():
+        _check_range(indices, names, sizes)
+    if not modes.seems_eager() and not torch_internals.is_transforming():
+        # A trace will meet other indices, and torch's own indexing lets negative ones wrap.
+        for row, name, size in zip(indices.long(), names, sizes, strict=True):
+            message = f"an index is out of range for {name!r}"
+            torch_internals.assert_in_graph(((row >= 0) & (row < size)).all(), message)
     return indices.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
 
 
 def _check_range(indices: Tensor, names: Sequence[str], sizes: Sequence[int]) -> None:
-    if indices.is_meta or not indices.numel():
+    """Wherever there are values to read. Under `vmap` a row holds those of the whole batch."""
+    if not indices.numel() or not torch_internals.is_plain(torch.func.debug_unwrap(indices)):
         return
-    lows, highs = torch.stack(torch.aminmax(indices.long(), dim=1)).tolist()
-    for name, size, low, high in zip(names, sizes, lows, highs, strict=True):
+    with torch_internals.unwatched():
+        rows = [torch.func.debug_unwrap(row) for row in indices.long()]
+        with torch_internals.making_constants():
+            extremes = torch.stack([torch.stack(row.aminmax()) for row in rows]).tolist()
+    for name, size, (low, high) in zip(names, sizes, extremes, strict=True):
         if low < 0 or high >= size:
             raise ValueError(
                 f"the index {low if low < 0 else high} is out of range for {name!r}, whose size is "
@@ -68,9 +82,9 @@ def _check_range(indices: Tensor, names: Sequence[str], sizes: Sequence[int]) ->
             )
 
 
-@torch.library.custom_op("fastfuzzy::checked_copy", mutates_args=())
+@torch.library.custom_op("fastfuzzy::checked_copy", mutates_args=(), tags=modes.NOT_FOR_GRAPHS)
 def _checked_copy(indices: Tensor, names: str, sizes: list[int]) -> Tensor:
-    _check_range(indices, names.split(" ", len(sizes) - 1), sizes)
+    _check_range(indices, ast.literal_eval(names), sizes)
     return indices.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
 
 

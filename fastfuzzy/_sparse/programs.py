@@ -10,11 +10,10 @@ from torch import Tensor
 
 from fastfuzzy._backends import moments
 from fastfuzzy._backends.interface import MIN_KERNEL_P
-from fastfuzzy._backends.moments import Moments
+from fastfuzzy._backends.moments import Exponent, Moments
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.builder import Builder, pruned
 from fastfuzzy._ir.domain import Domain, Expression
-from fastfuzzy._ir.ops import divisor
 from fastfuzzy._ir.program import (
     EXP_OF_MEAN,
     MINIMUM,
@@ -31,11 +30,10 @@ from fastfuzzy._ir.program import (
     widest_dtype,
 )
 from fastfuzzy._ir.transforms import Part, without_unread_inputs
-from fastfuzzy._runtime import torch_internals
+from fastfuzzy._runtime import modes, torch_internals
 from fastfuzzy._sparse import algebra
 
 _MOST_COUNTS = 16
-Exponent = float | Tensor
 Run = Callable[[Program, Sequence[Tensor], Exponent], Sequence[Tensor]]
 
 
@@ -79,6 +77,20 @@ def _sum_pass(program: Program, is_scaled: bool, dtype: torch.dtype) -> Program:
     return _with_outputs(program, b, sums, Reducer(), dtype)
 
 
+@functools.lru_cache(maxsize=1024)
+def _excess_pass(program: Program, dtype: torch.dtype) -> Program:
+    """Finds s - n, given m as one more input, with the digits that s loses for a p near 0."""
+    b, (output,), eps = Builder(program.inputs, program.steps), program.outputs, program.reducer.eps
+    one, m = b("constant", 1), b.load(b.add_input(Input(output.axes, dtype)))
+    power = b("power", one, output.value, m, b("p"), eps, 0)
+    logarithm = b("multiply", b("p"), b("log_ratio", output.value, m, eps))
+    # Kahan's expm1: the power's rounding cancels between its excess and its own logarithm.
+    rounded = b("add", power, b("constant", -1))
+    correction = b("divide", logarithm, b("log", power, 0.0))
+    excess = b("select", rounded, b("multiply", rounded, correction), logarithm)
+    return _with_outputs(program, b, [b("select", power, excess, rounded)], Reducer(), dtype)
+
+
 def reduce_in_passes(
     run: Run, program: Program, tensors: Sequence[Tensor], p: Exponent, is_recorded: bool
 ) -> list[Tensor]:
@@ -102,11 +114,12 @@ def reduce_in_passes(
         peak = run(_peak_pass(program, sign, summed_in), tensors, 1.0)[0].detach()
         m = torch.where(peak > NO_PEAK, sign * peak, 0.0)
         s, n = run(_sum_pass(program, True, summed_in), [*tensors, m], p)
-    p = moments.bounded(p)
-    result = moments.finish(Moments(m, s.to(dtype), n.to(dtype)), reducer, p)
-    if abs(number) < MIN_KERNEL_P and not is_recorded:
-        m, s = divisor(m) * (s / n.clamp_min(1)) ** (1 / p), n  # or float32 would lose s's digits
-    return [result.to(program.outputs[0].dtype), torch.stack([m, s, n]).to(program.dtype)]
+    p, total = moments.bounded(p), Moments(m, s.to(dtype), n.to(dtype))
+    if abs(number) < MIN_KERNEL_P:
+        (excess,) = run(_excess_pass(program, summed_in), [*tensors, m], p)
+        total = moments.recentred(total, excess.detach(), p, program.dtype)
+    result = moments.finish(total, reducer, p)
+    return [result.to(program.outputs[0].dtype), torch.stack(total).to(program.dtype)]
 
 
 def _plain_mean(run: Run, program: Program, tensors: Sequence[Tensor], p: float) -> list[Tensor]:
@@ -126,11 +139,13 @@ def _plain_mean(run: Run, program: Program, tensors: Sequence[Tensor], p: float)
                 counts.clear()
             counts[key] = n, None if n.all() else n == 0
     n, is_empty = counts[key]
+    modes.keep_if_captured(n)
     root.div_(n).pow_(1 / p)
     n = n.expand_as(root)
     state = torch.stack([root, n, n])
     result = root.neg_().add_(1) if reducer.complemented else root
     if is_empty is not None:
+        modes.keep_if_captured(is_empty)
         result.masked_fill_(is_empty, reducer.empty_result)
     return [result.to(output.dtype), state]
 

@@ -201,6 +201,14 @@ class TestFittedTiles:
     def test_reductions(self, backend, name):
         test_reduction_layouts(backend, name, torch.float32)
 
+    @pytest.mark.parametrize("masked", [False, True])
+    @pytest.mark.parametrize(("shape", "dim"), [((5, 2056), 1), ((300, 136), 0), ((70, 12), 0)])
+    def test_lean_means_of_half_types(self, backend, shape, dim, masked):
+        mask = flags(backend, whole(*shape)) if masked else None
+        x = uniform(backend, whole(*shape), torch.float16)
+        check(lambda x: ff.pmean(x, 2.5, dim, mask=mask), x)
+        check(lambda x: ff.pmean(x / 64, 20, dim, mask=mask), x)  # which takes the second sweep
+
     @pytest.mark.parametrize("name", PAIRS)
     def test_connectives(self, backend, name):
         test_connective_layouts(backend, name, torch.float32)

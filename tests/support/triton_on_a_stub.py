@@ -10,14 +10,16 @@ import tempfile
 from unittest import mock
 
 import torch
+import triton
 
 import fastfuzzy as ff
 from benchmarks import instructions
 from fastfuzzy._backends.triton.launch import MAX_STEPS
+from fastfuzzy._backends.triton.tiling import LEAN_REGISTERS
 from fastfuzzy._formula import evaluate
 from fastfuzzy._runtime import routing
 from tests.support import sass
-from tests.support.stub_driver import StubGpu
+from tests.support.stub_driver import AmdCompiler, StubGpu
 
 
 def describe(launch):
@@ -32,6 +34,8 @@ def describe(launch):
         "loaded_tiles": re.findall(r"tt\.load .*: tensor<(\d+)x(\d+)x", kernel.asm["ttir"]),
         "index": str(launch.arguments["INDEX"]),
         "schedule": [launch.arguments.get(name) for name in ("col_tiles", "COLS", "col_count")],
+        "is_lean": kernel.metadata.maxnreg == LEAN_REGISTERS,
+        "across": launch.arguments["ACROSS"],
         "narrows": "arith.truncf" in kernel.asm["ttir"],
     }
 
@@ -102,7 +106,8 @@ CASES = {
     "wide rows masked": lambda: pmean(values(SIDE, SIDE), 2.5, 1, masked=True),
     "wide columns": lambda: pmean(values(SIDE, SIDE), 6, 0),
     "wide whole bfloat16": lambda: pmean(values(SIDE, SIDE, dtype=BRAIN), 2.5, None, masked=True),
-    "wide columns float16": lambda: pmean(values(SIDE, SIDE, dtype=HALF), 2.5, 0, masked=True),
+    "columns float16": lambda: pmean(values(SIDE, SIDE, dtype=HALF), 2.5, 0, masked=True),
+    "wide rows bfloat16": lambda: pmean(values(SIDE, SIDE, dtype=BRAIN), 2, 1),
     "wide rows float64": lambda: pmean(values(SIDE, SIDE, dtype=DOUBLE), 2.5, 1),
     "wide past 2^31": lambda: pmean(values(2**31 + 16, dtype=BRAIN), 2, None),
     "just under 2^31": lambda: pmean(values(2**31 - 16, dtype=BRAIN), 2, None),
@@ -156,8 +161,41 @@ SCHEDULES = {
 }
 
 
+def second_calls(launches_of):
+    """Triton must not look their kernels up again, and they must be launched as before."""
+
+    def plain(value):
+        if isinstance(value, tuple):
+            return tuple(map(plain, value))
+        return "an address" if isinstance(value, torch.Tensor) else value
+
+    def without_addresses(launch):
+        operands = launch.arguments["inputs"] + launch.arguments["outputs"]
+        named = {**launch.arguments, "inputs": [each[1:] for each in operands], "outputs": None}
+        return launch.kernel, launch.blocks, plain(tuple(named.values()))
+
+    x, table = values(2049), values(1000, 16)
+    edge = ff.relation(torch.randint(1000, (2, 5000)), "x y", 1000)
+
+    def on_edges():
+        xc = ff.atom(table, "x c", check=False)
+        return ff.forall("x y c", xc.implies(xc("y c")), where=edge).value, table
+
+    first = [*launches_of(pmean, x[:-1], 2, None), *launches_of(on_edges)]
+    with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
+        second = [*launches_of(pmean, x[:-1], 2, None), *launches_of(on_edges)]
+    misaligned, *_ = launches_of(pmean, x[1:], 2, None)
+    counted = [each for each in first if each.kernel in [again.kernel for again in second]]
+    return {
+        "alike": [*map(without_addresses, counted)] == [*map(without_addresses, second)],
+        "address": second[0].arguments["inputs"][1][0] - x.data_ptr(),
+        "misaligned is another": misaligned.kernel is not first[0].kernel,
+    }
+
+
 def main(capability, *names):
-    gpu = StubGpu(tuple(map(int, capability.split("."))))
+    is_amd = capability.startswith("gfx")
+    gpu = AmdCompiler(capability) if is_amd else StubGpu(tuple(map(int, capability.split("."))))
 
     def launches_of(case, *arguments):
         with ff.use_backend("triton"):
@@ -175,6 +213,7 @@ def main(capability, *names):
                 name: len({id(each.kernel) for step in steps for each in launches_of(case, *step)})
                 for name, (case, steps) in SCHEDULES.items()
             },
+            "second calls": second_calls(launches_of),
             "transitivity": sum(instructions.of_transitivity(gpu, 256, 2.5)),
             "shares": {name: instructions.of_operator(gpu, case)[-1] for name, case in operators},
         }

@@ -12,10 +12,9 @@ The interpreter cannot run `for` over a run-time bound with NumPy 2.4, hence the
 import triton
 import triton.language as tl
 
-from fastfuzzy._backends.triton import access, maths
+from fastfuzzy._backends.triton import access, maths, tiling
 
-# After this many tiles the sums move to float64, because equal terms all round the same way.
-CHAIN = tl.constexpr(32)
+CHAIN = tl.constexpr(tiling.CHAIN)
 _SCHEDULE = ["row_count", "col_count", "row_tiles", "col_tiles", "splits", "tiles_per_split"]
 
 
@@ -134,7 +133,8 @@ def pmean_kernel(
     inputs, outputs, row_sizes, col_sizes,
     row_count, col_count, row_tiles, col_tiles, splits, tiles_per_split,
     p_pointer, p: tl.float64, eps: tl.float64,
-    term_eps: tl.float64, complemented, empty: tl.float32, GENTLE: tl.constexpr,
+    term_eps: tl.float64, complemented, empty: tl.float32,
+    GENTLE: tl.constexpr, FOLD: tl.constexpr, ONE_CHAIN: tl.constexpr,
     BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr,
     COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
@@ -163,7 +163,7 @@ def pmean_kernel(
     )
     rows = access.side(row_tile, row_count, row_sizes, ROWS, ACROSS, PACK)
     held = access.hold(inputs, rows, DTYPE, ACROSS, PACK, PACKED)
-    zeros = tl.zeros((COLS, ROWS) if ACROSS else (ROWS, COLS), WIDE)
+    zeros = tl.zeros((COLS // FOLD, ROWS) if ACROSS else (ROWS, COLS // FOLD), WIDE)
 
     m = tl.zeros(rows[1].shape, WIDE)
     s, n = m, m
@@ -180,8 +180,8 @@ def pmean_kernel(
                 if BODY is None:
                     parts = access.load(inputs, held, rows, cols, WIDE, ACROSS, PACK, PACKED)
                     t, part_s, part_n = parts
-                    powers += maths.power(t, scale, exponent) * part_s
-                    counts += part_n
+                    powers += _folded(maths.power(t, scale, exponent) * part_s, FOLD, ACROSS)
+                    counts += _folded(part_n, FOLD, ACROSS)
                 else:
                     tiles = access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK, PACKED)
                     counted = tiles[0] & cols[1]
@@ -189,15 +189,15 @@ def pmean_kernel(
                     if GENTLE:
                         t = _inverted_if_negative(t, p)
                     t = tl.where(counted, t, 0)
-                    powers += maths.power(t, scale, exponent)
+                    powers += _folded(maths.power(t, scale, exponent), FOLD, ACROSS)
                     if IS_COUNTED:
-                        counts += counted.to(WIDE)
+                        counts += _folded(counted.to(WIDE), FOLD, ACROSS)
                 # A compiled max drops NaN. The sum does not, so the result is NaN all the same.
-                peaks = tl.maximum(peaks, tl.abs(t))
+                peaks = tl.maximum(peaks, _folded(tl.abs(t), FOLD, ACROSS, PEAK=True))
                 tile += 1
-            total += tl.sum(powers, ALONG, keep_dims=True)
+            total = _carried(total, tl.sum(powers, ALONG, keep_dims=True), ONE_CHAIN)
             if IS_COUNTED:
-                count += tl.sum(counts, ALONG, keep_dims=True)
+                count = _carried(count, tl.sum(counts, ALONG, keep_dims=True), ONE_CHAIN)
         m = tl.max(peaks, ALONG, keep_dims=True)
         top = maths.power(tl.where(m == 0, 1, m), scale, exponent)
         s, n = maths.divide(total.to(WIDE), top), count.to(WIDE)
@@ -214,6 +214,26 @@ def pmean_kernel(
         result = tl.where(n == 0, empty, tl.where(complemented != 0, 1 - root, root))
         _store_result(outputs, rows, split, result, ACROSS)
     _store_state(outputs, rows, split, m, s, n, ACROSS)
+
+
+@triton.jit
+def _carried(total, chain, ONE_CHAIN: tl.constexpr):
+    """Where no split is longer than one chain, the total needs no registers during it."""
+    return chain.to(tl.float64) if ONE_CHAIN else total + chain
+
+
+@triton.jit
+def _folded(tile, FOLD: tl.constexpr, ACROSS: tl.constexpr, PEAK: tl.constexpr = False):
+    """Sums, or finds the peak of, each FOLD places of a row that lie in one thread's registers."""
+    if FOLD == 1:
+        return tile
+    else:
+        if ACROSS:
+            groups = tl.reshape(tile, (FOLD, tile.shape[0] // FOLD, tile.shape[1]))
+        else:
+            groups = tl.reshape(tile, (tile.shape[0], tile.shape[1] // FOLD, FOLD))
+        AXIS: tl.constexpr = 0 if ACROSS else 2
+        return tl.max(groups, AXIS) if PEAK else tl.sum(groups, AXIS)
 
 
 @triton.jit

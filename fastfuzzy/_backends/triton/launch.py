@@ -1,6 +1,5 @@
 """Maps a program onto skeletons and bodies, and launches them on the tensors' device."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,12 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfuzzy._backends import moments, sparse
+from fastfuzzy._backends import sparse
 from fastfuzzy._backends.grid import Grid, Strides
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.triton import codegen, kernels, maths, tiling
 from fastfuzzy._backends.triton.access import BIAS, disguised
 from fastfuzzy._backends.triton.sparse_launch import SweepLaunch
+from fastfuzzy._backends.triton.starter import Starter, register_limit
 from fastfuzzy._ir.program import EXP_OF_MEAN, MINIMUM, PLANES, POWER_MEAN, SUM, Program
 
 # Larger bodies spill registers and take long to compile.
@@ -50,63 +50,58 @@ class _Access(NamedTuple):
         return self.tensor, (disguised(self.first + BIAS.value), *sides)
 
 
-class _Pass:
+def _pass(
+    skeleton: Any,
+    grid: Grid,
+    tiles: tiling.Tiles,
+    inputs: Sequence[_Access | None],
+    outputs: Sequence[_Access],
+    **arguments: Any,
+) -> Starter:
     """One launch of a skeleton, with every argument ready but the tensors and p."""
-
-    def __init__(
-        self,
-        skeleton: Any,
-        grid: Grid,
-        tiles: tiling.Tiles,
-        inputs: Sequence[_Access | None],
-        outputs: Sequence[_Access],
-        **arguments: Any,
-    ) -> None:
-        self._start = skeleton[(tiles.row_tiles * tiles.splits,)]
-        self._inputs = [access and access.argument(False) for access in inputs]
-        self._outputs = [access.argument(True) for access in outputs]
-        self._geometry = (
-            tuple(map(disguised, grid.sizes[1 : grid.kept])),
-            tuple(map(disguised, grid.sizes[grid.kept + 1 :])),
-            *(grid.rows, grid.row_length),
-            *(tiles.row_tiles, tiles.col_tiles, tiles.splits, tiles.tiles_per_split),
-        )
-        reduced_sizes = (*grid.sizes[: grid.kept], tiles.splits)
-        output_sizes = grid.sizes if skeleton is kernels.map_kernel else reduced_sizes
-        extents = [access.extent(grid.sizes) for access in inputs if access]
-        extents += [access.extent(output_sizes) for access in outputs]
-        is_wide = max(grid.rows, grid.row_length, *extents) >= 2**31 - 2 * _LARGEST_AREA
-        rows, cols, across, pack = tiles.shape
-        fastest = [a and (a.row_strides if across else a.col_strides)[-1] for a in inputs]
-        self._arguments = dict(
-            arguments,
-            INDEX=tl.int64 if is_wide else tl.int32,
-            ROWS=rows,
-            COLS=cols,
-            ACROSS=across,
-            PACK=pack,
-            PACKED=sum(1 << number for number, stride in enumerate(fastest) if stride),
-            num_warps=tiling.THREADS // 32,
-        )
-
-    def __call__(self, tensors: Sequence[Tensor], pointer: Tensor | None, p: float) -> None:
-        inputs = tuple([(tensors[each[0]], *each[1]) if each else () for each in self._inputs])
-        outputs = tuple([(tensors[place], *rest) for place, rest in self._outputs])
-        self._start(inputs, outputs, *self._geometry, pointer, p, **self._arguments)
+    geometry = (
+        tuple(map(disguised, grid.sizes[1 : grid.kept])),
+        tuple(map(disguised, grid.sizes[grid.kept + 1 :])),
+        *(grid.rows, grid.row_length),
+        *(tiles.row_tiles, tiles.col_tiles, tiles.splits, tiles.tiles_per_split),
+    )
+    reduced_sizes = (*grid.sizes[: grid.kept], tiles.splits)
+    output_sizes = grid.sizes if skeleton is kernels.map_kernel else reduced_sizes
+    extents = [access.extent(grid.sizes) for access in inputs if access]
+    extents += [access.extent(output_sizes) for access in outputs]
+    is_wide = max(grid.rows, grid.row_length, *extents) >= 2**31 - 2 * _LARGEST_AREA
+    rows, cols, across, pack, _ = tiles.shape
+    fastest = [a and (a.row_strides if across else a.col_strides)[-1] for a in inputs]
+    if skeleton is kernels.pmean_kernel:
+        arguments.update(FOLD=tiles.shape.fold, ONE_CHAIN=tiles.is_lean)
+    return Starter(
+        skeleton,
+        tiles.row_tiles * tiles.splits,
+        [access and access.argument(False) for access in inputs],
+        [access.argument(True) for access in outputs],
+        geometry,
+        INDEX=tl.int64 if is_wide else tl.int32,
+        ROWS=rows,
+        COLS=cols,
+        ACROSS=across,
+        PACK=pack,
+        PACKED=sum(1 << number for number, stride in enumerate(fastest) if stride),
+        **arguments,
+    )
 
 
 class _Work(NamedTuple):
     """A pass over the grid. If that splits the rows, a second one merges the partial results."""
 
-    passes: list[_Pass]
+    passes: list[Starter]
     partials: tuple[int, torch.dtype] | None = None  # their number and dtype
 
-    def __call__(self, tensors: Sequence[Tensor], pointer: Tensor | None, p: float) -> None:
+    def __call__(self, tensors: Sequence[Tensor], p: float | Tensor) -> None:
         if self.partials is not None:
             count, dtype = self.partials
             tensors = [*tensors, tensors[0].new_empty(count, dtype=dtype)]
         for each in self.passes:
-            each(tensors, pointer, p)
+            each(tensors, p)
 
 
 _REDUCERS = {SUM: kernels.sum_kernel, POWER_MEAN: kernels.pmean_kernel}
@@ -118,6 +113,15 @@ def _area(steps: int, grid: Grid, dtype: torch.dtype, sums: bool) -> int:
     cost = 1 if steps <= _SHORT_BODY else 4 if steps <= _LONG_BODY else 16
     cost *= (4 if dtype == torch.float64 else 1) * (2 if sums or len(grid.sizes) > 2 else 1)
     return max(_LARGEST_AREA // cost, tiling.THREADS)
+
+
+def _is_a_mean_of_halves(program: Program) -> bool:
+    """A p-mean of one tensor of a half type, or its first gradient by that tensor."""
+    origin = program if program.derivation is None else program.derivation.program
+    is_usual = program.derivation is None or not program.derivation.p_wanted
+    ops = [step.op for step in origin.steps if step.op != "not"]
+    is_mean = origin.reducer.kind == POWER_MEAN and ops == ["load"]
+    return is_usual and is_mean and origin.inputs[0].dtype in (torch.float16, torch.bfloat16)
 
 
 def _access(operand: Operand, strides: Strides, kept: int) -> _Access:
@@ -145,33 +149,30 @@ def _work(
     arguments["enable_fp_fusion"] = not job.program.compares
     dtype = torch.float64 if arguments.get("GENTLE") else job.program.dtype
     if dtype == torch.float64 or job.program.compares:
-        arguments["maxnreg"] = tiling.MOST_REGISTERS
+        arguments.update(register_limit(tiling.MOST_REGISTERS))
     reduces = bool(planes or job.summed_over(targets[0]))
-    tiles = tiling.choose(grid, _area(len(body.steps), grid, dtype, reduces), reduces)
+    of_halves = _is_a_mean_of_halves(job.program) and dtype == torch.float32
+    tiles = tiling.choose(grid, _area(len(body.steps), grid, dtype, reduces), reduces, of_halves)
+    over_the_grid = dict(arguments, BODY=body.function)
+    if tiles.is_lean:
+        over_the_grid.update(register_limit(tiling.LEAN_REGISTERS))
     if not reduces:
-        skeleton = kernels.map_kernel
-        return _Work(
-            [_Pass(skeleton, grid, tiles, inputs, outputs, BODY=body.function, **arguments)]
-        )
+        return _Work([_pass(kernels.map_kernel, grid, tiles, inputs, outputs, **over_the_grid)])
 
     # A reduction's columns are its splits, each laid out as the output is.
     rows, splits = grid.rows, tiles.splits
     skeleton = _REDUCERS.get(job.program.reducer.kind, kernels.fold_kernel)
     outputs = [output._replace(col_strides=(rows,)) for output in outputs]
     if splits == 1:
-        return _Work(
-            [_Pass(skeleton, grid, tiles, inputs, outputs, BODY=body.function, **arguments)]
-        )
+        return _Work([_pass(skeleton, grid, tiles, inputs, outputs, **over_the_grid)])
     partials = [
         output._replace(tensor=_PARTIALS, first=number * splits * rows)
         for number, output in enumerate(outputs[: len(planes)] if planes else outputs)
     ]
     unwritten = outputs[len(partials) :]
-    first = _Pass(
-        skeleton, grid, tiles, inputs, partials + unwritten, BODY=body.function, **arguments
-    )
+    first = _pass(skeleton, grid, tiles, inputs, partials + unwritten, **over_the_grid)
     flat = Grid((rows, splits), 1, ((1, rows),), (0, 1) if rows > 1 else (1, 0))
-    second = _Pass(
+    second = _pass(
         skeleton,
         flat,
         tiling.choose(flat, _area(len(body.steps), flat, dtype, True), True, may_split=False),
@@ -195,24 +196,23 @@ class TritonKernels:
 
     def prepare(self, job: Job) -> Launch:
         start = _dense(job) if job.program.domain is None else sparse.prepare(job, SweepLaunch)
-        device = job.device
+        index = job.device.index
 
         def launch(tensors: list[Tensor], p: float | Tensor) -> None:
-            elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-            with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
-                start(tensors, p)
+            if index == torch.cuda.current_device():
+                return start(tensors, p)
+            with torch.cuda.device(index):
+                return start(tensors, p)
 
-        return launch
+        return launch if job.device.type == "cuda" else start
 
 
 def _dense(job: Job) -> Launch:
     works_for = _sums(job) if job.state is None else _reduction(job)
 
     def launch(tensors: Sequence[Tensor], p: float | Tensor) -> None:
-        pointer = p if isinstance(p, Tensor) else None
-        number = float(moments.bounded(p)) if pointer is None else 1.0
         for work in works_for(p):
-            work(tensors, pointer, number)
+            work(tensors, p)
 
     return launch
 

@@ -8,13 +8,14 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from fastfuzzy._backends import moments
 from fastfuzzy._backends.grid import Strides
 from fastfuzzy._backends.sparse import Sweep
 from fastfuzzy._backends.triton import codegen, tiling
 from fastfuzzy._backends.triton.access import BIAS, disguised
 from fastfuzzy._backends.triton.sparse_kernel import sweep_kernel
+from fastfuzzy._backends.triton.starter import Argument, Starter, register_limit
 from fastfuzzy._ir.program import PEAK
 from fastfuzzy._runtime import torch_internals
 from fastfuzzy._sparse.tuples import Ordering
@@ -25,11 +26,8 @@ _TILES_PER_PIECE, _MOST_CUTS = 16, 2**14
 _PARTIALS = -1  # their place among a launch's tensors
 
 
-_Argument = tuple[int, tuple[Any, ...]]  # its tensor's place, and the rest of an operand
-
-
 class _Reading(NamedTuple):
-    inputs: Sequence[_Argument]
+    inputs: Sequence[Argument]
     body: Any
     tuples: Tensor
     per_tuple: int  # items
@@ -40,6 +38,11 @@ class _Pieces(NamedTuple):
     keys: Tensor  # the columns of each one's segment, and then its own number
     bounds: Tensor
     segments: "_Pieces | None"  # as pieces of these pieces, if any was cut
+
+
+class _Passes(NamedTuple):
+    starters: list[Starter]
+    partials: int  # how many results the first leaves for the second to merge
 
 
 def _cut(ordering: Ordering, per_tuple: int, length: int) -> _Pieces:
@@ -58,7 +61,7 @@ def _cut(ordering: Ordering, per_tuple: int, length: int) -> _Pieces:
 
 def _argument(
     place: int, first: int, gathers: Sequence[tuple[int, int]], kept: Strides, reduced: Strides
-) -> _Argument:
+) -> Argument:
     dense = [strides if any(strides) else () for strides in (kept, reduced)]
     numbers = [[column for column, _ in gathers], [stride for _, stride in gathers], *dense]
     return place, (disguised(first + BIAS.value), *[tuple(map(disguised, n)) for n in numbers])
@@ -90,13 +93,22 @@ class SweepLaunch:
             "eps": body.eps,
             "DTYPE": tl.float64 if program.dtype == torch.float64 else tl.float32,
             "PEAK": program.reducer.kind == PEAK,
-            "num_warps": tiling.THREADS // 32,
             # A peak is compared with what another kernel computes.
             "enable_fp_fusion": False,
-            "maxnreg": tiling.MOST_REGISTERS,
+            **register_limit(tiling.MOST_REGISTERS),
         }
+        # By each ordering's own `starts`, so that they go when its relation does.
+        self._passes = WeakIdKeyDictionary()
 
     def __call__(self, tensors: Sequence[Tensor], ordering: Ordering, p: float | Tensor) -> None:
+        if (passes := self._passes.get(ordering.starts)) is None:
+            passes = self._passes[ordering.starts] = self._passes_over(ordering)
+        if passes.partials:
+            tensors = [*tensors, ordering.starts.new_empty(passes.partials, dtype=self._dtype)]
+        for start in passes.starters:
+            start(tensors, p)
+
+    def _passes_over(self, ordering: Ordering) -> _Passes:
         per_tuple, items = self._grid.row_length, ordering.columns.shape[1] * self._grid.row_length
         cols = self._tile_length(items, len(ordering.starts) - 1)
         key = per_tuple, max(_TILES_PER_PIECE * cols, items // _MOST_CUTS)
@@ -106,39 +118,36 @@ class SweepLaunch:
         pieces: _Pieces = ordering.extras[key]
         reading = _Reading(self._inputs, self._body, ordering.columns, per_tuple, cols)
         if pieces.segments is None:
-            self._start(tensors, p, reading, pieces, self._outputs)
-            return
+            return _Passes([self._starter(reading, pieces, self._outputs)], 0)
         count = pieces.keys.shape[1]
-        size = count * len(self._outputs) * self._grid.rows
-        tensors = [*tensors, pieces.keys.new_empty(size, dtype=self._dtype)]
-        self._start(tensors, p, reading, pieces, self._partials)
         cols = self._tile_length(count, pieces.segments.keys.shape[1])
         merging = _Reading(self._partials, None, pieces.keys, 1, cols)
-        self._start(tensors, p, merging, pieces.segments, self._outputs)
+        starters = [
+            self._starter(reading, pieces, self._partials),
+            self._starter(merging, pieces.segments, self._outputs),
+        ]
+        return _Passes(starters, count * len(self._outputs) * self._grid.rows)
 
     def _tile_length(self, items: int, segments: int) -> int:
         """Neighbouring threads take the kept axes if there are any, or else short segments."""
         is_long = self._grid.rows == 1 and items >= segments * _AREA // _NARROW
         return _AREA // 2 if is_long else _NARROW
 
-    def _start(
-        self,
-        tensors: Sequence[Tensor],
-        p: float | Tensor,
-        reading: _Reading,
-        pieces: _Pieces,
-        outputs: Sequence[_Argument],
-    ) -> None:
+    def _starter(self, reading: _Reading, pieces: _Pieces, outputs: Sequence[Argument]) -> Starter:
         inputs, body, tuples, per_tuple, cols = reading
         grid, count = self._grid, pieces.keys.shape[1]
         largest = max(self._extent, count * len(outputs) * grid.rows, tuples.shape[1] * per_tuple)
-        sweep_kernel[(triton.cdiv(count * grid.rows, _AREA // cols),)](
-            tuple([(tensors[place], *rest) for place, rest in inputs]),
-            tuple([(tensors[place], *rest) for place, rest in outputs]),
+        geometry = (
             tuple(map(disguised, grid.sizes[: grid.kept])),
             tuple(map(disguised, grid.sizes[grid.kept :])) if per_tuple > 1 else (),
             *(grid.rows, per_tuple, tuples, tuples.shape[1], pieces.keys, pieces.bounds, count),
-            *((p, 1.0) if isinstance(p, Tensor) else (None, float(moments.bounded(p)))),
+        )
+        return Starter(
+            sweep_kernel,
+            triton.cdiv(count * grid.rows, _AREA // cols),
+            inputs,
+            outputs,
+            geometry,
             BODY=body,
             INDEX=tl.int32 if largest < 2**30 else tl.int64,
             ROWS=_AREA // cols,

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from fastfuzzy._backends.grid import Grid
 
 THREADS = 128
+# After this many tiles the sums move to float64, because equal terms all round the same way.
+CHAIN = 32
 MOST_REGISTERS = 255  # left to choose, ptxas spills in float64, around gates and around gathers
 # A grid is small if the plain shape covers it in so many places, idle ones included.
 _SMALL_GRID = 2**23
@@ -24,6 +26,11 @@ _TWO_SIDED_WIDTH, _WIDEST = 64, 256
 # Loads may take a row in small pieces, since the cache keeps the rest. Stores should fill sectors.
 _NARROWEST_STORE = 16
 _LARGEST_PACK = 8
+# Half types move few bytes for each register, so loads in flight are what limits them.
+# A *lean* kernel leaves room for 1,024 threads on a multiprocessor, each with 16 bytes in flight.
+LEAN_REGISTERS, _LEAN_AREA = 64, 1024
+# Across the rows each place of a pack has a row's whole state, so a thread takes two short packs.
+_LEAN_PACK_ACROSS = 4
 
 
 class Shape(NamedTuple):
@@ -31,6 +38,7 @@ class Shape(NamedTuple):
     cols: int
     across: bool  # memory runs across the rows, not along them
     pack: int = 1  # access.py says what it promises
+    fold: int = 1  # so many places of a row lie in one thread, and share a p-mean's sums
 
 
 class Tiles(NamedTuple):
@@ -39,6 +47,7 @@ class Tiles(NamedTuple):
     col_tiles: int
     splits: int
     tiles_per_split: int
+    is_lean: bool
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -97,21 +106,40 @@ def _fitted_shape(grid: Grid, area: int, across: bool, reduces: bool) -> Shape:
     return _oriented(slow, area // slow, across, pack)
 
 
+def _is_bound_by_loads(grid: Grid, across: bool) -> bool:
+    """Short rows and narrow loads are bound by their instructions, which small tiles add to."""
+    return grid.row_length >= _TWO_SIDED_WIDTH and _pack(grid, across) >= _LEAN_PACK_ACROSS
+
+
+def _lean(shape: Shape) -> Shape:
+    rows, cols, across, pack, _ = shape
+    if not across:
+        return shape._replace(fold=min(pack, cols))
+    pack = min(pack, _LEAN_PACK_ACROSS)
+    area, rows = rows * cols, min(rows, _WIDEST * _LEAN_PACK_ACROSS // _LARGEST_PACK)
+    return Shape(rows, area // rows, across, pack, min(area // (THREADS * pack), area // rows))
+
+
 def _covering(grid: Grid, shape: Shape) -> tuple[int, int]:
     return _ceil_div(grid.rows, shape.rows), _ceil_div(grid.row_length, shape.cols)
 
 
-def choose(grid: Grid, area: int, reduces: bool, may_split: bool = True) -> Tiles:
-    """`area` is the most elements that a tile can hold."""
+def choose(
+    grid: Grid, area: int, reduces: bool, of_halves: bool = False, may_split: bool = True
+) -> Tiles:
+    """`area` is the most elements that a tile can hold. `of_halves` is for a lone p-mean of them."""
     across = grid.fastest_first[0] < grid.kept
     shape = _plain_shape(grid, area, across)
     row_tiles, col_tiles = _covering(grid, shape)
-    if row_tiles * shape.rows * col_tiles * shape.cols > _SMALL_GRID:
-        shape = _fitted_shape(grid, area, across, reduces)
+    is_large = row_tiles * shape.rows * col_tiles * shape.cols > _SMALL_GRID
+    is_lean = of_halves and is_large and _is_bound_by_loads(grid, across)
+    if is_large:
+        shape = _fitted_shape(grid, min(area, _LEAN_AREA) if is_lean else area, across, reduces)
+        shape = _lean(shape) if is_lean else shape
         row_tiles, col_tiles = _covering(grid, shape)
     fewest = max(_MIN_TILES_PER_SPLIT, _MIN_SPLIT_LENGTH // shape.cols) if may_split else col_tiles
     splits = max(1, min(_ceil_div(_WANTED_BLOCKS, row_tiles), col_tiles // fewest))
     tiles_per_split = _ceil_div(col_tiles, splits)
-    return Tiles(
-        shape, row_tiles, col_tiles, _ceil_div(col_tiles, tiles_per_split), tiles_per_split
-    )
+    tiles_per_split = min(tiles_per_split, CHAIN) if is_lean else tiles_per_split
+    splits = _ceil_div(col_tiles, tiles_per_split)
+    return Tiles(shape, row_tiles, col_tiles, splits, tiles_per_split, is_lean)

@@ -1,13 +1,15 @@
-"""Streams, devices, graphs and synchronisation, which only a real GPU can show."""
+"""Streams, devices, graphs and synchronisation, on a real GPU or the pretend one."""
 
 import pytest
 import torch
 
 import fastfuzzy as ff
+from fastfuzzy._backends import selection
 from tests.support.backends import running_on
+from tests.support.gpu import captured, needs_a_gpu, waits_of
 from tests.support.oracle import assert_gradient, assert_value, random_mask, uniform
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+pytestmark = needs_a_gpu
 
 B, B_VALUE, B_GRADIENT = [0.25, 0.75], 0.44094946, [0.6707354, 0.2236381]
 GPU_BACKENDS = ["reference", "triton", "cuda"]
@@ -48,6 +50,12 @@ def test_side_stream(gpu):
     assert_gradient(gpu, gradient, B_GRADIENT)
 
 
+def test_a_device_with_no_index(gpu):
+    assert selection.resolve(gpu.name, torch.device("cuda")).name == gpu.name
+    assert gpu.name == "reference" or selection._LOADERS[gpu.name](torch.device("cuda"))
+    assert_value(gpu, on_b(torch.tensor(B, device="cuda"))[0], B_VALUE)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_second_gpu(gpu):
     with torch.cuda.device(0):
@@ -60,17 +68,11 @@ def test_second_gpu(gpu):
 
 def test_graph_capture_and_replay(gpu):
     x, mask = uniform(gpu, 2, 200_000).detach(), random_mask(gpu, 200_000)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        step(x, mask)
-    stream.synchronize()
-    with torch.cuda.graph(graph, stream=stream):
-        captured = step(x, mask)
+    graph, results = captured(lambda: step(x, mask))
     for _ in range(2):
         x.uniform_()
         graph.replay()
-        assert all(map(torch.equal, captured, step(x, mask)))
+        assert all(map(torch.equal, results, step(x, mask)))
 
 
 @pytest.mark.parametrize("p", [2, 2.5])
@@ -85,30 +87,19 @@ def test_a_whole_training_step_is_captured(backend, p):
         value = satisfaction(rule.value, ff.exists("x y", xy).value)
         return ff.explain(rule), value.detach(), *torch.autograd.grad(value, logits)
 
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        warm_plan, *_ = train()
-    stream.synchronize()
-    with torch.cuda.graph(graph, stream=stream):
-        plan, *captured = train()
+    warm_plan, *_ = train()
+    graph, (plan, *results) = captured(train)
     logits.detach().normal_()
     graph.replay()
     assert plan == warm_plan
-    torch.testing.assert_close(captured, list(train()[1:]))
+    torch.testing.assert_close(results, list(train()[1:]))
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_a_range_check_waits_once(backend):
     x = torch.rand(9, device="cuda")
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchronizing") as caught:
-            atom = ff.atom(x, "x")
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing CUDA operation" in str(each.message) for each in caught) == 1
-    assert 0 < ff.forall("x", atom).value < 1
+    assert len(waits_of(lambda: ff.atom(x, "x"))) == 1
+    assert 0 < ff.forall("x", ff.atom(x, "x")).value < 1
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")

@@ -1,0 +1,63 @@
+"""LTNtorch programs on a GPU, with the patch and without."""
+
+import pkgutil
+
+import pytest
+import torch
+
+import fastfuzzy as ff
+from tests.support.both_ways import assert_same
+from tests.support.gpu import captured, needs_a_gpu, waits_of
+
+ltn = pytest.importorskip("ltn")
+pytestmark = [needs_a_gpu, pytest.mark.parametrize("backend", ["triton"], indirect=True)]
+# A program, its size, and the waits of a warm step under the patch.
+PROGRAMS = {
+    "ordinary.binary": (16, 99),
+    "ordinary.labels": (16, 99),
+    "ordinary.addition": (4, 99),
+    "programs.clustering": (40, 99),
+    "programs.friends": (6, 99),
+}
+
+
+def step_of(name):
+    model, satisfaction = pkgutil.resolve_name(f"benchmarks.{name}")(PROGRAMS[name][0])
+
+    def step():
+        value = satisfaction()
+        return value.detach(), torch.autograd.grad(value, [*model.parameters()])
+
+    return step
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_values_and_waits(backend, name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert_same(lambda: step_of(name)(), atol=2e-5, rtol=1e-3)
+    step = step_of(name)
+    plain = waits_of(step)
+    with ff.patch_ltn():
+        step()
+        patched = waits_of(step)
+    print(name, len(plain), len(patched))
+    assert len(patched) <= PROGRAMS[name][1] < len(plain) + 100, patched
+
+
+def test_a_patched_step_is_captured(backend):
+    ops, points = ltn.fuzzy_ops, torch.randn(30, 2, device=backend.device)
+    network = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Sigmoid()).to(backend.device)
+    holds, implies = ltn.Predicate(network), ltn.Connective(ops.ImpliesReichenbach())
+    forall, satisfaction = ltn.Quantifier(ops.AggregPMeanError(), "f"), ops.SatAgg()
+
+    def step():
+        x, y = ltn.Variable("x", points), ltn.Variable("y", -points)
+        value = satisfaction(forall([x, y], implies(holds(x), holds(y))), forall(x, holds(x)))
+        return value.detach(), *torch.autograd.grad(value, [*network.parameters()])
+
+    assert waits_of(step), "LTNtorch itself could be captured"
+    with ff.patch_ltn():
+        graph, results = captured(step)
+    points.normal_()
+    graph.replay()
+    torch.testing.assert_close(results, step())
