@@ -4,10 +4,19 @@ VENV := .venv
 BIN := $(VENV)/bin
 NATIVE_SOURCES := setup.py CMakeLists.txt $(shell find csrc)
 
-.PHONY: test test-slow demo lint bench gpu-check gpu-bench gpu-check-rehearsal instructions clean
+.PHONY: test test-slow test-torch demo lint bench bench-usual-pages instructions clean
+.PHONY: gpu-check gpu-bench gpu-check-rehearsal
 
 # Each worker gets one core's worth of threads; tests of threading ask for more themselves.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
+ON_ALL_CORES := -m pytest -p no:benchmark -n auto --maxprocesses 8 --dist loadgroup
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python $(ON_ALL_CORES)
+
+# The oldest that pyproject.toml declares, unless another is given.
+TORCH ?= $(shell sed -n 's/.*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
+OTHER_VENV := $(VENV)-torch-$(TORCH)
+TESTS_OF_MODES := tests/gpu/test_on_the_pretend_gpu.py tests/sparse/test_modes.py \
+  tests/sparse/test_clauses.py tests/sparse/test_indices.py \
+  $(addprefix tests/runtime/test_,compile.py modes.py no_grid.py operator.py cuda_graphs.py)
 
 test: $(VENV)/.built
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -15,13 +24,22 @@ test: $(VENV)/.built
 test-slow: $(VENV)/.built
 	$(PYTEST) -m slow $(ARGS)
 
-demo: $(VENV)/.built
+# The compiled modules do not link torch, so one build serves every version.
+test-torch: $(VENV)/.built $(OTHER_VENV)/.ready
+	OMP_NUM_THREADS=1 $(OTHER_VENV)/bin/python $(ON_ALL_CORES) --backends=reference,cpu \
+	  $(TESTS_OF_MODES) $(ARGS)
+
+demo: $(VENV)/.runs
 	$(BIN)/python examples/digit_sums.py $(ARGS)
 
-# Torch reads the setting once, so each takes a process. Status 5 says that ARGS left no case.
+# Torch reads its setting for huge pages once, so each takes a process.
+BENCH := $(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr,rounds
+
 bench: $(VENV)/.built
-	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m pytest benchmarks $(ARGS)
-	THP_MEM_ALLOC_ENABLE=0 $(BIN)/python -m pytest benchmarks -m paged $(ARGS) || [ $$? = 5 ]
+	THP_MEM_ALLOC_ENABLE=1 $(BENCH) $(ARGS)
+
+bench-usual-pages: $(VENV)/.built
+	THP_MEM_ALLOC_ENABLE=0 $(BENCH) -m paged $(ARGS)
 
 instructions: $(VENV)/.built
 	TRITON_INTERPRET=0 $(BIN)/python -m benchmarks.instructions
@@ -44,7 +62,7 @@ gpu-check-rehearsal:
 	$(PYTHON) benchmarks/gpu_check.py --rehearse $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist fastfuzzy.egg-info fastfuzzy/*.so
+	rm -rf $(VENV) $(VENV)-torch-* build dist fastfuzzy.egg-info fastfuzzy/*.so
 
 # Torch goes in first, or the package's range would fetch the newest one.
 $(VENV)/.torch:
@@ -52,7 +70,20 @@ $(VENV)/.torch:
 	$(BIN)/python -m pip install --quiet torch==2.13.0
 	touch $@
 
+# Just what the demo needs, for this machine's processor and cards.
+$(VENV)/.runs: $(VENV)/.torch pyproject.toml $(NATIVE_SOURCES)
+	@echo "Installing fastfuzzy and compiling its kernels for this machine, in about two minutes."
+	FASTFUZZY_STRICT_BUILD=1 $(BIN)/python -W ignore benchmarks/this_machine.py \
+	  $(BIN)/python -m pip install --quiet --editable . scikit-learn
+	touch $@
+
 $(VENV)/.built: $(VENV)/.torch pyproject.toml $(NATIVE_SOURCES)
-	@echo "Installing fastfuzzy and compiling its kernels, which takes a few minutes."
+	@echo "Installing fastfuzzy and compiling all its kernels, which takes a few minutes."
 	FASTFUZZY_STRICT_BUILD=1 $(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ $(VENV)/.runs
+
+$(OTHER_VENV)/.ready:
+	$(PYTHON) -m venv $(OTHER_VENV)
+	$(OTHER_VENV)/bin/python -m pip install --quiet 'torch==$(TORCH)' psutil numpy LTNtorch==1.0.2 \
+	  'triton; sys_platform == "linux"' pytest pytest-xdist
 	touch $@

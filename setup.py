@@ -13,6 +13,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 ROOT = Path(__file__).parent.resolve()
+CPU_MODULES = {"DEFAULT": "cpu", "AVX2": "cpu_avx2", "AVX512": "cpu_avx512"}
 NAMED_ARCHITECTURES = {
     "Turing": "7.5+PTX",
     "Ampere": "8.0;8.6+PTX",
@@ -78,11 +79,21 @@ class CMakeBuild(build_ext):
         return ["--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", str(folder), *settings]
 
 
+def cpu_modules() -> list[str]:
+    """One for each instruction set, unless FASTFUZZY_CPU_CAPABILITY names one as torch does."""
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    if not is_x86:
+        return [CPU_MODULES["DEFAULT"]]
+    capability = os.environ.get("FASTFUZZY_CPU_CAPABILITY", "").strip().upper()
+    if capability and capability not in CPU_MODULES:
+        raise ValueError(f"FASTFUZZY_CPU_CAPABILITY is {capability!r}; it takes {[*CPU_MODULES]}")
+    return [CPU_MODULES[capability]] if capability else [*CPU_MODULES.values()]
+
+
 def extensions() -> list[Extension]:
     with_cuda = os.environ.get("FASTFUZZY_BUILD_CUDA") != "0" and find_nvcc() is not None
     optional = os.environ.get("FASTFUZZY_STRICT_BUILD") != "1"
-    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    modules = ["cpu", *["cpu_avx2", "cpu_avx512"] * is_x86, *["cuda"] * with_cuda]
+    modules = [*cpu_modules(), *["cuda"] * with_cuda]
     return [Extension(f"fastfuzzy._{name}", sources=[], optional=optional) for name in modules]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 import torch
+from pytest_benchmark.fixture import BenchmarkFixture
 
 from benchmarks import harness, results
 from benchmarks.harness import Contender, Measure, Setting
@@ -18,9 +19,12 @@ _ROWS = pytest.StashKey[list[results.Row]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.addoption("--device", default="cpu", type=torch.device, help="cpu, cuda or cuda:N")
     parser.addoption("--results", type=Path, help="the folder for the result file")
     parser.addoption("--quick", action="store_true", help="tiny sizes, to try the set-up")
+    parser.addoption(
+        "--compile-only", action="store_true", help="fill the compilers' caches, and time nothing"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -30,7 +34,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    device = config.getoption("device")
+    device = config.getoption("device").type
     items[:] = [i for i in items if all(m.args == (device,) for m in i.iter_markers("only_on"))]
 
 
@@ -44,7 +48,10 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 def setting(request: pytest.FixtureRequest) -> Setting:
     torch.manual_seed(0)
     torch.compiler.reset()
-    return Setting(torch.device(request.config.option.device), request.config.option.quick)
+    device = request.config.option.device
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # the clock's events are recorded on the current one
+    return Setting(device, request.config.option.quick)
 
 
 def _hardware(device: torch.device) -> str:
@@ -61,8 +68,29 @@ def _versions() -> str:
     return "; ".join(found)
 
 
+def _record(benchmark: BenchmarkFixture, rows: list[results.Row]) -> None:
+    """Gives pytest-benchmark an entry for each contender, to show, save and compare.
+
+    Its own ways of timing take one function to a test, and so could not let them take turns.
+    """
+    benchmark._mode = "in turns"
+    for row in rows:
+        benchmark.group, benchmark.name = f"{row.suite}: {row.case}", row.contender
+        benchmark.fullname = f"{benchmark.group}: {row.contender}"
+        benchmark.extra_info = {"peak_bytes": row.peak_bytes, "target": row.target}
+        if samples := [seconds for seconds in row.seconds if seconds is not None]:
+            entry = benchmark._make_stats(iterations=1)
+            for seconds in samples:
+                entry.update(seconds)
+
+
 @pytest.fixture
-def measure(request: pytest.FixtureRequest, setting: Setting) -> Measure:
+def measure(
+    request: pytest.FixtureRequest, setting: Setting, benchmark: BenchmarkFixture
+) -> Measure:
+    if request.config.getoption("compile_only"):
+        benchmark.skipped = True
+        return lambda _, contenders: harness.compile_only(contenders, setting)
     suite = request.path.stem.removeprefix("test_")
     if setting.device.type == "cpu" and os.environ.get("THP_MEM_ALLOC_ENABLE") != "1":
         suite += results.WITH_USUAL_PAGES
@@ -75,6 +103,7 @@ def measure(request: pytest.FixtureRequest, setting: Setting) -> Measure:
                 contenders.items(), harness.race([*contenders.values()], setting), strict=True
             )
         ]
+        _record(benchmark, rows)
         request.config.stash[_ROWS] += rows
         # After each case, so that a run that is cut short keeps what it measured.
         if folder := request.config.getoption("results"):

@@ -1,4 +1,4 @@
-"""Builds the GPU back ends and tests or benchmarks them, within seven minutes, with no network.
+"""Builds the GPU back ends and tests or benchmarks them, within nine minutes, with no network.
 
 It uses this Python and the packages that it has, goes on past a failing part, and prints a summary
 last. Results and the full log go to $OUT if that is set, and otherwise to benchmarks/results.
@@ -7,6 +7,7 @@ last. Results and the full log go to $OUT if that is set, and otherwise to bench
 import argparse
 import contextlib
 import importlib.util
+import math
 import os
 import re
 import shlex
@@ -16,64 +17,127 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfE", "-p", "no:cacheprovider"]
-GRACE_SECONDS = 3
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfEs", "-p", "no:cacheprovider"]
+PRETEND_GPU = "tests.support.pretend_gpu.plugin"
+MOST_SECONDS, GRACE_SECONDS = 9 * 60, 3
+REHEARSAL_SECONDS = 3600  # the CPU does the card's work
 SHOWN_LINES = 25
-PASSED, PARTLY = "passed", "PARTLY RUN"
+PASSED, PARTLY, LEFT_OUT = "passed", "PARTLY RUN", "LEFT OUT"
 # Without a check of its own, a run in which every GPU test was skipped would pass.
 REQUIRE_BACKENDS = """
-import runpy, sys, torch, fastfuzzy
-device, *names = sys.argv[1:]
-del sys.argv[1:]
+import runpy, torch, fastfuzzy
 runpy.run_module("fastfuzzy", run_name="__main__")
-for name in names:
+for name in ("triton", "cuda"):
     with fastfuzzy.use_backend(name):
-        print(name, "gives", fastfuzzy.pmean_error(torch.tensor([0.25, 0.75], device=device)))
+        print(name, "gives", fastfuzzy.pmean_error(torch.tensor([0.25, 0.75], device="cuda")))
 """
 
+# Compiling takes most of the time, so the limits follow from how much there is to compile.
+START_SECONDS, KERNEL_SECONDS, GRAPH_SECONDS = 10, 2, 8  # a graph is torch.compile's
+CASE_SECONDS = 4  # to trace a benchmark's case again, and to time it
+UNEVENNESS = 1.3  # workers compile some kernels twice, and do not end together
+MOST_WORKERS = 16
+MOST_BENCHMARK_WORKERS = 8  # each holds several GiB of the card's memory
 
-BUILD_FOR_THIS_CARD = """
-import os, runpy, sys, torch
-if torch.cuda.is_available():
-    os.environ["TORCH_CUDA_ARCH_LIST"] = "%d.%d" % torch.cuda.get_device_capability()
-else:
-    os.environ["FASTFUZZY_BUILD_CUDA"] = "0"
-sys.argv = ["setup.py", "build_ext", "--inplace"]
-runpy.run_path("setup.py", run_name="__main__")
-"""
-# The most telling first. A Triton kernel takes about 2 s to compile, and twelve compile at once.
-TRITON_TESTS = {
-    "first": [  # about 60 kernels
-        "tests/runtime/test_on_gpu.py",
-        "tests/operators/test_worked_examples.py",
-        "tests/operators/test_ltntorch_faults.py",
-        "tests/runtime/test_exponents.py",
-    ],
-    "layout": ["tests/backends/test_kernel_paths.py", "-k", "not float16 and not float64"],  # 220
-    "accuracy": [  # 310
-        "tests/operators/test_accuracy.py",
-        "tests/formulas/test_values.py",
-        "tests/backends/test_kernel_pitfalls.py",
-    ],
-    "logics": [  # 200
-        *["tests/formulas/test_logics.py", "tests/operators/test_limits.py"],
-        *["-k", "not layouts and not drops"],
-    ],
-    "sparse": ["tests/sparse", "-k", "not random_rule and not any_p and not cx"],  # 200
+
+class Tests(NamedTuple):
+    """A rehearsal counts the Triton kernels, and fails if there are more than these."""
+
+    backend: str
+    kernels: int
+    selection: Sequence[str]
+    graphs: int = 0
+
+
+PATHS = "tests/backends/test_kernel_paths.py"
+# The most telling first.
+TESTS = {
+    "steps": Tests("triton", 0, ["tests/gpu", "-k", "not the_gpus_tests"], graphs=3),
+    "cuda": Tests(
+        "cuda",
+        0,
+        [
+            *[PATHS, "tests/backends/test_kernel_pitfalls.py", "tests/operators"],
+            *["tests/gpu/test_streams.py", "tests/runtime/test_exponents.py", "-k", "cuda"],
+        ],
+    ),
+    "examples": Tests(
+        "triton",
+        0,
+        [
+            "tests/operators/test_worked_examples.py",
+            "tests/operators/test_ltntorch_faults.py",
+            "tests/runtime/test_exponents.py",
+            "tests/tools/test_example_devices.py",
+        ],
+    ),
+    "layout": Tests("triton", 0, [PATHS, "-k", "lean or not (float16 or float64)"]),
+    "accuracy": Tests(
+        "triton",
+        0,
+        [
+            "tests/operators/test_accuracy.py",
+            "tests/formulas/test_values.py",
+            *["tests/backends/test_kernel_pitfalls.py", "-k", "triton"],
+        ],
+    ),
+    "logics": Tests(
+        "triton",
+        0,
+        [
+            *["tests/formulas/test_logics.py", "tests/operators/test_limits.py"],
+            *["-k", "triton and not layouts and not drops"],
+        ],
+    ),
+    "sparse": Tests(
+        "triton", 0, ["tests/sparse", "-k", "triton and not (random_rule or any_p or cx)"]
+    ),
 }
+# The parts above have left these kernels in Triton's cache.
+SANITIZED = [
+    *[PATHS, "tests/sparse/test_relations.py", "-k"],
+    "(layouts and float32 and (split or misaligned or short)) or (segments and not cx)",
+]
+# For each suite: its cases, the graphs of its rivals and of torch's modes, and its Triton kernels.
+SUITES = {
+    "operators": (12, 12, 0),
+    "formulas": (13, 11, 0),
+    "logics": (7, 8, 0),
+    "sparse": (11, 7, 0),
+    "ordinary": (11, 0, 0),
+    "programs": (4, 0, 0),
+}
+NEED_LTNTORCH = ("ordinary", "programs")
 
 
 class Part(NamedTuple):
     name: str
-    seconds: int  # to which the time that earlier parts left over is added
+    seconds: float  # to which the time that earlier parts left over is added
     command: Sequence[str]
     missing: Sequence[str] = ()
     settings: Sequence[tuple[str, str]] = ()
+    kernels: float = math.inf  # what the seconds allow for
+
+
+class Machine(NamedTuple):
+    workers: int
+    is_pretended: bool = False
+
+    def pytest(self, workers: int = 1) -> list[str]:
+        options = ["-n", str(workers), "--dist", "loadgroup"] if workers > 1 else []
+        return [*PYTEST, *["-p", PRETEND_GPU] * self.is_pretended, *options]
+
+
+def compiling_seconds(kernels: int, graphs: int, workers: int) -> int:
+    work = kernels * KERNEL_SECONDS + graphs * GRAPH_SECONDS
+    longest = GRAPH_SECONDS if graphs else 0
+    return START_SECONDS + math.ceil(max(UNEVENNESS * work / workers, longest))
 
 
 def missing_packages(*names: str) -> list[str]:
@@ -86,88 +150,84 @@ def find_tool(name: str) -> str | None:
     return shutil.which(name, path=os.pathsep.join(folders))
 
 
-def pytest_options() -> tuple[list[str], list[str]]:
-    """Options that suit the packages at hand, and a note for each one that is not there."""
-    options, notes = [], []
-    if missing_packages("xdist"):
-        notes.append("pytest-xdist is missing: the tests ran in one process.")
-    else:
-        # Compiling Triton kernels takes most of the time.
-        options += ["-n", str(min(os.cpu_count() or 1, 12)), "--dist", "loadgroup"]
-    if missing_packages("hypothesis"):
-        notes.append("Hypothesis is missing: the property tests were skipped.")
-    if missing_packages("ltn"):
-        notes.append("LTNtorch is missing: eager PyTorch stood in, and its programs were left out.")
-    return options, notes
+def unpack(wheels: Sequence[Path], folder: str) -> None:
+    """Makes them importable here and in each part, without changing this Python."""
+    for wheel in wheels:
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder)
+    sys.path.append(folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), folder]))
 
 
-def native_backend(rehearse: bool) -> str:
-    """And its device. A rehearsal has the CPU kernels in place of the CUDA ones."""
-    return "cpu" if rehearse else "cuda"
+def notes_on_packages() -> list[str]:
+    notes = {
+        "xdist": "pytest-xdist is missing: all ran in one process.",
+        "hypothesis": "Hypothesis is missing: the property tests were skipped.",
+        "ltn": "LTNtorch is missing: eager PyTorch stood in, and the patch and its training steps "
+        "were left out. Carry its wheel along, and name it with --wheel.",
+    }
+    return [notes[name] for name in missing_packages(*notes)]
 
 
-def set_up(rehearse: bool) -> list[Part]:
-    device = native = native_backend(rehearse)
+def set_up(machine: Machine) -> list[Part]:
     no_builder = missing_packages("setuptools")
     no_builder += [tool for tool in ("cmake", "ninja") if find_tool(tool) is None]
-    build = [sys.executable, "-c", BUILD_FOR_THIS_CARD]
+    build = [sys.executable, "benchmarks/this_machine.py"]
+    build += [sys.executable, "setup.py", "build_ext", "--inplace"]
+    require = f"import {PRETEND_GPU}" * machine.is_pretended + REQUIRE_BACKENDS
     return [
-        Part("build", 110, build, no_builder, [("FASTFUZZY_STRICT_BUILD", "1")]),
-        Part("back ends", 20, [sys.executable, "-c", REQUIRE_BACKENDS, device, "triton", native]),
+        Part("build", 100, build, no_builder, [("FASTFUZZY_STRICT_BUILD", "1")]),
+        Part("back ends", 15, [sys.executable, "-c", require]),
     ]
 
 
-def tests(rehearse: bool, options: list[str]) -> list[Part]:
-    native, no_pytest = native_backend(rehearse), missing_packages("pytest")
+def tests(machine: Machine) -> list[Part]:
+    no_pytest = missing_packages("pytest")
 
-    def part(name: str, seconds: int, backend: str, selection: list[str]) -> Part:
-        command = [*PYTEST, *options, f"--backends={backend}", *selection]
-        if rehearse:  # the interpreter would need far longer for them all
-            command += ["-k", "worked_examples or each_connective or hessian or one_template"]
-        return Part(f"{name} tests", seconds, command, no_pytest, [("OMP_NUM_THREADS", "1")])
+    def part(name: str, backend: str, kernels: int, selection: Sequence[str], graphs: int) -> Part:
+        command = [*machine.pytest(machine.workers), f"--backends={backend}", *selection]
+        seconds = compiling_seconds(kernels, graphs, machine.workers)
+        threads = [("OMP_NUM_THREADS", "1")]
+        return Part(f"{name} tests", seconds, command, no_pytest, threads, kernels)
 
-    def sanitized(tool: str, seconds: int, names: str, *filters: str) -> Part:
+    def sanitized(tool: str, seconds: int, backends: str, *filters: str) -> Part:
+        command = [*machine.pytest(), f"--backends={backends}", *SANITIZED]
+        if machine.is_pretended:
+            return Part(f"{tool}'s tests, unchecked", seconds, command, no_pytest)
         sanitizer = find_tool("compute-sanitizer")
         prefix = [str(sanitizer), "--tool", tool, "--error-exitcode", "1", *filters]
         prefix += ["--target-processes", "application-only", "--report-api-errors", "no"]
-        # The layout tests have left these kernels in Triton's cache.
-        command = [*PYTEST, f"--backends={names}", "tests/backends/test_kernel_paths.py", "-k"]
-        command.append("layouts and float32 and (split or misaligned or short)")
-        if rehearse:
-            return Part(f"{tool}'s tests, unchecked", seconds, command, no_pytest)
         missing = no_pytest if sanitizer else ["compute-sanitizer"]
         # Within one of torch's cached blocks, an access out of bounds would go unseen.
         uncached = [("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")]
         return Part(tool, seconds, [*prefix, *command], missing, uncached)
 
     return [
-        part("first triton", 35, "triton", TRITON_TESTS["first"]),
-        part(native, 40, native, ["tests/backends", "tests/operators", *TRITON_TESTS["first"][:1]]),
-        part("triton layout", 45, "triton", TRITON_TESTS["layout"]),
-        part("triton accuracy", 50, "triton", TRITON_TESTS["accuracy"]),
-        part("triton logics", 35, "triton", TRITON_TESTS["logics"]),
-        part("triton sparse", 35, "triton", TRITON_TESTS["sparse"]),
-        sanitized("memcheck", 30, f"{native},triton"),
-        sanitized("racecheck", 20, native, "--kernel-name", "kns=fastfuzzy"),
+        *[part(name, *fields) for name, fields in TESTS.items()],
+        sanitized("memcheck", 40, "cuda,triton"),
+        sanitized("racecheck", 20, "cuda", "--kernel-name", "kns=fastfuzzy"),
     ]
 
 
-def benchmarks(rehearse: bool, results: Path) -> list[Part]:
-    """Each case writes its results as it ends. Inductor takes about 8 s for each."""
-
-    def part(suite: str, seconds: int, *packages: str) -> Part:
-        command = [*PYTEST, f"benchmarks/test_{suite}.py", "--results", str(results)]
-        command += ["--device", native_backend(rehearse), *["--quick"] * rehearse]
-        return Part(suite, seconds, command, missing_packages("pytest", *packages))
-
-    return [
-        part("operators", 85),  # 12 cases
-        part("formulas", 75),  # 11 with a grid to compile
-        part("logics", 40),  # 7
-        part("sparse", 55),  # 8
-        part("ordinary", 20, "ltn"),
-        part("programs", 15, "ltn"),
-    ]
+def benchmarks(machine: Machine, results: Path, only: str = "") -> list[Part]:
+    """All workers compile first, so that one can then time. Each case writes as it ends."""
+    options = ["--device", "cuda", *["--quick"] * machine.is_pretended]
+    no_pytest = missing_packages("pytest", "pytest_benchmark")
+    parts, files, graphs, kernels = [], [], 0, 0
+    for name, (cases, own_graphs, own_kernels) in SUITES.items():
+        file, seconds = f"benchmarks/test_{name}.py", START_SECONDS + cases * CASE_SECONDS
+        command = [*machine.pytest(), file, *options, "--results", str(results)]
+        missing = no_pytest or ["LTNtorch"] * bool(
+            name in NEED_LTNTORCH and missing_packages("ltn")
+        )
+        parts.append(Part(name, seconds, [*command, "--benchmark-quiet"], missing))
+        if only in name and not missing:
+            files, graphs, kernels = [*files, file], graphs + own_graphs, kernels + own_kernels
+    workers = min(machine.workers, MOST_BENCHMARK_WORKERS)
+    command = [*machine.pytest(workers), *files, *options, "--compile-only"]
+    seconds = compiling_seconds(kernels, graphs, workers)
+    compiling = Part(f"compiling {only}".strip(), seconds, command, kernels=kernels)
+    return [compiling, *parts] if files else parts
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:
@@ -180,9 +240,10 @@ def stop(process: subprocess.Popen[bytes]) -> None:
 
 def run(part: Part, seconds: float, log: Path) -> str:
     if part.missing:
-        return f"NOT RUN: needs {', '.join(part.missing)}"
+        verdict = LEFT_OUT if part.missing == ["LTNtorch"] else "NOT RUN"
+        return f"{verdict}: needs {', '.join(part.missing)}"
     if seconds <= GRACE_SECONDS:
-        return "NOT RUN: no time was left"
+        return f"NOT RUN: no time was left. Give it a command of its own, with --only {part.name!r}"
     print(f"\n== {part.name} (at most {seconds:.0f} s)", flush=True)
     environment = {**os.environ, "PYTHONUNBUFFERED": "1", **dict(part.settings)}
     with log.open("a+", errors="replace") as file:
@@ -207,21 +268,29 @@ def run(part: Part, seconds: float, log: Path) -> str:
         lines = file.read().splitlines() or [""]
     if verdict == PASSED and (skipped := re.search(r"(\d+) skipped", lines[-1])):
         verdict = f"{PARTLY}: {skipped[0]}" if "passed" in lines[-1] else "SKIPPED"
+    if counted := re.search(r"would compile (\d+) Triton kernels", "\n".join(lines)):
+        is_over = verdict.startswith((PASSED, PARTLY)) and int(counted[1]) > part.kernels
+        verdict = f"FAILED: its limit allows for {part.kernels} kernels" if is_over else verdict
+        verdict += f" | {counted[1]} kernels"
     print(*[line[:200] for line in lines[-SHOWN_LINES:]], sep="\n", flush=True)
     return f"{verdict} | {lines[-1][:100]}"
 
 
-def run_all(parts: Sequence[Part], log: Path, notes: Sequence[str] = ()) -> bool:
+def run_all(
+    parts: Sequence[Part], log: Path, notes: Sequence[str] = (), seconds: float = MOST_SECONDS
+) -> bool:
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_text("")
     deadline, summary, passed = time.monotonic(), ["", "== Summary"], True
-    end = deadline + sum(part.seconds for part in parts)
+    end = deadline + seconds
+    # What the limits leave of the command's time goes to whichever part needs it first.
+    deadline += max(0, seconds - sum(part.seconds for part in parts))
     for part in parts:
         started = time.monotonic()
         deadline = max(deadline, started) + part.seconds
         # All else needs the build, so it may take the last parts' time.
         verdict = run(part, (end if part.name == "build" else min(deadline, end)) - started, log)
-        passed &= verdict.startswith((PASSED, PARTLY))
+        passed &= verdict.startswith((PASSED, PARTLY, LEFT_OUT))
         summary.append(f"{part.name:<28} {time.monotonic() - started:4.0f} s  {verdict}")
     text = "\n".join([*summary, *notes, f"Full output: {log}", ""])
     with log.open("a") as file:
@@ -233,27 +302,37 @@ def run_all(parts: Sequence[Part], log: Path, notes: Sequence[str] = ()) -> bool
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--rehearse", action="store_true", help="try the same steps on the CPU, at small sizes"
+        "--rehearse", action="store_true", help="take the same steps on the pretend GPU"
     )
     parser.add_argument("--benchmarks", action="store_true", help="in place of the tests")
-    parser.add_argument("--only", help="run only the parts whose names contain this")
+    parser.add_argument("--only", default="", help="run only the parts whose names contain this")
+    parser.add_argument(
+        "--wheel", type=Path, action="append", default=[], help="of a package that is missing"
+    )
     arguments = parser.parse_args()
-    options, notes = pytest_options()
-    results = Path(os.environ.get("OUT") or ROOT / "benchmarks/results").resolve()
-    if arguments.rehearse:
-        results = Path(tempfile.mkdtemp(prefix="fastfuzzy-rehearsal-"))
-        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
-        notes.append("This was a rehearsal: nothing ran on a GPU.")
-    rehearse = arguments.rehearse
-    rest = benchmarks(rehearse, results) if arguments.benchmarks else tests(rehearse, options)
-    parts = [*set_up(rehearse), *rest]
-    if not (chosen := [part for part in parts if (arguments.only or "") in part.name]):
-        parser.error(f"no part's name contains {arguments.only!r}")
-    build = parts[0]
-    is_built = any((ROOT / "fastfuzzy").glob(f"_{native_backend(rehearse)}.*.so"))
-    parts = chosen if is_built or build in chosen else [build, *chosen]
-    log = results / ("gpu-bench.log" if arguments.benchmarks else "gpu-check.log")
-    sys.exit(0 if run_all(parts, log, notes) else 1)
+    if absent := [wheel for wheel in arguments.wheel if not zipfile.is_zipfile(wheel)]:
+        parser.error(f"{absent[0]} is missing, or is no wheel")
+    with tempfile.TemporaryDirectory(prefix="fastfuzzy-wheels-") as folder:
+        unpack(arguments.wheel, folder)
+        workers = 1 if missing_packages("xdist") else min(os.cpu_count() or 1, MOST_WORKERS)
+        machine, notes = Machine(workers, arguments.rehearse), notes_on_packages()
+        results = Path(os.environ.get("OUT") or ROOT / "benchmarks/results").resolve()
+        if machine.is_pretended:
+            results = Path(tempfile.mkdtemp(prefix="fastfuzzy-rehearsal-"))
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            notes.append("This was a rehearsal on the pretend GPU: no kernel ran on a card.")
+        is_timed, only = arguments.benchmarks, arguments.only
+        parts = set_up(machine) + (
+            benchmarks(machine, results, only) if is_timed else tests(machine)
+        )
+        if not (chosen := [part for part in parts if only in part.name]):
+            parser.error(f"no part's name contains {only!r}")
+        build, needed = parts[0], "_cpu*.so" if machine.is_pretended else "_cuda.*.so"
+        if build not in chosen and not any((ROOT / "fastfuzzy").glob(needed)):
+            chosen.insert(0, build)
+        log = results / ("gpu-bench.log" if is_timed else "gpu-check.log")
+        seconds = REHEARSAL_SECONDS if machine.is_pretended else MOST_SECONDS
+        sys.exit(0 if run_all(chosen, log, notes, seconds) else 1)
 
 
 if __name__ == "__main__":

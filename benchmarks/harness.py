@@ -73,6 +73,14 @@ def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
     return torch.compile(function, dynamic=False)
 
 
+def compile_only(contenders: dict[str, Contender], setting: Setting) -> None:
+    """Leaves the kernels in the caches on disk. Several processes can do so at once."""
+    for name, (step, _, _, context) in contenders.items():
+        if name not in (LTNTORCH, PLAIN):  # these compile nothing, and take the most memory
+            with context(), unless_memory_ends(setting.device):
+                step()
+
+
 def race(contenders: Sequence[Contender], setting: Setting) -> list[Timing]:
     """In each round they take turns, so that the machine's moods touch them all alike."""
     clock, rounds = clock_for(setting.device), setting.size(_ROUNDS, 1)

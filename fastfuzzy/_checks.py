@@ -126,6 +126,12 @@ def _as_graph_input(number: float) -> Tensor:
     return torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
+def is_whole_number(value: Any) -> bool:
+    """The types come first, since a compiler cannot ask its symbols for an attribute."""
+    is_whole = isinstance(value, (int, torch.SymInt)) or hasattr(value, "__index__")
+    return is_whole and not isinstance(value, bool)
+
+
 def reduced_dims(dim: Dim, rank: int) -> tuple[int, ...]:
     """Sorted and non-negative. The errors are of the types that torch raises."""
     if dim is None:
@@ -133,7 +139,7 @@ def reduced_dims(dim: Dim, rank: int) -> tuple[int, ...]:
     bound = max(rank, 1)
     dims: list[int] = []
     for entry in dim if isinstance(dim, (tuple, list)) else [dim]:
-        if isinstance(entry, bool) or not hasattr(entry, "__index__"):
+        if not is_whole_number(entry):
             raise TypeError(f"dim must be None, an int, or a tuple or list of ints, not {dim!r}")
         index = operator.index(entry)
         if not -bound <= index < bound:

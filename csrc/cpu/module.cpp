@@ -220,21 +220,6 @@ bool lies_in_unit_range(std::uintptr_t address, int dtype, Index count, int thre
   return with_team(threads, count, [&](Team& team) { return in_unit_range(values, count, team); });
 }
 
-// Those that this processor has, widest first. CMakeLists.txt gives each one's flags.
-std::vector<std::string> instruction_sets() {
-#ifdef __x86_64__
-  // Every processor with these two has F16C as well.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool has_avx512 =
-        __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    if (has_avx512) return {"avx512", "avx2", "portable"};
-    return {"avx2", "portable"};
-  }
-#endif
-  return {"portable"};
-}
-
 }  // namespace
 }  // namespace fastfuzzy
 
@@ -251,7 +236,6 @@ PYBIND11_MODULE(FF_MODULE, module) {
       .def("launch", &SparseLauncher::launch);
   module.def("clause_powers", &powers_of_clauses);
   module.def("in_unit_range", &lies_in_unit_range);
-  module.def("instruction_sets", &instruction_sets);
 #ifdef _OPENMP
   module.attr("threaded") = true;
 #else

@@ -15,12 +15,14 @@ from fastfuzzy._ir.program import PEAK, SUM, Program
 from fastfuzzy._sparse.tuples import Ordering
 
 MODULES = {"portable": "_cpu", "avx2": "_cpu_avx2", "avx512": "_cpu_avx512"}
+# By torch's name for the processor's widest set. CMakeLists.txt gives each one's flags.
+_RUNS = {"AVX512": ["avx512", "avx2", "portable"], "AVX2": ["avx2", "portable"]}
 _REMEDY = "GCC or Clang"
 
 
 def instruction_sets() -> list[str]:
     """Those that the processor has and that were built, widest first."""
-    supported = native.import_module(MODULES["portable"], _REMEDY).instruction_sets()
+    supported = _RUNS.get(torch.backends.cpu.get_cpu_capability(), ["portable"])
     return [name for name in supported if importlib.util.find_spec(f"fastfuzzy.{MODULES[name]}")]
 
 
@@ -44,7 +46,7 @@ def _keeps_ties(program: Program) -> bool:
 
 class CpuKernels:
     def __init__(self, instruction_set: str | None = None) -> None:
-        instruction_set = instruction_set or instruction_sets()[0]
+        instruction_set = instruction_set or next(iter(instruction_sets()), "portable")
         self._module = native.import_module(MODULES[instruction_set], _REMEDY)
         threads = "OpenMP" if self._module.threaded else "one thread"
         self.description = f"{instruction_set}, {threads}"

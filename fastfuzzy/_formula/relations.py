@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfuzzy import _checks
 from fastfuzzy._formula import tree
 from fastfuzzy._ir.domain import Names
 from fastfuzzy._runtime import modes
@@ -49,7 +50,7 @@ def extent(name: str, size: int, device: torch.device) -> tree.Atom:
 def _checked_sizes(sizes: Any, names: Names) -> list[Any]:
     sizes = sizes.tolist() if isinstance(sizes, Tensor) else sizes
     given = list(sizes) if isinstance(sizes, (list, tuple)) else [sizes] * len(names)
-    if not all(hasattr(size, "__index__") and not isinstance(size, bool) for size in given):
+    if not all(_checks.is_whole_number(size) for size in given):
         raise TypeError(
             f"a relation's sizes must be an int, or a list or tuple of them, not {sizes!r}"
         )

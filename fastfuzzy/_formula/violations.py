@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastfuzzy import _checks
 from fastfuzzy._formula import evaluate, relations, tree
 from fastfuzzy._formula.api import Formula, node_of
 from fastfuzzy._formula.lowering import NO_GROUNDING
@@ -36,7 +37,7 @@ def violations(formula: Formula, k: int = 10) -> Violations:
     rule = node_of(formula, "violations' argument")
     if not isinstance(rule, tree.Quantified) or rule.label[0] != tree.FORALL or rule.sizes:
         raise ValueError(f"violations takes a closed `forall`, not {formula}")
-    if not hasattr(k, "__index__") or isinstance(k, bool) or k < 0:
+    if not _checks.is_whole_number(k) or k < 0:
         raise ValueError(f"k must be a whole number of 0 or more, not {k!r}")
     return _search(rule, k)
 

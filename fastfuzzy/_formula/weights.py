@@ -92,9 +92,8 @@ def _in_order(weights: Any, keys: list[Hashable]) -> Any:
     if len(weights) != len(keys):
         raise ValueError(f"{len(keys)} rules need as many weights, not {len(weights)}")
     for key, weight in zip(keys, weights, strict=True):
-        if not (
-            weight.numel() == 1 if isinstance(weight, Tensor) else hasattr(weight, "__float__")
-        ):
+        is_number = isinstance(weight, (int, float)) or hasattr(weight, "__float__")
+        if not (weight.numel() == 1 if isinstance(weight, Tensor) else is_number):
             raise TypeError(f"the weight of the rule {key!r} must be one number, not {weight!r}")
     return [weight if isinstance(weight, (Tensor, float)) else float(weight) for weight in weights]
 

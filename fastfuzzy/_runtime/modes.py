@@ -78,8 +78,14 @@ def aggregate_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """Aggregators give float32 under autocast, as torch's own losses do."""
     if dtype not in (torch.float16, torch.bfloat16):
         return dtype
-    can_autocast = torch.amp.is_autocast_available(device.type)
-    return torch.float32 if can_autocast and torch.is_autocast_enabled(device.type) else dtype
+    is_cast = _can_autocast(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.float32 if is_cast else dtype
+
+
+@torch_internals.constant_when_compiled
+def _can_autocast(device_type: str) -> bool:
+    """Dynamo 2.11 cannot follow torch's own function."""
+    return torch.amp.is_autocast_available(device_type)
 
 
 def remembered(function: Callable[..., _Result]) -> Callable[..., _Result]:

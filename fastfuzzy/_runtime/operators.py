@@ -2,8 +2,8 @@
 
 `evaluate` plans while the graph is traced, and dissolves into `run` or into a contraction's own
 operations. `run` stays opaque. With symbolic sizes or a changing p it is `run` that plans, at each
-call, so one graph serves them all. `run_on_tuples` is its twin for a relation, or a mask that may be
-listed. It reads values on the host and keeps what it sorts, so torch leaves it out of CUDA graphs.
+call, so one graph serves them all. `run_on_tuples` is its twin for a relation, or a mask that may
+be listed. It reads values on the host and keeps what it sorts, so CUDA graphs must leave it out.
 """
 
 import functools

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from fastfuzzy._backends import selection
+from fastfuzzy._backends import cpu, selection
 from fastfuzzy._formula import evaluate, form
 from tests.support.backends import forget_choices
 
@@ -33,7 +33,8 @@ def _nothing_chosen_or_loaded(monkeypatch):
 
 @pytest.fixture
 def without_cpu_module(monkeypatch):
-    monkeypatch.setitem(sys.modules, "fastfuzzy._cpu", None)
+    for name in cpu.MODULES.values():
+        monkeypatch.setitem(sys.modules, f"fastfuzzy.{name}", None)
 
 
 def enter(name):
@@ -126,6 +127,13 @@ def test_missing_kernels_raise_when_asked_for(monkeypatch):
     monkeypatch.setenv("FASTFUZZY_BACKEND", "cpu")
     with pytest.raises(RuntimeError, match=r"cannot serve a tensor on cpu: .* was not built"):
         ff.pmean(X)
+
+
+@pytest.mark.parametrize(("capability", "found"), [("AVX2", ["avx2"]), ("DEFAULT", [])])
+def test_one_instruction_set_is_enough_if_the_processor_has_it(monkeypatch, capability, found):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: "avx" in name)
+    assert cpu.instruction_sets() == found
 
 
 def test_module_that_does_not_load(monkeypatch):

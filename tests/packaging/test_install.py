@@ -125,6 +125,16 @@ def test_the_modules_suit_the_machine(tmp_path, monkeypatch, machine, has_nvcc, 
     if has_nvcc:
         (tmp_path / "bin/nvcc").touch(mode=0o755)
     monkeypatch.delenv("CUDACXX", raising=False)
+    monkeypatch.delenv("FASTFUZZY_CPU_CAPABILITY", raising=False)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.setenv("FASTFUZZY_BUILD_CUDA", switch)
     assert [e.name for e in SETUP["extensions"]()] == [f"fastfuzzy.{name}" for name in modules]
+
+
+def test_a_build_for_this_machine_has_one_instruction_set(monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setenv("FASTFUZZY_CPU_CAPABILITY", "avx2")
+    assert SETUP["cpu_modules"]() == ["cpu_avx2"]
+    monkeypatch.setenv("FASTFUZZY_CPU_CAPABILITY", "sse")
+    with pytest.raises(ValueError, match=r"FASTFUZZY_CPU_CAPABILITY is 'SSE'.*AVX512"):
+        SETUP["cpu_modules"]()

@@ -249,3 +249,16 @@ def test_inductor_with_a_mask_saturation_and_a_schedule():
         x[0], mask[1] = 1, False
     calls = [(x, mask, p) for p in (2.0, 2.5, 4.0, 12.0)]
     assert compilations(function, calls, "inductor") <= 2
+
+
+def test_a_formula_is_renamed_in_a_graph_and_is_still_no_truth_value():
+    def renamed(r):
+        each = ff.atom(r, "x y")
+        return ff.forall("x y z", each & each("y z")).value
+
+    def mistaken(r):
+        return ff.forall("x y", ff.atom(r, "x y") and ff.atom(r, "y x")).value
+
+    assert compilations(renamed, [(truths(3, 3),)]) == 1
+    with pytest.raises(TypeError, match="not True or False"):
+        torch.compile(mistaken, backend="eager")(truths(3, 3))

@@ -138,3 +138,13 @@ def test_a_learnt_p(table):
     assert torch.autograd.gradgradcheck(
         rule, (table.double(), torch.tensor(2.5).double().requires_grad_())
     )
+
+
+def test_number_weights_that_change_under_compile(table):
+    def rule(table, weight):
+        rules = [ff.forall("x", ff.atom(column, "x")) for column in table.unbind(1)]
+        return ff.KnowledgeBase(rules, [1, weight, table[0, 0]]).value
+
+    compiled = torch.compile(rule, backend="aot_eager", fullgraph=True)
+    for weight in (0.5, 1.5, 2.5):
+        torch.testing.assert_close(compiled(table, weight), rule(table, weight))

@@ -127,7 +127,7 @@ def _covering(grid: Grid, shape: Shape) -> tuple[int, int]:
 def choose(
     grid: Grid, area: int, reduces: bool, of_halves: bool = False, may_split: bool = True
 ) -> Tiles:
-    """`area` is the most elements that a tile can hold. `of_halves` is for a lone p-mean of them."""
+    """`area` is the most elements that a tile can hold. `of_halves` marks their lone p-mean."""
     across = grid.fastest_first[0] < grid.kept
     shape = _plain_shape(grid, area, across)
     row_tiles, col_tiles = _covering(grid, shape)
