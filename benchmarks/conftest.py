@@ -73,7 +73,6 @@ def _record(benchmark: BenchmarkFixture, rows: list[results.Row]) -> None:
 
     Its own ways of timing take one function to a test, and so could not let them take turns.
     """
-    benchmark._mode = "in turns"
     for row in rows:
         benchmark.group, benchmark.name = f"{row.suite}: {row.case}", row.contender
         benchmark.fullname = f"{benchmark.group}: {row.contender}"
@@ -88,8 +87,8 @@ def _record(benchmark: BenchmarkFixture, rows: list[results.Row]) -> None:
 def measure(
     request: pytest.FixtureRequest, setting: Setting, benchmark: BenchmarkFixture
 ) -> Measure:
+    benchmark._mode = "in turns"  # or it would warn that it was never used
     if request.config.getoption("compile_only"):
-        benchmark.skipped = True
         return lambda _, contenders: harness.compile_only(contenders, setting)
     suite = request.path.stem.removeprefix("test_")
     if setting.device.type == "cpu" and os.environ.get("THP_MEM_ALLOC_ENABLE") != "1":

@@ -40,7 +40,7 @@ for name in ("triton", "cuda"):
 
 # Compiling takes most of the time, so the limits follow from how much there is to compile.
 START_SECONDS, KERNEL_SECONDS, GRAPH_SECONDS = 10, 2, 8  # a graph is torch.compile's
-CASE_SECONDS = 4  # to trace a benchmark's case again, and to time it
+CASE_SECONDS, TRACE_SECONDS = 2, 2.5  # to time a case, and to trace a graph that is cached
 UNEVENNESS = 1.3  # workers compile some kernels twice, and do not end together
 MOST_WORKERS = 16
 MOST_BENCHMARK_WORKERS = 8  # each holds several GiB of the card's memory
@@ -55,13 +55,21 @@ class Tests(NamedTuple):
     graphs: int = 0
 
 
+class Suite(NamedTuple):
+    """Of benchmarks. The kernels are those of the full sizes."""
+
+    cases: int
+    graphs: int
+    kernels: int
+
+
 PATHS = "tests/backends/test_kernel_paths.py"
 # The most telling first.
 TESTS = {
-    "steps": Tests("triton", 0, ["tests/gpu", "-k", "not the_gpus_tests"], graphs=3),
+    "steps": Tests("triton", 110, ["tests/gpu", "-k", "not the_gpus_tests"], graphs=3),
     "cuda": Tests(
         "cuda",
-        0,
+        100,
         [
             *[PATHS, "tests/backends/test_kernel_pitfalls.py", "tests/operators"],
             *["tests/gpu/test_streams.py", "tests/runtime/test_exponents.py", "-k", "cuda"],
@@ -69,7 +77,7 @@ TESTS = {
     ),
     "examples": Tests(
         "triton",
-        0,
+        80,
         [
             "tests/operators/test_worked_examples.py",
             "tests/operators/test_ltntorch_faults.py",
@@ -77,10 +85,10 @@ TESTS = {
             "tests/tools/test_example_devices.py",
         ],
     ),
-    "layout": Tests("triton", 0, [PATHS, "-k", "lean or not (float16 or float64)"]),
+    "layout": Tests("triton", 230, [PATHS, "-k", "lean or not (float16 or float64)"]),
     "accuracy": Tests(
         "triton",
-        0,
+        450,
         [
             "tests/operators/test_accuracy.py",
             "tests/formulas/test_values.py",
@@ -89,14 +97,14 @@ TESTS = {
     ),
     "logics": Tests(
         "triton",
-        0,
+        370,
         [
             *["tests/formulas/test_logics.py", "tests/operators/test_limits.py"],
             *["-k", "triton and not layouts and not drops"],
         ],
     ),
     "sparse": Tests(
-        "triton", 0, ["tests/sparse", "-k", "triton and not (random_rule or any_p or cx)"]
+        "triton", 260, ["tests/sparse", "-k", "triton and not (random_rule or any_p or cx)"]
     ),
 }
 # The parts above have left these kernels in Triton's cache.
@@ -104,14 +112,13 @@ SANITIZED = [
     *[PATHS, "tests/sparse/test_relations.py", "-k"],
     "(layouts and float32 and (split or misaligned or short)) or (segments and not cx)",
 ]
-# For each suite: its cases, the graphs of its rivals and of torch's modes, and its Triton kernels.
 SUITES = {
-    "operators": (12, 12, 0),
-    "formulas": (13, 11, 0),
-    "logics": (7, 8, 0),
-    "sparse": (11, 7, 0),
-    "ordinary": (11, 0, 0),
-    "programs": (4, 0, 0),
+    "operators": Suite(cases=12, graphs=12, kernels=30),
+    "formulas": Suite(cases=13, graphs=11, kernels=45),
+    "logics": Suite(cases=7, graphs=8, kernels=50),
+    "sparse": Suite(cases=11, graphs=7, kernels=70),
+    "ordinary": Suite(cases=11, graphs=0, kernels=40),
+    "programs": Suite(cases=4, graphs=0, kernels=30),
 }
 NEED_LTNTORCH = ("ordinary", "programs")
 
@@ -215,7 +222,8 @@ def benchmarks(machine: Machine, results: Path, only: str = "") -> list[Part]:
     no_pytest = missing_packages("pytest", "pytest_benchmark")
     parts, files, graphs, kernels = [], [], 0, 0
     for name, (cases, own_graphs, own_kernels) in SUITES.items():
-        file, seconds = f"benchmarks/test_{name}.py", START_SECONDS + cases * CASE_SECONDS
+        file = f"benchmarks/test_{name}.py"
+        seconds = START_SECONDS + cases * CASE_SECONDS + own_graphs * TRACE_SECONDS
         command = [*machine.pytest(), file, *options, "--results", str(results)]
         missing = no_pytest or ["LTNtorch"] * bool(
             name in NEED_LTNTORCH and missing_packages("ltn")

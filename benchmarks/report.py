@@ -1,57 +1,156 @@
-"""Redraws the tables and the chart of docs/performance.md from result files."""
+"""Redraws the tables and the chart of docs/performance.md from one run's result file."""
 
 import argparse
 import re
 from pathlib import Path
-
-import matplotlib.pyplot as plt
+from typing import NamedTuple
 
 from benchmarks import results
+from benchmarks.results import Row
 
 DOCS = Path(__file__).parents[1] / "docs"
-RIVALS = {"LTNtorch": "o", "torch.compile": "D", "algebra by hand": "s"}
+LTNTORCH = "LTNtorch"
+# Our own code in another form, or the memory's speed: yardsticks, which nobody could use instead.
+YARDSTICKS = {"floor", "copy", "single operators", "streamed p-mean", "all true", "eager"}
+RIVALS = {"algebra by hand": "by hand", "compiled with clamp": "torch.compile of clamp"}
+# For each table of the page: a case's name there, and its name in the result file.
+TABLES = {
+    "steps": {
+        "regression, batch of 64": "regression, batch of 64",
+        "four labels and six rules, batch of 64": "four labels and six rules, batch of 64",
+        "smokers and friends, 14 people": "smokers and friends, 14 people",
+        "clustering, 200 points": "clustering, 200 points",
+        "MNIST addition, batch of 32": "MNIST addition, batch of 32",
+        "MNIST addition, batch of 256": "MNIST addition, batch of 256",
+        "friends, 300 people": "friends, 300 people",
+    },
+    "rules": {
+        "pMeanError over 64 values": "64",
+        "pMeanError over 2^24 values": "2^24, whole tensor",
+        "transitivity over 256": "transitivity, 256",
+        "transitivity over 256, p = 2.5": "transitivity, 256, p = 2.5",
+        "Gödel transitivity over 256": "Gödel, 256",
+        "a rule on Cora's 10,556 edges": "C(x,c) → C(y,c), Cora's size",
+        "a rule on 2 million edges": "C(x,c) → C(y,c), 2 million edges",
+        "243 clauses, batch of 256": "243 clauses over 41 labels, batch of 256",
+        "243 clauses, batch of 65,536": "243 clauses over 41 labels, batch of 65,536",
+    },
+}
 
 
-def with_tables(page: str, rows: list[results.Row]) -> str:
-    """Replaces what stands between <!-- suite --> and <!-- end -->."""
-    for suite in dict.fromkeys(row.suite for row in rows):
-        block = f"<!-- {suite} -->\n{results.table(rows, suite)}\n<!-- end -->"
-        page = re.sub(rf"<!-- {suite} -->.*?<!-- end -->", block, page, flags=re.S)
-    return page
+class Outcome(NamedTuple):
+    ours: Row
+    ratios: dict[str, results.Figure]  # against each rival that had the memory
+    rivals: dict[str, Row]
+
+    @property
+    def strongest(self) -> str | None:
+        """Of the rivals apart from LTNtorch."""
+        others = [name for name in self.ratios if name != LTNTORCH]
+        return min(others, key=lambda name: self.ratios[name].median, default=None)
+
+    @property
+    def worst(self) -> float:
+        return min([ratio.median for ratio in self.ratios.values()], default=float("inf"))
 
 
-def draw(rows: list[results.Row], path: Path) -> None:
-    """Every operator, formula and program, with huge pages for all."""
-    suites = ("ordinary", "operators", "formulas", "logics", "sparse", "programs")
-    cases = [case for suite in suites for case in results.by_case(rows, suite)]
-    figure, panel = plt.subplots(figsize=(9, 1.2 + 0.22 * len(cases)), layout="constrained")
-    for name, marker in RIVALS.items():
-        ratios = {
-            place: results.ratio(ours, rivals[name])
-            for place, (ours, rivals) in enumerate(cases)
-            if name in rivals and rivals[name].seconds
-        }
-        spreads = [(r.median - r.low, r.high - r.median) for r in ratios.values()]
-        medians, errors = [r.median for r in ratios.values()], list(zip(*spreads, strict=True))
-        panel.errorbar(
-            medians, list(ratios), xerr=errors, fmt=marker, ms=4, label=f"against {name}"
+def outcomes_of(rows: list[Row]) -> dict[str, Outcome]:
+    """By case, with huge pages for all."""
+    suites = dict.fromkeys(r.suite for r in rows if not r.suite.endswith(results.WITH_USUAL_PAGES))
+    found = {}
+    for ours, rivals in [case for suite in suites for case in results.by_case(rows, suite)]:
+        timed = [name for name, row in rivals.items() if row.seconds and name not in YARDSTICKS]
+        ratios = {name: results.ratio(ours, rivals[name]) for name in timed}
+        found[ours.case] = Outcome(ours, ratios, rivals)
+    return found
+
+
+def _headline_table(cases: dict[str, Outcome]) -> str:
+    has_others = any(outcome.strongest for outcome in cases.values())
+    others = ["Strongest other rival"] * has_others
+    lines = [["Case", "ms", LTNTORCH, *others, "MiB", "LTNtorch's MiB"]]
+    for name, (ours, ratios, rivals) in cases.items():
+        best = cases[name].strongest
+        against_best = [f"{results.cell(ratios[best])}, {RIVALS.get(best, best)}"] if best else []
+        lines.append(
+            [
+                *(name, results.milliseconds(ours)),
+                results.cell(ratios[LTNTORCH]) if LTNTORCH in ratios else "",
+                *against_best,
+                *(results.mebibytes(ours), results.mebibytes(rivals.get(LTNTORCH))),
+            ]
         )
-    panel.set(xscale="log", title="\n".join(dict.fromkeys(row.hardware for row in rows)))
-    panel.set_xlabel("times faster, forward plus backward; in the shade we lose")
+    return results.markdown(lines)
+
+
+def _losses(outcomes: dict[str, Outcome]) -> str:
+    """Every case that some rival wins, grouped by the rival, the worst first."""
+    by_rival: dict[str, list[str]] = {}
+    for case, outcome in sorted(outcomes.items(), key=lambda pair: pair[1].worst):
+        if outcome.worst < 1:
+            winner = min(outcome.ratios, key=lambda name: outcome.ratios[name].median)
+            listed = by_rival.setdefault(RIVALS.get(winner, winner), [])
+            listed.append(f"{case} (**{outcome.worst:.2f}**)")
+    count = f"A rival wins {sum(map(len, by_rival.values()))} of the {len(outcomes)} cases:\n"
+    return "\n".join([count, *[f"- **{who}:** {'; '.join(won)}" for who, won in by_rival.items()]])
+
+
+def blocks_of(rows: list[Row]) -> dict[str, str]:
+    """What stands in the page between <!-- name --> and <!-- end -->."""
+    outcomes = outcomes_of(rows)
+    tables = {
+        table: _headline_table({name: outcomes[case] for name, case in cases.items()})
+        for table, cases in TABLES.items()
+    }
+    ((hardware, versions),) = {(row.hardware, row.versions) for row in rows}
+    return {"machine": f"{hardware}; {versions}.", **tables, "losses": _losses(outcomes)}
+
+
+def draw(rows: list[Row], path: Path) -> None:
+    import matplotlib.pyplot as plt  # the tables need none
+
+    outcomes = outcomes_of(rows)
+    cases = {name: outcomes[case] for table in TABLES.values() for name, case in table.items()}
+    figure, panel = plt.subplots(figsize=(8, 5.2), layout="constrained")
+    for label, marker, rival_of in (
+        ("against LTNtorch", "o", lambda outcome: LTNTORCH),
+        ("against the strongest other rival", "D", lambda outcome: outcome.strongest),
+    ):
+        points = [
+            (outcome.ratios[rival_of(outcome)].median, place)
+            for place, outcome in enumerate(cases.values())
+            if rival_of(outcome) in outcome.ratios
+        ]
+        panel.plot(*zip(*points, strict=True), marker, label=label)
+    figure.suptitle(rows[0].hardware)
+    panel.set(xscale="log", xlabel="times as fast; in the shade we lose")
     panel.set_xlim(panel.get_xlim())
     panel.axvspan(panel.get_xlim()[0], 1, color="red", alpha=0.08)
-    panel.set_yticks(range(len(cases)), [ours.case for ours, _ in cases])
-    panel.set_ylim(len(cases) - 0.4, -0.6)
+    panel.set_yticks(range(len(cases)), cases)
+    panel.invert_yaxis()
     panel.xaxis.set_major_formatter("{x:g}")
     panel.grid(alpha=0.3)
     panel.legend(loc="upper right")
     figure.savefig(path, dpi=100)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("files", type=Path, nargs="+", help="each suite must be in only one")
-    measured = [row for file in parser.parse_args().files for row in results.read(file)]
-    performance = DOCS / "performance.md"
-    performance.write_text(with_tables(performance.read_text(), measured))
-    draw(measured, DOCS / "images" / "speedups.png")
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--all", action="store_true", help="print every case, and write nothing")
+    arguments = parser.parse_args()
+    rows = results.read(arguments.file)
+    if arguments.all:
+        for suite in dict.fromkeys(row.suite for row in rows):
+            print(f"## {suite}\n\n{results.table(rows, suite, with_targets=True)}\n")
+        return
+    page = (DOCS / "performance.md").read_text()
+    for name, block in blocks_of(rows).items():
+        marked = f"<!-- {name} -->\n{block}\n<!-- end -->"
+        page = re.sub(rf"<!-- {name} -->.*?<!-- end -->", marked, page, flags=re.S)
+    (DOCS / "performance.md").write_text(page)
+    draw(rows, DOCS / "images" / "speedups.png")
+
+
+if __name__ == "__main__":
+    main()

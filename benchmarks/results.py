@@ -98,12 +98,12 @@ def ratio(ours: Row, rival: Row) -> Figure:
     return Figure.of(theirs / own * per_byte for own, theirs in rounds if own and theirs)
 
 
-def _milliseconds(row: Row) -> str:
+def milliseconds(row: Row) -> str:
     samples = [seconds * 1e3 for seconds in row.seconds if seconds]
     return str(Figure.of(samples)) if samples else "out of memory"
 
 
-def _mebibytes(row: Row | None) -> str:
+def mebibytes(row: Row | None) -> str:
     return "" if row is None or row.peak_bytes is None else f"{row.peak_bytes / 2**20:,.0f}"
 
 
@@ -115,25 +115,34 @@ def _comparison(ours: Row, rival: Row | None, with_target: bool) -> str:
     reached = ratio(ours, rival)
     if with_target and rival.target:
         return f"{reached} ({'met' if reached.median >= rival.target else 'MISSED'} {rival.target})"
+    return cell(reached)
+
+
+def cell(reached: Figure) -> str:
+    """A loss is bold."""
     return f"**{reached}**" if reached.median < 1 else str(reached)
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """A table of a heading and rows, with all but the first column to the right."""
+    heading, *rows = lines
+    rule = ["---", *["--:"] * (len(heading) - 1)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (heading, rule, *rows))
 
 
 def table(rows: list[Row], suite: str, with_targets: bool = False) -> str:
     """Markdown: our time, each rival's as a multiple of it with losses in bold, and peak memory."""
     cases = by_case(rows, suite)
     rivals = list(dict.fromkeys(name for _, others in cases for name in others))
-    lines = [
-        ["Case", "ms", *rivals, "MiB", f"{rivals[0]}'s MiB"],
-        ["---"] + ["--:"] * (len(rivals) + 3),
-    ]
+    lines = [["Case", "ms", *rivals, "MiB", f"{rivals[0]}'s MiB"]]
     for ours, others in cases:
         lines.append(
             [
                 ours.case + ours.contender.removeprefix(_OURS).replace(" ", ": "),
-                _milliseconds(ours),
+                milliseconds(ours),
                 *[_comparison(ours, others.get(name), with_targets) for name in rivals],
-                _mebibytes(ours),
-                _mebibytes(others.get(rivals[0])),
+                mebibytes(ours),
+                mebibytes(others.get(rivals[0])),
             ]
         )
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown(lines)

@@ -63,5 +63,7 @@ def backend(request):
     """Runs a test on each back end, and fails it if no kernel of that back end was called."""
     with backends.running_on(request.param) as running:
         yield running
+    if running.stand_in and request.node.get_closest_marker("tensor_p"):
+        running = running.stand_in
     if running.name != "reference" and not request.node.get_closest_marker("may_fall_back"):
         assert running.calls, f"no {running.name} kernel ran"

@@ -68,6 +68,9 @@ class Clauses(torch.nn.Module):
                 f"({', '.join(node.sizes)})"
             )
         relation = self._relation(label, node.sizes[label])
+        if modes.is_eager() and modes.is_captured(relation.tensor):
+            for atom in (relation, *relation.children):
+                modes.keep_if_captured(atom.tensor)  # type: ignore[attr-defined]
         return Formula(tree.Clausal(connectives.OR, default_eps(), connectives.NOT, node, relation))
 
     def _relation(self, label: str, labels: int) -> tree.Relation:

@@ -16,6 +16,7 @@ _LABEL = 1  # a column of the tuples
 
 class _Known(NamedTuple):
     stamp: tuple[Any, ...]
+    buffers: tuple[Tensor, Tensor]  # copies
     tuples: Tensor
     labels: int  # how many the literals need
 
@@ -90,19 +91,30 @@ def _stamp(buffer: Tensor) -> tuple[Any, ...]:
     return weakref.ref(buffer.untyped_storage()), layout, object() if version is None else version
 
 
+def _are_equal(copies: tuple[Tensor, Tensor], buffers: tuple[Tensor, Tensor]) -> bool:
+    if [(t.shape, t.device) for t in copies] != [(t.shape, t.device) for t in buffers]:
+        return False
+    if copies[0].is_cpu:
+        return all(map(torch.equal, copies, buffers))
+    return torch.equal(torch.cat(copies), torch.cat(buffers))  # in one wait
+
+
 def _kept(literals: Tensor, lengths: Tensor, labels: int) -> Tensor:
-    """It reads no value while the buffers are unchanged, and so does not wait for a GPU."""
+    """It does not wait for a GPU unless torch has seen the buffers change."""
     storage, stamp = literals.untyped_storage(), (_stamp(literals), _stamp(lengths))
     known = _known.get(storage)
-    if known is None or known.stamp != stamp:
+    is_trusted = known is not None and known.stamp == stamp and not literals.is_cpu
+    # DDP overwrites the buffers at each step, and sorting again would be slow.
+    if known is None or not (is_trusted or _are_equal(known.buffers, (literals, lengths))):
         with making_constants():
             check(literals, lengths)
             tuples = _tuples(literals, lengths)
-            # DDP overwrites the buffers at each step, and sorting again would be slow.
-            if known is not None and known.tuples.equal(tuples):
-                tuples = known.tuples
             needed = int(tuples[_LABEL].max()) + 1 if tuples.numel() else 0
-        known = _known[storage] = _Known(stamp, tuples, needed)
+            known = _known[storage] = _Known(
+                stamp, (literals.clone(), lengths.clone()), tuples, needed
+            )
+    elif known.stamp != stamp:
+        _known[storage] = known._replace(stamp=stamp)
     if labels < known.labels:
         raise ValueError(f"the literal {known.labels} is out of range: there are {labels} labels")
     return known.tuples

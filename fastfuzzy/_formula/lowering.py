@@ -190,7 +190,30 @@ class _Lowering:
         tuples, mask = self.scopes.guard(place, context)
         grid = _Grid(self.scopes.variables_of(children), tuples)
         truth = self._truth(grid, children[0])
-        return grid, truth, None if mask is None else grid.number_of(self._mask(mask))
+        if mask is None:
+            return grid, truth, None
+        is_inside = tuples is not None and set(mask.variables) <= set(tuples.variables)
+        flags = self._flags(mask, grid) if is_inside and mask.spans_a_grid else self._mask(mask)
+        return grid, truth, grid.number_of(flags)
+
+    def _flags(self, masks: Expression, reader: _Grid) -> _Operand:
+        """Whether the masks hold, at each of the reader's tuples."""
+        assert reader.guard is not None
+        reader.number_by(context := self.scopes.numbered(reader.guard))
+        grid = _Grid((), context)
+        grid.number_of(self._extent(context))
+
+        def holds(part: Expression) -> Value:
+            if not part.parts:
+                return grid.load(self._atom(part.source, torch.bool))
+            first, *others = [holds(each) for each in part.parts]
+            for other in others:
+                first = grid.b("and" if part.kind == domain.AND else "or", first, other, 0.0)
+            return grid.b("not", first) if part.kind == domain.NOT else first
+
+        stage = self._stage(grid, holds(masks), context.names, self.arithmetic, Reducer())
+        flags = self._add(Conversion((self._add(stage),), torch.bool))
+        return _Operand(flags, context.names, torch.bool, True)
 
     def _cover(self, grid: _Grid, place: int, context: Context, free: Names) -> Names:
         """The output's variables. An input of the grid must give the size of each."""

@@ -49,17 +49,18 @@ class Weights:
         return torch.cat([each.to(home, widest_dtype(home)).reshape(-1) for each in self._tensors])
 
     def _check(self) -> None:
-        weights = [*self._numbers]
+        weights, versions = [*self._numbers], None
         if self._tensors and modes.seems_eager():
-            versions = [version_of(tensor) for tensor in self._tensors]
+            present = [version_of(tensor) for tensor in self._tensors]
             is_free_to_read = all(tensor.is_cpu for tensor in self._tensors)
-            if versions == self._checked_versions and not is_free_to_read:
+            if present == self._checked_versions and not is_free_to_read:
                 return
-            self._checked_versions = versions
             if modes.holds_values(values := self._joined()):
+                versions = present
                 for place, value in zip(self._places, values.tolist(), strict=True):
                     weights[place] = value
         _check_weights(self._keys, weights)
+        self._checked_versions = versions
 
 
 def _constant(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -44,6 +44,11 @@ class Expression(NamedTuple):
             return bool(sparse) and len(both(*sparse).variables) == len(self.variables)
         return [len(part.variables) for part in sparse] == [len(self.variables)] * len(self.parts)
 
+    @property
+    def spans_a_grid(self) -> bool:
+        """Whether as one dense mask it would be larger than any of its own."""
+        return all(len(leaf.variables) < len(self.variables) for leaf in self.leaves)
+
     def with_sources(self, moved: Callable[[int], int]) -> "Expression":
         parts = tuple([part.with_sources(moved) for part in self.parts])
         return Expression(self.kind, self.names, parts, -1 if parts else moved(self.source))
@@ -86,8 +91,8 @@ def split_off_masks(guard: Expression) -> tuple[Expression, Expression] | None:
         return None
     tuples, mask = both(*others), both(*masks)
     is_no_join = any(p.is_sparse and len(p.variables) == len(tuples.variables) for p in others)
-    is_no_grid = any(len(leaf.variables) == len(mask.variables) for leaf in mask.leaves)
-    return (tuples, mask) if is_no_join and is_no_grid else None
+    is_inside = set(mask.variables) <= set(tuples.variables)
+    return (tuples, mask) if is_no_join and (is_inside or not mask.spans_a_grid) else None
 
 
 class Domain(NamedTuple):

@@ -57,7 +57,8 @@ def test_large_half_tensors_take_few_registers(report):
 
 
 def test_a_second_call_launches_the_kept_kernel(report):
-    assert report["second calls"] == {"alike": True, "address": 0, "misaligned is another": True}
+    expected = {"alike": [True] * 6, "address": 0, "misaligned is another": True}
+    assert report["second calls"] == expected
 
 
 def test_nothing_uses_atomics(report):

@@ -11,13 +11,13 @@ from tests.support.gpu import captured, needs_a_gpu, waits_of
 
 ltn = pytest.importorskip("ltn")
 pytestmark = [needs_a_gpu, pytest.mark.parametrize("backend", ["triton"], indirect=True)]
-# A program, its size, and the waits of a warm step under the patch.
+# A program, its size, and the waits that the patch spares a warm step.
 PROGRAMS = {
-    "ordinary.binary": (16, 99),
-    "ordinary.labels": (16, 99),
-    "ordinary.addition": (4, 99),
-    "programs.clustering": (40, 99),
-    "programs.friends": (6, 99),
+    "ordinary.binary": (16, 4),
+    "ordinary.labels": (16, 13),
+    "ordinary.addition": (4, 4),
+    "programs.clustering": (40, 12),
+    "programs.friends": (6, 22),
 }
 
 
@@ -40,8 +40,8 @@ def test_values_and_waits(backend, name, monkeypatch):
     with ff.patch_ltn():
         step()
         patched = waits_of(step)
-    print(name, len(plain), len(patched))
-    assert len(patched) <= PROGRAMS[name][1] < len(plain) + 100, patched
+    # Torch's own layers may wait on a real card, with the patch or without.
+    assert len(patched) <= len(plain) - PROGRAMS[name][1], patched
 
 
 def test_a_patched_step_is_captured(backend):

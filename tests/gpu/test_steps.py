@@ -38,7 +38,8 @@ class World:
         return [ff.forall("x", ~(a & b)) for n, a in enumerate(atoms) for b in atoms[:n]]
 
     def spreads(self, guard):
-        return ff.forall("x y c", self.has("x c").implies(self.has("y c")), where=guard)
+        bound = [*guard.variables, "c"]
+        return ff.forall(bound, self.has("x c").implies(self.has("y c")), where=guard)
 
     def move_on(self):
         """In place, as between the replays of a graph."""
@@ -55,24 +56,27 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "two atoms": Case(lambda w: ff.forall("x y c", w.has("x c").implies(w.has("y c"))), 2, 3),
-    "rules": Case(lambda w: ff.KnowledgeBase(w.exclusions()), 4, 99),
-    "number weights": Case(lambda w: ff.KnowledgeBase(w.exclusions(), {3: 2, 7: 0}), 2, 99),
+    "two atoms": Case(lambda w: ff.forall("x y c", w.has("x c").implies(w.has("y c"))), 2, 9),
+    "rules": Case(lambda w: ff.KnowledgeBase(w.exclusions()), 4, 20),
+    "number weights": Case(lambda w: ff.KnowledgeBase(w.exclusions(), {3: 2, 7: 0}), 2, 84),
     "a learnt weight": Case(
-        lambda w: ff.KnowledgeBase(w.exclusions(), {3: 2, 7: w.weight.exp()}), 2, 99, waits=1
+        lambda w: ff.KnowledgeBase(w.exclusions(), {3: 2, 7: w.weight.exp()}), 2, 102, waits=1
     ),
     "all weights learnt": Case(
-        lambda w: ff.KnowledgeBase(w.exclusions()[:LABELS], w.logits[0].exp()), 2, 99, waits=1
+        lambda w: ff.KnowledgeBase(w.exclusions()[:LABELS], w.logits[0].exp()), 2, 118, waits=1
     ),
-    "a relation": Case(lambda w: w.spreads(w.edge), 3, 99),
-    "a relation and a mask": Case(lambda w: w.spreads(w.edge & w.known("x")), 4, 99),
+    "a relation": Case(lambda w: w.spreads(w.edge), 2, 14),
+    "a relation and a mask": Case(lambda w: w.spreads(w.edge & w.known("x")), 3, 29),
+    "a relation and a mask at each end": Case(
+        lambda w: w.spreads(w.edge & w.known("x") & w.known("y")), 4, 32
+    ),
     "a relation and a new mask": Case(
-        lambda w: w.spreads(~ff.atom(w.logits[:, 0] > 0, "y") & w.edge), 4, 99
+        lambda w: w.spreads(~ff.atom(w.logits[:, 0] > 0, "y") & w.edge), 3, 31
     ),
     "neighbours": Case(
-        lambda w: ff.forall("x c", ff.exists("y", w.has("y c"), where=w.edge)), 5, 99
+        lambda w: ff.forall("x c", ff.exists("y", w.has("y c"), where=w.edge)), 5, 14
     ),
-    "clauses": Case(lambda w: ff.forall("x clause", w.clauses(w.has("x c"), "c")), 6, 99),
+    "clauses": Case(lambda w: ff.forall("x clause", w.clauses(w.has("x c"), "c")), 8, 17),
 }
 on_each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -113,9 +117,9 @@ def test_a_replay_follows_the_tensors(backend, case):
         assert_as_on_the_cpu(results, case.rule, twin)
 
 
-def test_a_mask_that_selects_tuples_waits_once_and_refuses_a_capture(backend):
+def test_a_mask_beside_a_join_waits_once_and_refuses_a_capture(backend):
     def rule(world):
-        return world.spreads(world.edge & world.known("x") & world.known("y"))
+        return world.spreads(world.edge & world.edge("z x") & world.known("x"))
 
     world = World(backend.device)
     assert_as_on_the_cpu(step(rule, world), rule, World("cpu"))
@@ -137,8 +141,29 @@ def test_a_weight_that_turns_negative_is_named(backend):
     world = World(backend.device)
     base = ff.KnowledgeBase(world.exclusions()[:2], {1: world.weight})
     world.weight.detach().neg_()
-    with pytest.raises(ValueError, match=r"1 has -0\.5"):
-        float(base)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"1 has -0\.5"):
+            float(base)
+
+
+def test_captured_clauses_outlive_the_modules_next_call(backend):
+    world = World(backend.device)
+    captured(lambda: step(CASES["clauses"].rule, world))
+    relation = world.clauses._latest
+    read = [weakref.ref(node.tensor) for node in (relation, *relation.children)]
+    del relation
+    world.clauses.literals.neg_()
+    world.clauses(world.has("x label"), "label")
+    gc.collect()
+    assert all(tensor() is not None for tensor in read)
+
+
+def test_clauses_that_ddp_has_overwritten_wait_once(backend):
+    world, rule = World(backend.device), CASES["clauses"].rule
+    step(rule, world)
+    for buffer in world.clauses.buffers():
+        buffer.copy_(buffer.clone())
+    assert [len(waits_of(lambda: step(rule, world))) for _ in range(2)] == [1, 0]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")

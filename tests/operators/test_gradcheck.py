@@ -49,6 +49,7 @@ def test_constant_operand(backend):
 @pytest.mark.parametrize("p", [pytest.param(-2, marks=pytest.mark.may_fall_back), 0.4, 1, 2.5])
 @pytest.mark.parametrize("op", MEANS, ids=label)
 @pytest.mark.slow_when_interpreted
+@pytest.mark.tensor_p
 def test_learnable_p(backend, op, p):
     mask = backend.tensor([1, 0, 1], torch.bool)
     inputs = interior(backend, 2, 3), backend.tensor(p, torch.float64)

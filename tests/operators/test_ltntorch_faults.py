@@ -65,6 +65,7 @@ def test_masked_out_nan_and_infinity_are_ignored(backend, p, dim):
 
 
 @pytest.mark.parametrize("op", MEANS, ids=label)
+@pytest.mark.tensor_p
 def test_empty_row_adds_nothing_to_the_gradient_of_p(backend, op):
     x, p = uniform(backend, 2, 5), backend.tensor(3.0)
     mask = backend.tensor([[True], [False]], torch.bool)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import fastfuzzy as ff
-from benchmarks import results
+from benchmarks import report, results
 from tests.tools.test_distributed import LOOPBACK
 
 ROOT = Path(__file__).parents[2]
@@ -133,8 +133,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_performance_page_shows_the_committed_results():
     page = (ROOT / "docs/performance.md").read_text()
-    files = sorted(ROOT.glob(re.search(r"benchmarks\.report (\S+)", page)[1]))
-    rows = [row for file in files for row in results.read(file)]
-    assert rows
-    for suite in {row.suite for row in rows}:
-        assert results.table(rows, suite) in page
+    (file,) = ROOT.glob(re.search(r"benchmarks\.report (\S+)", page)[1])
+    for name, block in report.blocks_of(results.read(file)).items():
+        assert f"<!-- {name} -->\n{block}\n<!-- end -->" in page

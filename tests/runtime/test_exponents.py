@@ -35,6 +35,7 @@ def check_learnt(backend, op, p, shape):
 
 @pytest.mark.parametrize("op", MEANS, ids=label)
 @pytest.mark.parametrize("p", [0.3, 1, 2, 2.5, 40])
+@pytest.mark.tensor_p
 def test_a_learnt_p_runs_in_the_kernels(backend, op, p):
     check_learnt(backend, op, p, (3, 70))
     if backend.name in ("cpu", "triton"):
@@ -42,6 +43,7 @@ def test_a_learnt_p_runs_in_the_kernels(backend, op, p):
 
 
 @pytest.mark.parametrize("p", [0.5, 1, 2.5])
+@pytest.mark.tensor_p
 def test_zero_terms_and_empty_rows_add_nothing_to_the_gradient_of_p(backend, p):
     x, p = backend.tensor([[0, 0.5], [0, 0], [0.3, 0.3]], requires_grad=False), backend.tensor(p)
     mask = backend.tensor([[1, 1], [1, 1], [0, 0]], torch.bool)

@@ -281,6 +281,8 @@ def test_the_buffers_are_what_counts():
     assert not torch.equal(module(*arguments).value, expected)
     module.literals.copy_(other.literals)
     assert torch.equal(module(*arguments).value, expected)
+    module.literals.data.neg_()  # which torch does not count
+    assert torch.equal(module(*arguments).value, ff.Clauses([[3, -1]])(*arguments).value)
 
 
 class Model(torch.nn.Module):

@@ -19,6 +19,7 @@ from tests.support.formulas import on_each_streaming_backend
 from tests.support.relations import SparseWorld, assert_ran_on_tuples, dense, random_edges
 
 ops = ff.fuzzy_ops
+MASKS = [("x", "y"), ("y", "yx"), ("xz", "z")]
 
 
 @on_each_streaming_backend
@@ -37,6 +38,28 @@ def test_random_formulas_under_random_guards(backend, steps):
             rng.sample(free, rng.randint(1, len(free))),
             rng.choice(logics.AGGREGATORS),
         )
+        world.check_exactly(world.aggregate(rng.random() < 0.5, bound, body, aggregator, guard))
+    assert_ran_on_tuples(backend)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"], indirect=True)
+def test_masks_that_the_kernels_gather_as_on_a_gpu(backend, monkeypatch):
+    monkeypatch.setattr("fastfuzzy._formula.evaluate.ALL", "relations")
+    monkeypatch.setattr(algebra, "snapshot", lambda _: pytest.fail("a mask was read"))
+    for seed in range(4 if backend.name == "triton" else 60):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        world = SparseWorld({"x": 6, "y": 5, "z": 3}, backend.device)
+        (edge, at), (a, at_a), (b, at_b) = [
+            world.relation("xy", 0.6),
+            *[logics.MixedWorld.guard(world, names, 0.6) for names in rng.choice(MASKS)],
+        ]
+        guard = rng.choice(
+            [(edge & a & ~b, at & at_a & ~at_b), ((a | b) & edge, (at_a | at_b) & at)]
+        )
+        body = world.atom(rng.choice(["xz", "yz", "zyx"]))
+        bound = rng.sample("xyz", rng.randint(1, 3))
+        aggregator = rng.choice(logics.AGGREGATORS)
         world.check_exactly(world.aggregate(rng.random() < 0.5, bound, body, aggregator, guard))
     assert_ran_on_tuples(backend)
 

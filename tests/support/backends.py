@@ -27,6 +27,7 @@ class Backend:
     def __init__(self, name, device, kernels):
         self.name, self.device, self.calls = name, device, Counter()
         self.programs = []  # of each launch
+        self.stand_in = None  # on a GPU, Triton takes what CUDA C++ does not
         self._kernels = kernels
 
     def accepts(self, program, p_on_device):
@@ -108,11 +109,15 @@ def forget_choices():
 @contextlib.contextmanager
 def running_on(label):
     backend, load = _load(label), selection.load
-    counting = selection.Backend(backend.name, backend)
+    if backend.name == "cuda" and not backend.interpreted:
+        backend.stand_in = _load("triton")
+    counting = {
+        each.name: selection.Backend(each.name, each)
+        for each in (backend, backend.stand_in)
+        if each
+    }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            selection, "load", lambda name, on: counting if name == backend.name else load(name, on)
-        )
+        patch.setattr(selection, "load", lambda name, on: counting.get(name) or load(name, on))
         if backend.name == "triton" and backend.interpreted:
             interpreter.speed_up(patch)
             patch.setattr(SMALL_GRID, 2**13)  # it pays dearly for idle lanes

@@ -185,9 +185,9 @@ def second_calls(launches_of):
     with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
         second = [*launches_of(pmean, x[:-1], 2, None), *launches_of(on_edges)]
     misaligned, *_ = launches_of(pmean, x[1:], 2, None)
-    counted = [each for each in first if each.kernel in [again.kernel for again in second]]
+    earlier = [*map(without_addresses, first)]  # they also counted the tuples
     return {
-        "alike": [*map(without_addresses, counted)] == [*map(without_addresses, second)],
+        "alike": [without_addresses(each) in earlier for each in second],
         "address": second[0].arguments["inputs"][1][0] - x.data_ptr(),
         "misaligned is another": misaligned.kernel is not first[0].kernel,
     }

@@ -11,6 +11,7 @@ GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
 
 launches = Counter()  # by the name of the operation or the kernel
 waits = []  # each one's cause, and the line that asked
+allocated_bytes = 0  # by operations on its tensors
 graph = None  # while one is being captured
 sync_debug_mode = "default"
 is_hidden = False  # then tensors show where they really are, and nothing is counted

@@ -28,6 +28,14 @@ def _waits(name, arguments, options):
     return name in WAITING or (name == "repeat_interleave" and options.get("output_size") is None)
 
 
+def _place_for(tensors):
+    """A scalar of the host's goes wherever the other operands are."""
+    if GPU in map(card.place_of, tensors):
+        return GPU
+    deciding = [tensor for tensor in tensors if tensor.dim()]
+    return HOST if HOST in map(card.place_of, deciding or tensors) else None
+
+
 def _check_mixed(name, tensors):
     """Some are the GPU's. A scalar of the host's travels with the launch."""
     from_host = [tensor for tensor in tensors if card.place_of(tensor) == HOST]
@@ -45,9 +53,8 @@ class _Watcher(TorchDispatchMode):
         if card.is_hidden:
             return operation(*arguments, **options)
         name, tensors = operation.overloadpacket.__name__, tensors_in(arguments, options)
-        places = {card.place_of(tensor) for tensor in tensors}
-        place = GPU if GPU in places else HOST if HOST in places else None
         with torch._C.DisableTorchFunction():
+            place = _place_for(tensors)
             if place == GPU:
                 _check_mixed(name, tensors)
             if place != HOST and _waits(name, arguments, options):
@@ -63,6 +70,8 @@ class _Watcher(TorchDispatchMode):
                 results = operation(*arguments, **options)
         for result in tensors_in(results):
             if card.place_of(result) is None:
+                is_new = place == GPU and (storage := card.storage_of(result)) is not None
+                card.allocated_bytes += storage.nbytes() if is_new else 0
                 card.placed(result, place)
         return results
 

@@ -4,6 +4,7 @@ import contextlib
 import time
 from types import SimpleNamespace
 
+import psutil
 import torch
 
 from fastfuzzy._runtime import torch_internals
@@ -58,6 +59,8 @@ FUNCTIONS = {
     "graph": graphs.capturing,
     "is_current_stream_capturing": lambda: card.graph is not None,
     "set_sync_debug_mode": lambda mode: setattr(card, "sync_debug_mode", mode),
+    "memory_stats": lambda device=None: {"requested_bytes.all.allocated": card.allocated_bytes},
+    "mem_get_info": lambda device=None: (psutil.virtual_memory().available, H100.total_memory),
     **dict.fromkeys(["memory_allocated", "max_memory_allocated"], lambda device=None: 0),
     **dict.fromkeys(["synchronize", "set_device", "reset_peak_memory_stats", "_sleep"], _nothing),
     **dict.fromkeys(["manual_seed_all", "get_rng_state", "set_rng_state"], _nothing),

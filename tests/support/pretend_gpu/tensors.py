@@ -69,7 +69,7 @@ def _to(tensor, *arguments, copy=False, **options):
     place = device and _place_named(device)
     if place and not card.is_hidden and not tensor.is_meta and place != tensor.device:
         tensor = _Moved.apply(tensor, place)
-    return TensorBase.to(tensor, device=HOST if place else device, **options)
+    return TensorBase.to(tensor, device=None if place else device, **options)
 
 
 def _tolist(tensor):
