@@ -8,10 +8,13 @@ the memory bandwidth that so many instructions leave within reach. It is no meas
 import inspect
 import math
 import re
+import statistics
 import subprocess
 import tempfile
+import timeit
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
@@ -19,7 +22,9 @@ from torch import Tensor
 
 import fastfuzzy as ff
 from fastfuzzy._backends.triton import kernels, maths, tiling
+from fastfuzzy._backends.triton.starter import Starter
 from fastfuzzy._formula import evaluate
+from tests.support import sass
 from tests.support.stub_driver import Launched, StubGpu
 
 # An H100 SXM: 132 multiprocessors of 128 lanes at 1.755 GHz, and 3.35 TB/s.
@@ -143,14 +148,40 @@ def of_transitivity(gpu: StubGpu, size: int, p: float) -> list[float]:
     return [count / size**3 for count in counts(gpu, rule, torch.empty(size, size), p)]
 
 
+def registers(gpu: StubGpu, case: Case) -> int:
+    """The most that a pass over the grid takes."""
+    x = torch.empty(case.shape, dtype=case.dtype, requires_grad=True)
+    with ff.use_backend("triton"):
+        result = ff.pmean_error(x, case.p, case.dim)
+        torch.autograd.grad(result, x, torch.empty_like(result))
+    passes = [each.kernel for each in gpu.take_launches() if each.arguments["BODY"] is not None]
+    return max(sass.of_cubin(kernel.asm["cubin"])["registers"] for kernel in passes)
+
+
+def launch_microseconds() -> tuple[float, float]:
+    """The host's, for a rule of two atoms: with the kept kernel, and with Triton's look-up."""
+    a, b = (ff.atom(torch.rand(64), "x") for _ in range(2))
+    with ff.use_backend("triton"), mock.patch.object(Starter, "__call__", autospec=True) as spy:
+        float(ff.forall("x", a.implies(b)))
+    starter, tensors, p = spy.call_args.args
+    starter(tensors, p)
+    ways = [lambda: starter(tensors, p), lambda: starter._start_afresh((), tensors, None, p)]
+    rounds = [[timeit.timeit(way, number=1000) * 1e3 for way in ways] for _ in range(25)]
+    kept, looked_up = map(statistics.median, zip(*rounds, strict=True))
+    return kept, looked_up
+
+
 def main() -> None:
     gpu = StubGpu()
-    print("| Case | Forward | Backward | Share |\n| --- | --: | --: | --: |")
+    print("A launch takes {:.1f} µs, and {:.1f} through Triton.\n".format(*launch_microseconds()))
+    gpu.record()
+    print("| Case | Forward | Backward | Share | Registers |\n| --- | --: | --: | --: | --: |")
     for name, case in OPERATORS.items():
-        print("| {} | {:.0f} | {:.0f} | {:.0%} |".format(name, *of_operator(gpu, case)))
+        figures = *of_operator(gpu, case), registers(gpu, case)
+        print("| {} | {:.0f} | {:.0f} | {:.0%} | {} |".format(name, *figures))
     for size in (256, 1023):
         forward, backward = of_transitivity(gpu, size, 2.5)
-        print(f"| transitivity, {size:,}, p = 2.5 | {forward:.0f} | {backward:.0f} |  |")
+        print(f"| transitivity, {size:,}, p = 2.5 | {forward:.0f} | {backward:.0f} |  |  |")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Typical training steps on a GPU: their values, launches and waits, and their capture."""
 
 import gc
+import re
 import sys
 import weakref
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
@@ -179,3 +181,10 @@ def test_reduce_overhead(backend, name):
         assert_as_on_the_cpu([value.detach(), *found], rule, twin)
         world.move_on()
         twin.move_on()
+
+
+def test_the_manuals_step_is_captured_and_learns(backend, capsys):
+    page = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
+    namespace = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], namespace)
+    assert (namespace["train"].__name__, capsys.readouterr().out) == ("replay", "True\n")

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 import triton
@@ -36,3 +37,12 @@ def kernels_in(path, *options):
         }
         for name, code in zip(parts[::2], parts[1::2], strict=True)
     ]
+
+
+def of_cubin(cubin):
+    """The same for one kernel's bytes."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        (facts,) = kernels_in(file.name)
+    return facts

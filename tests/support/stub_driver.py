@@ -51,9 +51,9 @@ def _use(driver):
 
 
 class StubGpu:
-    """Makes `ff.use_backend("triton")` take CPU tensors, and records the launches."""
+    """Makes `ff.use_backend("triton")` take CPU tensors, and can record the launches."""
 
-    def __init__(self, capability=(9, 0), records=True):
+    def __init__(self, capability=(9, 0)):
         self._folder = tempfile.TemporaryDirectory(prefix="fastfuzzy-libcuda-")
         self._count = ctypes.c_long.in_dll(_build_libcuda(Path(self._folder.name)), "launches")
         triton.knobs.nvidia.libcuda_path = self._folder.name
@@ -62,6 +62,10 @@ class StubGpu:
         driver.get_current_stream = lambda device: 0
         driver.get_device_capability = lambda device: capability
         _use(driver)
+
+    def record(self):
+        """From now on. It adds to the time of a launch."""
+        self._count.value = 0
         self._launched, launcher_of = [], CompiledKernel.run.fget
 
         def recorded(kernel, blocks, *arguments):
@@ -74,8 +78,7 @@ class StubGpu:
             launcher_of(kernel)  # loads it
             return functools.partial(recorded, kernel)
 
-        if records:
-            CompiledKernel.run = property(recording_launcher)
+        CompiledKernel.run = property(recording_launcher)
 
     def take_launches(self):
         """Those since the last call."""
@@ -97,6 +100,8 @@ class AmdCompiler:
             get_current_stream=lambda device: 0,
         )
         _use(driver)
+
+    def record(self):
         self._launched, run = [], triton.JITFunction.run
 
         def compile_only(function, *arguments, grid, warmup, **options):

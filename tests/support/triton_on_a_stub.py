@@ -6,7 +6,6 @@ python -m tests.support.triton_on_a_stub CAPABILITY [CASE ...]
 import json
 import re
 import sys
-import tempfile
 from unittest import mock
 
 import torch
@@ -24,12 +23,8 @@ from tests.support.stub_driver import AmdCompiler, StubGpu
 
 def describe(launch):
     kernel = launch.kernel
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        (facts,) = sass.kernels_in(file.name)
     return {
-        **facts,
+        **sass.of_cubin(kernel.asm["cubin"]),
         "scalars": [str(kernel.src.signature[name]) for name in ("p", "eps")],
         "loaded_tiles": re.findall(r"tt\.load .*: tensor<(\d+)x(\d+)x", kernel.asm["ttir"]),
         "index": str(launch.arguments["INDEX"]),
@@ -196,6 +191,7 @@ def second_calls(launches_of):
 def main(capability, *names):
     is_amd = capability.startswith("gfx")
     gpu = AmdCompiler(capability) if is_amd else StubGpu(tuple(map(int, capability.split("."))))
+    gpu.record()
 
     def launches_of(case, *arguments):
         with ff.use_backend("triton"):
