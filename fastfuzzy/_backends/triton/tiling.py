@@ -117,7 +117,8 @@ def _lean(shape: Shape) -> Shape:
         return shape._replace(fold=min(pack, cols))
     pack = min(pack, _LEAN_PACK_ACROSS)
     area, rows = rows * cols, min(rows, _WIDEST * _LEAN_PACK_ACROSS // _LARGEST_PACK)
-    return Shape(rows, area // rows, across, pack, min(area // (THREADS * pack), area // rows))
+    packs_per_thread = max(area // (THREADS * pack), 1)
+    return Shape(rows, area // rows, across, pack, min(packs_per_thread, area // rows))
 
 
 def _covering(grid: Grid, shape: Shape) -> tuple[int, int]:
