@@ -64,22 +64,24 @@ gpu-check-rehearsal:
 clean:
 	rm -rf $(VENV) $(VENV)-torch-* build dist fastfuzzy.egg-info fastfuzzy/*.so
 
-# Torch goes in first, or the package's range would fetch the newest one.
+# Torch goes in first, or the package's range would fetch the newest one. The demo imports little of
+# it, so byte-compiling it all, which takes longer than the rest of its install, waits for the tests.
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
 	touch $@
 
 # Just what the demo needs, for this machine's processor and cards.
 $(VENV)/.runs: $(VENV)/.torch pyproject.toml $(NATIVE_SOURCES)
 	@echo "Installing fastfuzzy and compiling its kernels for this machine, in about two minutes."
 	FASTFUZZY_STRICT_BUILD=1 $(BIN)/python -W ignore benchmarks/this_machine.py \
-	  $(BIN)/python -m pip install --quiet --editable . scikit-learn
+	  $(BIN)/python -m pip install --quiet --no-compile --editable . scikit-learn
 	touch $@
 
 $(VENV)/.built: $(VENV)/.torch pyproject.toml $(NATIVE_SOURCES)
 	@echo "Installing fastfuzzy and compiling all its kernels, which takes a few minutes."
 	FASTFUZZY_STRICT_BUILD=1 $(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true  # a few files are for later Pythons
 	touch $@ $(VENV)/.runs
 
 $(OTHER_VENV)/.ready:

@@ -1,29 +1,9 @@
 #include "cpu/kernels.h"
 
-#include "cpu/clauses.h"
-#include "cpu/folds.h"
-#include "cpu/pmean.h"
-#include "cpu/sparse.h"
-#include "cpu/sums.h"
+#include "cpu/runs.h"
 
 namespace fastfuzzy {
 namespace {
-
-template <class T>
-std::unique_ptr<Kernel> prepare_in(const Program& program, const Grid& grid) {
-  switch (program.reducer.kind) {
-    case Reducer::kPowerMean:
-      return std::make_unique<PMeanKernel<T>>(program, grid);
-    case Reducer::kMaximum:
-    case Reducer::kMinimum:
-      return std::make_unique<FoldKernel<T, Extreme<T>>>(program, grid);
-    case Reducer::kExpOfMean:
-      return std::make_unique<FoldKernel<T, ExpOfMean<T>>>(program, grid);
-    case Reducer::kSum:
-      break;
-  }
-  return std::make_unique<SumKernel<T>>(program, grid);
-}
 
 // As unsigned integers, the floats from 0 to 1 are those up to 1's bits, and -0.
 template <class Bits>
@@ -47,17 +27,19 @@ bool has_bits_within(const void* values, Index count, Bits one, Team& team) {
 }  // namespace
 
 std::unique_ptr<Kernel> prepare(const Program& program, const Grid& grid) {
-  return program.in_double ? prepare_in<double>(program, grid) : prepare_in<float>(program, grid);
+  return program.in_double ? KernelsIn<double>::dense(program, grid)
+                           : KernelsIn<float>::dense(program, grid);
 }
 
 std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep) {
-  if (program.in_double) return std::make_unique<SweepKernel<double>>(program, sweep);
-  return std::make_unique<SweepKernel<float>>(program, sweep);
+  return program.in_double ? KernelsIn<double>::sparse(program, sweep)
+                           : KernelsIn<float>::sparse(program, sweep);
 }
 
 double clause_powers(const Clauses& clauses, const Operand& table, const Operand& gradient,
                      Index rows, int width, Team& team) {
-  const auto sum = table.dtype == DType::kFloat64 ? sum_clauses<double> : sum_clauses<float>;
+  const auto sum =
+      table.dtype == DType::kFloat64 ? KernelsIn<double>::clauses : KernelsIn<float>::clauses;
   return sum(clauses, table, gradient, rows, width, team);
 }
 

@@ -117,6 +117,15 @@ struct Clauses {
   double literal_eps, term_eps, p, weight;
 };
 
+// Each arithmetic is compiled in a file of its own, so that two cores can share the build.
+template <class T>
+struct KernelsIn {
+  static std::unique_ptr<Kernel> dense(const Program& program, const Grid& grid);
+  static std::unique_ptr<SparseKernel> sparse(const Program& program, const Sweep& sweep);
+  static double clauses(const Clauses& clauses, const Operand& table, const Operand& gradient,
+                        Index rows, int width, Team& team);
+};
+
 std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep);
 double clause_powers(const Clauses& clauses, const Operand& table, const Operand& gradient,
                      Index rows, int width, Team& team);

@@ -1,0 +1,3 @@
+#include "cpu/kernels_in.h"
+
+template struct fastfuzzy::KernelsIn<double>;

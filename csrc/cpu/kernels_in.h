@@ -1,0 +1,40 @@
+// Every kernel of one arithmetic, for float32.cpp and float64.cpp.
+#pragma once
+
+#include "cpu/clauses.h"
+#include "cpu/folds.h"
+#include "cpu/kernels.h"
+#include "cpu/pmean.h"
+#include "cpu/sparse.h"
+#include "cpu/sums.h"
+
+namespace fastfuzzy {
+
+template <class T>
+std::unique_ptr<Kernel> KernelsIn<T>::dense(const Program& program, const Grid& grid) {
+  switch (program.reducer.kind) {
+    case Reducer::kPowerMean:
+      return std::make_unique<PMeanKernel<T>>(program, grid);
+    case Reducer::kMaximum:
+    case Reducer::kMinimum:
+      return std::make_unique<FoldKernel<T, Extreme<T>>>(program, grid);
+    case Reducer::kExpOfMean:
+      return std::make_unique<FoldKernel<T, ExpOfMean<T>>>(program, grid);
+    case Reducer::kSum:
+      break;
+  }
+  return std::make_unique<SumKernel<T>>(program, grid);
+}
+
+template <class T>
+std::unique_ptr<SparseKernel> KernelsIn<T>::sparse(const Program& program, const Sweep& sweep) {
+  return std::make_unique<SweepKernel<T>>(program, sweep);
+}
+
+template <class T>
+double KernelsIn<T>::clauses(const Clauses& clauses, const Operand& table, const Operand& gradient,
+                             Index rows, int width, Team& team) {
+  return sum_clauses<T>(clauses, table, gradient, rows, width, team);
+}
+
+}  // namespace fastfuzzy
