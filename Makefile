@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+INSTALL_QUICKLY := $(BIN)/python -m pip install --quiet --no-compile
 NATIVE_SOURCES := setup.py CMakeLists.txt $(shell find csrc)
 
 .PHONY: test test-slow test-torch demo lint bench bench-usual-pages instructions clean
@@ -64,18 +65,26 @@ gpu-check-rehearsal:
 clean:
 	rm -rf $(VENV) $(VENV)-torch-* build dist fastfuzzy.egg-info fastfuzzy/*.so
 
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
 # Torch goes in first, or the package's range would fetch the newest one. The demo imports little of
 # it, so byte-compiling it all, which takes longer than the rest of its install, waits for the tests.
-$(VENV)/.torch:
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
+$(VENV)/.torch: $(VENV)/pyvenv.cfg
+	$(INSTALL_QUICKLY) torch==2.13.0 'setuptools>=77'
+	touch $@
+
+# These share no package with the above, so another core can install them meanwhile.
+$(VENV)/.beside-torch: $(VENV)/pyvenv.cfg
+	$(INSTALL_QUICKLY) cmake ninja pybind11 psutil scikit-learn
 	touch $@
 
 # Just what the demo needs, for this machine's processor and cards.
-$(VENV)/.runs: $(VENV)/.torch pyproject.toml $(NATIVE_SOURCES)
+$(VENV)/.runs: pyproject.toml $(NATIVE_SOURCES)
 	@echo "Installing fastfuzzy and compiling its kernels for this machine, in about two minutes."
-	FASTFUZZY_STRICT_BUILD=1 $(BIN)/python -W ignore benchmarks/this_machine.py \
-	  $(BIN)/python -m pip install --quiet --no-compile --editable . scikit-learn
+	$(MAKE) --no-print-directory -j2 $(VENV)/.torch $(VENV)/.beside-torch
+	FASTFUZZY_STRICT_BUILD=1 $(BIN)/python benchmarks/this_machine.py \
+	  $(INSTALL_QUICKLY) --no-build-isolation --editable .
 	touch $@
 
 $(VENV)/.built: $(VENV)/.torch pyproject.toml $(NATIVE_SOURCES)
