@@ -5,7 +5,7 @@ import numbers
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex, TypeGuard
 
 import torch
 from torch import Tensor
@@ -126,7 +126,7 @@ def _as_graph_input(number: float) -> Tensor:
     return torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
-def is_whole_number(value: Any) -> bool:
+def is_whole_number(value: Any) -> TypeGuard[SupportsIndex]:
     """The types come first, since a compiler cannot ask its symbols for an attribute."""
     is_whole = isinstance(value, (int, torch.SymInt)) or hasattr(value, "__index__")
     return is_whole and not isinstance(value, bool)

@@ -77,7 +77,8 @@ class _Grid:
         """The truth, whose complement is read from the second."""
         pair, inputs = (self.number_of(truths), self.number_of(falsities)), self.b.inputs
         for number, other in (pair, pair[::-1]):
-            inputs[number] = inputs[number]._replace(complement=other)
+            # Dynamo 2.11 cannot carry what `_replace` makes across a break in the graph.
+            inputs[number] = Input(*inputs[number]._replace(complement=other))
         return self.load(truths)
 
     def number_by(self, context: Context) -> None:
@@ -148,9 +149,7 @@ class _Lowering:
         reducer = aggregators.negated(reducer) if is_falsity else reducer
         dtype = self.dtype if is_final else self.arithmetic
         names = self._cover(grid, place, context, self.free[place])
-        stage = self._stage(grid, value, names, dtype, reducer, mask, exponent)._replace(
-            bound=tuple([name for name in grid.variables if name in bound])
-        )
+        stage = self._stage(grid, value, names, dtype, reducer, mask, exponent, bound)
         is_whole_mean = (
             of_errors and reducer.kind == POWER_MEAN and not names and len(children) == 1
         )
@@ -337,6 +336,7 @@ class _Lowering:
         reducer: Reducer,
         mask: int | None = None,
         exponent: int | None = None,
+        bound: Names = (),
     ) -> Stage:
         """Reduces a value to these variables."""
         sparse = None if grid.tuples is None else self._domain(grid, grid.tuples, names)
@@ -347,7 +347,8 @@ class _Lowering:
             rank, self.arithmetic, inputs, steps, (output,), reducer, mask, None, sparse
         )
         sources = tuple([operand.source for operand in grid.numbers])
-        return Stage(sources, program, tuple(grid.variables), exponent)
+        bound = tuple([name for name in grid.variables if name in bound])
+        return Stage(sources, program, tuple(grid.variables), exponent, bound)
 
     def _result(self, work: Stage | ClauseMean, names: Names) -> _Operand:
         last = work.mean if isinstance(work, ClauseMean) else work

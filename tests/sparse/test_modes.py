@@ -148,3 +148,19 @@ def test_number_weights_that_change_under_compile(table):
     compiled = torch.compile(rule, backend="aot_eager", fullgraph=True)
     for weight in (0.5, 1.5, 2.5):
         torch.testing.assert_close(compiled(table, weight), rule(table, weight))
+
+
+def test_a_graph_may_break_in_the_middle_of_a_formula(table):
+    class Breaking(ff.fuzzy_ops.AggregPMean):
+        def __call__(self, xs, **options):
+            torch._dynamo.graph_break()
+            return super().__call__(xs, **options)
+
+    aggregator = Breaking()
+
+    def rule(table):
+        each = CLAUSES(ff.atom(table, "x c", logits=True), "c")
+        return ff.exists("x", ff.forall("clause", each), aggregator=aggregator).value
+
+    compiled = torch.compile(rule, backend="aot_eager")
+    torch.testing.assert_close(outcome(compiled, table), outcome(rule, table))
