@@ -69,7 +69,7 @@ TESTS = {
     "steps": Tests("triton", 110, ["tests/gpu", "-k", "not the_gpus_tests"], graphs=3),
     "cuda": Tests(
         "cuda",
-        100,
+        160,
         [
             *[PATHS, "tests/backends/test_kernel_pitfalls.py", "tests/operators"],
             *["tests/gpu/test_streams.py", "tests/runtime/test_exponents.py", "-k", "cuda"],

@@ -48,6 +48,7 @@ _interpreters = _find("_C._functorch.get_interpreter_stack")
 _top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _perhaps)
 _NO_HOOKS = (Tensor.detach, lambda tensor: tensor)
 _FakeTensor = _find("_subclasses.FakeTensor", ())
+_SCRIPTED = (_find("jit.ScriptModule", ()), _find("jit.ScriptFunction", ()))
 _make_wrapper = _find("Tensor._make_wrapper_subclass")
 _forbid_addresses = _find("_C._set_throw_on_mutable_data_ptr")
 
@@ -172,7 +173,7 @@ def is_asked_by_dynamo() -> bool:
 
 def is_compiled_or_hooked(thing: Any) -> bool:
     """For a module or a function. Anything else is neither."""
-    if isinstance(thing, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+    if isinstance(thing, _SCRIPTED):
         return True
     if not isinstance(thing, (torch.nn.Module, types.FunctionType)):
         return False

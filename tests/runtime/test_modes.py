@@ -25,6 +25,9 @@ from tests.support.oracle import (
 
 # Forward-mode AD scripts its decompositions on first use.
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="torch has dropped it"
+)
 
 
 def rule(x):
@@ -139,6 +142,7 @@ def test_make_fx_records_the_backward_of_a_kernel(backend, x):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@needs_torchscript
 def test_jit_trace(backend, x):
     traced = torch.jit.trace(rule, uniform(backend, 3, 4).detach())
     assert_value(backend, traced(x), exact_rule(wide(x)))
@@ -262,6 +266,7 @@ def test_a_vectorised_hessian_of_the_plain_mean():
         lambda x: ff.forall("y", ff.atom(x, "x y") & ff.atom(x[0], "y")).value,
     ],
 )
+@needs_torchscript
 def test_a_trace_of_one_row_serves_more(function):
     x = torch.rand(4, 3)
     torch.testing.assert_close(torch.jit.trace(function, x[:1])(x), function(x))

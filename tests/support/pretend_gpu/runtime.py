@@ -26,6 +26,9 @@ class Stream:
     def wait_stream(self, other):
         pass
 
+    def is_capturing(self):
+        return card.graph is not None
+
 
 class Event(Stream):
     def __init__(self, enable_timing=False):
@@ -69,5 +72,6 @@ FUNCTIONS = {
 
 def install():
     vars(torch.cuda).update(FUNCTIONS)
+    torch.accelerator.current_stream = FUNCTIONS["current_stream"]
     torch_internals.current_stream = lambda index: 0
     torch.compile = lambda function, **options: function
