@@ -74,8 +74,8 @@ def _record(benchmark: BenchmarkFixture, rows: list[results.Row]) -> None:
     Its own ways of timing take one function to a test, and so could not let them take turns.
     """
     for row in rows:
-        benchmark.group, benchmark.name = f"{row.suite}: {row.case}", row.contender
-        benchmark.fullname = f"{benchmark.group}: {row.contender}"
+        benchmark.group, benchmark.name = f"{row.suite}: {row.case}", f"{row.case}: {row.contender}"
+        benchmark.fullname = f"{row.suite}: {benchmark.name}"
         benchmark.extra_info = {"peak_bytes": row.peak_bytes, "target": row.target}
         if samples := [seconds for seconds in row.seconds if seconds is not None]:
             entry = benchmark._make_stats(iterations=1)

@@ -23,7 +23,8 @@ def test_a_run_is_saved_and_a_slower_one_fails_the_comparison(tmp_path, monkeypa
     report = tmp_path / "report.json"
     assert benchmark(tmp_path / "runs", f"--benchmark-json={report}").returncode == 0
     saved = json.loads(report.read_text())
-    assert [entry["name"] for entry in saved["benchmarks"]] == ["fastfuzzy", "LTNtorch"]
+    names = [f"regression, batch of 64: {contender}" for contender in ("fastfuzzy", "LTNtorch")]
+    assert [entry["name"] for entry in saved["benchmarks"]] == names
     assert all(entry["stats"]["median"] > 0 for entry in saved["benchmarks"])
 
     saved["benchmarks"][0]["stats"]["median"] /= 1e6
