@@ -76,7 +76,7 @@ $(VENV)/.torch: $(VENV)/pyvenv.cfg
 
 # These share no package with the above, so another core can install them meanwhile.
 $(VENV)/.beside-torch: $(VENV)/pyvenv.cfg
-	$(INSTALL_QUICKLY) cmake ninja pybind11 psutil scikit-learn
+	$(INSTALL_QUICKLY) cmake ninja pybind11 lark psutil scikit-learn
 	touch $@
 
 # Just what the demo needs, for this machine's processor and cards.
@@ -95,6 +95,6 @@ $(VENV)/.built: $(VENV)/.torch pyproject.toml $(NATIVE_SOURCES)
 
 $(OTHER_VENV)/.ready:
 	$(PYTHON) -m venv $(OTHER_VENV)
-	$(OTHER_VENV)/bin/python -m pip install --quiet 'torch==$(TORCH)' psutil numpy LTNtorch==1.0.2 \
+	$(OTHER_VENV)/bin/python -m pip install --quiet 'torch==$(TORCH)' lark psutil numpy LTNtorch==1.0.2 \
 	  'triton; sys_platform == "linux"' pytest pytest-xdist
 	touch $@

@@ -17,7 +17,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._backends import selection
-from fastfuzzy._ltn.finder import find_ltn
+from fastfuzzy._ltn_source.finder import find_ltn
 
 Step = Callable[[], object]
 OURS, LTNTORCH, PLAIN, COMPILED = "fastfuzzy", "LTNtorch", "eager PyTorch", "torch.compile"

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy._backends import selection
+from fastfuzzy._base import modes
+from fastfuzzy._base.torch_internals import as_constant, is_plain, is_static
 from fastfuzzy._ir.program import widest_dtype
 from fastfuzzy._logic.aggregators import Limit
-from fastfuzzy._runtime import modes
-from fastfuzzy._runtime.torch_internals import as_constant, is_plain, is_static
 
 Dim = int | Sequence[int] | None
 # The built-in types come first, because the abstract one is slow to test.

@@ -4,7 +4,6 @@ With `stable=True`, lo(u) = (1 - eps) u + eps moves a truth value off 0 and hi(u
 moves it off 1, which keeps gradients finite and alive. With `stable=False` both are the identity.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -13,13 +12,14 @@ from torch import Tensor, is_anomaly_enabled
 from fastfuzzy import _checks
 from fastfuzzy._backends import selection
 from fastfuzzy._backends.selection import requested
+from fastfuzzy._base import caches, modes, torch_internals
+from fastfuzzy._base.torch_internals import is_eager, is_plain
 from fastfuzzy._checks import Dim
 from fastfuzzy._ir.program import MAX_AXES, Program
 from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._logic.aggregators import LIMITS, Limit
-from fastfuzzy._runtime import modes, routing, torch_internals
+from fastfuzzy._runtime import routing
 from fastfuzzy._runtime.prepared import exponent_kind, prepare
-from fastfuzzy._runtime.torch_internals import is_eager, is_plain
 
 Truth = Tensor | float
 _FIXED, _DIMS = (int, float, Limit), (type(None), int)
@@ -28,8 +28,8 @@ _UNCAST = (torch.float32, torch.float64)  # whatever autocast says
 _FEW = {True: 2**13, False: 2**20}
 _EXTREMES: dict[Limit, Any] = {LIMITS["AggregMin"]: torch.amin, LIMITS["AggregMax"]: torch.amax}
 
-_aggregator_program = modes.remembered(aggregators.aggregator_program)
-_connective_program = modes.remembered(connectives.connective_program)
+_aggregator_program = caches.traceable_memo(aggregators.aggregator_program)
+_connective_program = caches.traceable_memo(connectives.connective_program)
 
 
 def checked_aggregation(
@@ -62,7 +62,7 @@ def aggregate(
     return routing.apply(*checked_aggregation(of_errors, x, p, dim, keepdim, mask, stable, eps))[0]
 
 
-@functools.lru_cache(maxsize=4096)
+@caches.memo
 def _usual_call(
     of_errors: bool,
     layout: tuple[Any, ...],

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastfuzzy._ltn.finder import find_ltn
+from fastfuzzy._ltn_source.finder import find_ltn
 
 ltn = find_ltn()
 

@@ -4,10 +4,10 @@ import sys
 from typing import Any, NamedTuple
 
 from fastfuzzy import _checks, fuzzy_ops
+from fastfuzzy._base import caches, torch_internals
 from fastfuzzy._logic.aggregators import LIMITS
 from fastfuzzy._logic.connectives import CONNECTIVES
-from fastfuzzy._ltn import edits
-from fastfuzzy._runtime import modes, torch_internals
+from fastfuzzy._ltn_source import edits
 
 KINDS = {
     connective.operator: kind for kind, connective in CONNECTIVES.items() if connective.operator
@@ -47,7 +47,7 @@ def _is_unedited(name: str) -> bool:
     return not edits.affecting(f"fuzzy_ops.{name}.__call__")
 
 
-@modes.remembered
+@caches.traceable_memo
 def _identify(kind: type, call: Any, ltn_ops: Any, *_helpers: Any) -> Stock | None:
     """The helpers only key the cache, so that replacing one brings a new verdict."""
     for name, our_call in _OUR_CALLS.items():

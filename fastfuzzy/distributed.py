@@ -17,8 +17,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from fastfuzzy import _checks, _functional, fuzzy_ops
 from fastfuzzy._backends import moments
+from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._ir.program import Program, Reducer, widest_dtype
-from fastfuzzy._runtime import modes, routing, torch_internals
+from fastfuzzy._runtime import routing
 
 __all__ = ["AggregPMean", "AggregPMeanError", "pmean", "pmean_error"]
 

@@ -1,7 +1,6 @@
 """The CUDA C++ back end. Its kernels are compiled ahead of time, so it takes only the programs of
 the single operators and of their first gradients."""
 
-import functools
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -11,10 +10,10 @@ from torch import Tensor
 
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
+from fastfuzzy._base import caches, torch_internals
 from fastfuzzy._ir.gradient import usually_given
 from fastfuzzy._ir.program import POWER_MEAN, Program
 from fastfuzzy._logic import connectives
-from fastfuzzy._runtime import torch_internals
 
 # In the order of ConnectiveKind in csrc/launch.h.
 _CONNECTIVES = (
@@ -46,7 +45,7 @@ class _Call(NamedTuple):
     along_rows: tuple[int, ...] | None
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def _operator(program: Program) -> _Mean | _Connective | None:
     """The single operator that a program computes, or whose first gradient it does."""
     if program.domain is not None:

@@ -1,7 +1,6 @@
 """Which back end serves a program on a device, and why another one cannot."""
 
 import contextlib
-import functools
 import importlib
 import os
 import warnings
@@ -14,6 +13,7 @@ from fastfuzzy._backends import native
 from fastfuzzy._backends.cpu import CpuKernels
 from fastfuzzy._backends.cuda import CudaKernels
 from fastfuzzy._backends.interface import Kernels
+from fastfuzzy._base import caches
 from fastfuzzy._ir.program import MAX_AXES, Program
 
 NAMES = ("reference", "cpu", "cuda", "triton")
@@ -94,7 +94,7 @@ def _needs_gpu(what: str) -> str:
 _LOADERS = {"cpu": _load_cpu, "cuda": _load_cuda, "triton": _load_triton}
 
 
-@functools.cache
+@caches.memo
 def load(name: str, device: torch.device) -> Backend:
     try:
         return Backend(name, _LOADERS[name](device))
@@ -125,7 +125,7 @@ def requested() -> str:
     return _requests[-1].name if _requests else os.environ.get("FASTFUZZY_BACKEND", "")
 
 
-@functools.cache
+@caches.memo
 def resolve(request: str, device: torch.device) -> Backend:
     if request:
         backend = REFERENCE if _checked(request) == "reference" else load(request, device)
@@ -164,7 +164,7 @@ def serving(request: str, device: torch.device, program: Program, p_kind: str) -
     return REFERENCE
 
 
-@functools.cache
+@caches.memo
 def _warn_of_missing_triton(device: torch.device) -> None:
     warnings.warn(
         f"fastfuzzy uses its slower reference back end on {device} for formulas, a learnt p and "
@@ -174,7 +174,7 @@ def _warn_of_missing_triton(device: torch.device) -> None:
     )
 
 
-@functools.cache
+@caches.memo
 def range_check() -> Callable[[torch.Tensor], bool]:
     """Whether contiguous floats on the CPU lie in [0, 1]. With no kernels to tell, it says no."""
     try:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks, _stock, fuzzy_ops
+from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._checks import default_eps
 from fastfuzzy._formula import (
     evaluate,
@@ -22,7 +23,6 @@ from fastfuzzy._formula import (
 from fastfuzzy._formula.logics import Logic
 from fastfuzzy._formula.names import Names, split_names
 from fastfuzzy._logic import aggregators, connectives
-from fastfuzzy._runtime import modes, torch_internals
 
 
 class Kept(NamedTuple):

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import selection
+from fastfuzzy._base import torch_internals
+from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
 from fastfuzzy._formula.instructions import ClauseMean
 from fastfuzzy._logic.clauses import DISJUNCTIONS
-from fastfuzzy._runtime import routing, torch_internals
-from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
+from fastfuzzy._runtime import routing
 from fastfuzzy._sparse import algebra, programs
 from fastfuzzy._sparse.tuples import Ordering
 

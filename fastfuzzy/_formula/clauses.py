@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfuzzy._base import modes
+from fastfuzzy._base.torch_internals import making_constants
 from fastfuzzy._checks import default_eps
 from fastfuzzy._formula import literals, relations, tree
 from fastfuzzy._formula.api import Formula, node_of
 from fastfuzzy._logic import connectives
-from fastfuzzy._runtime import modes
-from fastfuzzy._runtime.torch_internals import making_constants
 from fastfuzzy._sparse.tuples import MAX_INDEX
 
 # A space keeps them apart from the user's variables.

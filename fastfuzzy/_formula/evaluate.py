@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import reference
+from fastfuzzy._base import modes
 from fastfuzzy._formula import clause_mean, lowering
 from fastfuzzy._formula.form import Flattened, flatten
 from fastfuzzy._formula.instructions import ClauseMean, Instruction, OwnCall, Stage, carry_out
 from fastfuzzy._formula.scopes import ALL, NOTHING, RELATIONS
 from fastfuzzy._formula.tree import Atom, Node
-from fastfuzzy._runtime import modes, routing
+from fastfuzzy._runtime import routing
 from fastfuzzy.distributed import _ShardedPowerMean
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import selection
+from fastfuzzy._base import units
 from fastfuzzy._formula import evaluate, form
 from fastfuzzy._formula.instructions import (
     ClauseMean,
@@ -21,7 +22,7 @@ from fastfuzzy._formula.instructions import (
 )
 from fastfuzzy._formula.tree import Node
 from fastfuzzy._ir.program import EXP_OF_MEAN, POWER_MEAN, Shape
-from fastfuzzy._plan import planner, units
+from fastfuzzy._plan import planner
 from fastfuzzy._runtime import prepared, routing
 from fastfuzzy._sparse import algebra
 

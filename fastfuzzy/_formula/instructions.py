@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import reference
+from fastfuzzy._base import modes
+from fastfuzzy._base.torch_internals import is_plain
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.domain import Expression, Names
 from fastfuzzy._ir.program import Axes, Program
-from fastfuzzy._runtime import modes
-from fastfuzzy._runtime.torch_internals import is_plain
 from fastfuzzy._sparse import algebra, operators
 
 Sources = tuple[int, ...]

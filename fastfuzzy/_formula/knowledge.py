@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fastfuzzy import _checks, _functional
 from fastfuzzy._backends import moments
+from fastfuzzy._base import modes
 from fastfuzzy._formula import rule_sets, tree
 from fastfuzzy._formula.api import Formula, Kept, node_of
 from fastfuzzy._formula.weights import Weights
 from fastfuzzy._ir.ops import lo
-from fastfuzzy._runtime import modes
 
 _MOST_LINES = 40
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfuzzy._runtime import modes, torch_internals
-from fastfuzzy._runtime.torch_internals import is_plain, making_constants, version_of
+from fastfuzzy._base import modes, torch_internals
+from fastfuzzy._base.torch_internals import is_plain, making_constants, version_of
 from fastfuzzy._sparse import algebra
 from fastfuzzy._sparse.tuples import MAX_INDEX
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from fastfuzzy._base import caches
 from fastfuzzy._formula import form as forms
 from fastfuzzy._formula.instructions import (
     Boolean,
@@ -37,7 +38,6 @@ from fastfuzzy._ir.program import (
     arithmetic_dtype,
 )
 from fastfuzzy._logic import aggregators, clauses, connectives
-from fastfuzzy._runtime import modes
 
 NO_GROUNDING = 2.0**127  # the least truth where the guard lets nothing through
 
@@ -427,7 +427,7 @@ class _Lowering:
         return self._next_source() - 1
 
 
-@modes.remembered
+@caches.traceable_memo
 def lower(form: forms.Form, dtype: torch.dtype, listing: Listing) -> tuple[Instruction, ...]:
     """The last instruction makes the formula's value, of this dtype."""
     return _Lowering(form, dtype, listing).run()

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks
+from fastfuzzy._base import modes
+from fastfuzzy._base.torch_internals import is_plain
 from fastfuzzy._formula import tree
 from fastfuzzy._ir.domain import Names
-from fastfuzzy._runtime import modes
-from fastfuzzy._runtime.torch_internals import is_plain
 from fastfuzzy._sparse import algebra, operators
 from fastfuzzy._sparse.tuples import MAX_INDEX
 

@@ -4,7 +4,6 @@ Small rules of one form share their launches: their atoms are stacked along one 
 others are lowered as one form, and so share their subformulas.
 """
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -13,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastfuzzy._base import caches, modes, torch_internals
 from fastfuzzy._formula import evaluate, tree
 from fastfuzzy._formula.form import Flattened, Form, entries_of, flatten
 from fastfuzzy._formula.tree import ATOM, CLAUSES, EXISTS, FORALL, OWN, RELATION
 from fastfuzzy._ir.program import MAX_AXES, arithmetic_dtype
-from fastfuzzy._runtime import modes, torch_internals
 
 _RULE = "rule's number"  # a space keeps it apart from the user's variables
 # Copying more values than this takes longer than the launches that it spares.
@@ -88,7 +87,7 @@ def _stack(tensors: list[Tensor]) -> Tensor:
     return torch.stack(tensors).to(_stacked_dtype(tensors[0].dtype))
 
 
-@functools.lru_cache(maxsize=256)
+@caches.memo
 def _arrange(form: Form, shapes: tuple[torch.Size, ...], device: torch.device) -> _Arrangement:
     entries = entries_of(form)
     readers = Counter([child for entry in entries for child in entry.children])

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from fastfuzzy._base import torch_internals
 from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._logic import aggregators, connectives
-from fastfuzzy._runtime import torch_internals
 
 ATOM, FORALL, EXISTS = "atom", "forall", "exists"
 RELATION, CLAUSES = "relation", "clauses"

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks
+from fastfuzzy._base import torch_internals
 from fastfuzzy._formula import evaluate, relations, tree
 from fastfuzzy._formula.api import Formula, node_of
 from fastfuzzy._formula.lowering import NO_GROUNDING
 from fastfuzzy._logic import connectives
-from fastfuzzy._runtime import torch_internals
 
 _MOST_AT_ONCE = 2**22  # minima
 

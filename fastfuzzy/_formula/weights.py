@@ -1,6 +1,5 @@
 """The weights of a knowledge base's rules, which cost a warm step at most one wait for a GPU."""
 
-import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfuzzy._base import caches, modes
+from fastfuzzy._base.torch_internals import making_constants, version_of
 from fastfuzzy._ir.program import widest_dtype
-from fastfuzzy._runtime import modes
-from fastfuzzy._runtime.torch_internals import making_constants, version_of
 
 
 class Weights:
@@ -70,7 +69,7 @@ def _constant(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.devi
     return kept
 
 
-@functools.lru_cache(maxsize=256)
+@caches.memo
 def _kept_constant(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Copying numbers to a GPU waits for it, and a CUDA graph cannot hold the copy."""
     with making_constants():

@@ -4,10 +4,10 @@ Its inputs are the original's, then the state if there is one, then the incoming
 computes the original's steps again, so nothing of the grid's size is kept in between.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fastfuzzy._base import caches
 from fastfuzzy._ir.builder import Builder, pruned
 from fastfuzzy._ir.ops import OPS
 from fastfuzzy._ir.program import (
@@ -104,7 +104,7 @@ _REDUCER_SHARES: dict[str, Callable[[Builder, Reducer, Value, _Row], list[_Share
 }
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def inert_inputs(program: Program) -> frozenset[int]:
     """Those that no gradient reaches: a mask, or the premise of Gödel's implication."""
     reached = {output.value for output in program.outputs}
@@ -139,7 +139,7 @@ def _incoming_shares(b: Builder, program: Program, given: tuple[bool, ...]) -> l
     return _REDUCER_SHARES[program.reducer.kind](b, program.reducer, result.value, row)
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def gradient(derivation: Derivation) -> Program:
     """There is an output for each wanted input that is read, and last one for p if it is."""
     program, wanted, p_wanted, given = derivation

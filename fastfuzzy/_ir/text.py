@@ -1,11 +1,11 @@
 """A program as a string, which is how a compiled graph names it, in this process or a later one."""
 
 import ast
-import functools
 from typing import Any
 
 import torch
 
+from fastfuzzy._base import caches
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.gradient import gradient
 from fastfuzzy._ir.program import Derivation, Input, Output, Program, Reducer, Step
@@ -34,7 +34,7 @@ def _fields(program: Program) -> tuple[Any, ...]:
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def decode(text: str) -> Program:
     _, fields = ast.literal_eval(text)
     return _program(*fields)

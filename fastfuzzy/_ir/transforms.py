@@ -1,11 +1,11 @@
 """Programs made from other programs: with a batch axis, and with small subformulas taken out."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import torch
 
+from fastfuzzy._base import caches
 from fastfuzzy._ir.builder import Builder, pruned
 from fastfuzzy._ir.domain import Domain
 from fastfuzzy._ir.program import Axes, Input, Output, Program, Reducer, Step, Value
@@ -13,7 +13,7 @@ from fastfuzzy._ir.program import Axes, Input, Output, Program, Reducer, Step, V
 AxisSet = frozenset[int]
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def batched(program: Program) -> Program:
     """Every output, and input but an index, gains a first axis.
 
@@ -60,7 +60,7 @@ class Part(NamedTuple):
     operands: tuple[int, ...]
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def hoisted(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
     """Computes each factor that lacks one of these axes once, ahead of the grid.
 

@@ -1,4 +1,1 @@
-"""The adapter behind `patch_ltn`.
-
-Only `patch`, `finder`, `swaps`, `edits` and `digests` may be imported before LTNtorch is found.
-"""
+"""The adapter behind `patch_ltn`. Only `patch` may be imported before LTNtorch is found."""

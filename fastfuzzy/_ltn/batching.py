@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfuzzy._base import torch_internals
+from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
 from fastfuzzy._formula import rule_sets
 from fastfuzzy._ltn import terms
 from fastfuzzy._ltn.results import Result
 from fastfuzzy._ltn.terms import Pattern, Term
-from fastfuzzy._runtime import torch_internals
-from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
 
 _FEWEST_RULES = 16
 

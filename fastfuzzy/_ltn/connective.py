@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _stock
+from fastfuzzy._base import modes
 from fastfuzzy._formula import tree
 from fastfuzzy._logic import connectives
 from fastfuzzy._ltn import operators, results, terms
-from fastfuzzy._runtime import modes
 
 # A connective and its eps, or an equivalence and the meanings of its two parts.
 _Meaning = tuple[Any, ...]

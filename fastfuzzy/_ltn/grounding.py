@@ -1,6 +1,5 @@
 """Calls a model or a guard as LTNtorch does: on a batch with a row for each grounding."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +8,10 @@ import ltn
 import torch
 from torch import Tensor
 
+from fastfuzzy._base import caches
+from fastfuzzy._base.torch_internals import is_plain
 from fastfuzzy._ltn import repeated, sparing
 from fastfuzzy._ltn.hollow import Tiling
-from fastfuzzy._runtime.torch_internals import is_plain
 
 _SYMBOLS = (ltn.Variable, ltn.Constant)
 
@@ -47,7 +47,7 @@ def batching_of(operands: Sequence[Any]) -> Batching | None:
     return _batching(*forms)
 
 
-@functools.lru_cache(maxsize=4096)
+@caches.memo
 def _batching(*forms: tuple[Any, ...]) -> Batching | None:
     sizes: dict[str, int] = {}
     for shape, *names in forms:

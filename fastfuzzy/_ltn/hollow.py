@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfuzzy._runtime import torch_internals
+from fastfuzzy._base import torch_internals
 
 _WATCHING_GRADIENTS = (
     Tensor.register_hook,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ltn
 from torch import nn
 
-from fastfuzzy._runtime import torch_internals
+from fastfuzzy._base import torch_internals
 
 # So many multiplications in a matrix product take as long as one activation does.
 WEIGHTS_PER_ACTIVATION = 512

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks, _functional, _stock, fuzzy_ops
-from fastfuzzy._ltn import batching, results, swaps
+from fastfuzzy._ltn import batching, results
+from fastfuzzy._ltn_source import swaps
 
 
 def _connective_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

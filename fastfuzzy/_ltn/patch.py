@@ -5,8 +5,8 @@ import warnings
 from types import ModuleType
 from typing import Any
 
-from fastfuzzy._ltn import edits, swaps
-from fastfuzzy._ltn.finder import import_ltn
+from fastfuzzy._ltn_source import edits, swaps
+from fastfuzzy._ltn_source.finder import import_ltn
 
 
 def patch_ltn(*, predicates: bool = True) -> contextlib.AbstractContextManager[Any]:

@@ -6,8 +6,9 @@ import ltn
 from torch import Tensor
 
 from fastfuzzy import _checks
-from fastfuzzy._ltn import grounding, results, swaps
-from fastfuzzy._runtime import modes
+from fastfuzzy._base import modes
+from fastfuzzy._ltn import grounding, results
+from fastfuzzy._ltn_source import swaps
 
 
 def predicate(self: Any, *inputs: Any, **options: Any) -> Any:

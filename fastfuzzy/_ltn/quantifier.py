@@ -8,10 +8,11 @@ import ltn
 import torch
 
 from fastfuzzy import _checks, _stock
+from fastfuzzy._base import modes
 from fastfuzzy._formula import tree
 from fastfuzzy._ir.program import MAX_AXES
-from fastfuzzy._ltn import edits, grounding, operators, predicate, results, swaps, terms
-from fastfuzzy._runtime import modes
+from fastfuzzy._ltn import grounding, operators, predicate, results, terms
+from fastfuzzy._ltn_source import edits, swaps
 from fastfuzzy.distributed import _ShardedPowerMean
 
 _KINDS = {"f": tree.FORALL, "e": tree.EXISTS}

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._ltn.hollow import Hollow, Tiling, replaced
 from fastfuzzy._ltn.inspection import WEIGHTS_PER_ACTIVATION
 from fastfuzzy._ltn.rowwise import RULES, Call, Kind, Rule
-from fastfuzzy._runtime import modes, torch_internals
 
 _NUMBERS = (int, float, bool)  # `isinstance(number, Tensor)` is slow to fail
 

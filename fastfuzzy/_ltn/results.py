@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
 from fastfuzzy import _checks, _stock
+from fastfuzzy._base import modes
+from fastfuzzy._base.torch_internals import is_plain, version_of
 from fastfuzzy._formula import evaluate, explanation, tree
 from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._ltn import terms
 from fastfuzzy._ltn.terms import Term
-from fastfuzzy._runtime import modes
-from fastfuzzy._runtime.torch_internals import is_plain, version_of
 
 _UNSUITED = "its parts, options or operands are not those of a formula"
 _MOST_NOTES = 8

@@ -11,8 +11,8 @@ import numpy
 import torch
 from torch import nn
 
+from fastfuzzy._base import torch_internals
 from fastfuzzy._ltn import inspection, repeated
-from fastfuzzy._runtime import torch_internals
 
 # What it costs to follow the rows through a call, and through each function in it. The unit is the
 # time of one activation with its gradient, on a CPU.

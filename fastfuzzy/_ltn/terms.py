@@ -14,16 +14,17 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends.selection import requested
+from fastfuzzy._base import caches, torch_internals
+from fastfuzzy._base.torch_internals import has_saved_tensor_hooks
 from fastfuzzy._formula import evaluate, tree
-from fastfuzzy._runtime import routing, torch_internals
-from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks
+from fastfuzzy._runtime import routing
 
 # Computing so few connectives again at each use is as quick as reading their stored values.
 _CHEAP_CONNECTIVES = 8
 MAX_CONNECTIVES = 32
 _MAX_STORED_GROUNDINGS = 2**26
 # Batch sizes vary, and p may follow a schedule.
-_remembered = functools.lru_cache(maxsize=4096)
+_remembered = caches.memo
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastfuzzy._backends import moments, reference
 from fastfuzzy._backends.moments import Moments
+from fastfuzzy._base import caches
 from fastfuzzy._ir.builder import Builder
 from fastfuzzy._ir.program import POWER_MEAN, Axes, Input, Output, Program, Reducer, Value
 from fastfuzzy._ir.transforms import AxisSet, Part, without_unread_inputs
@@ -118,7 +119,7 @@ class _Writer:
         return self.b("multiply", self._power(base, half), self._power(base, exponent - half))
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def of(program: Program, schedule: Schedule, dtype: torch.dtype) -> Contraction:
     writer = _Writer(program, schedule, dtype)
     for grids in _turns(schedule):

@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fastfuzzy._base import caches
 from fastfuzzy._ir.builder import Builder, pruned
 from fastfuzzy._ir.program import Program, Shape, Step, Value
 from fastfuzzy._ir.transforms import AxisSet, axis_set, factors
@@ -158,12 +159,12 @@ def _greedy_order(
 
 
 # No sizes in these keys, so a new batch size costs no new expansion.
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def _schedule(program: Program, p: int, order: tuple[int, ...]) -> Schedule:
     return _Scheduler(_expanded(program, p), order).schedule()
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def _expanded(program: Program, p: int) -> _Expanded:
     atoms = [spec for number, spec in enumerate(program.inputs) if number != program.mask]
     if program.mask is not None and not all(spec.in_range for spec in atoms):

@@ -1,6 +1,5 @@
 """Picks how to evaluate one quantifier, from a rough model of the time forward and backward."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -11,14 +10,14 @@ from torch import Tensor
 
 from fastfuzzy._backends import products, selection
 from fastfuzzy._backends.interface import MAX_STREAMED_GROUNDINGS, check_groundings
+from fastfuzzy._base import caches, modes, units
 from fastfuzzy._ir import transforms
 from fastfuzzy._ir.program import PLANES, POWER_MEAN, Program, Shape
 from fastfuzzy._ir.transforms import AxisSet, Part
-from fastfuzzy._plan import contraction, elimination, rates, units
+from fastfuzzy._plan import contraction, elimination, rates
 from fastfuzzy._plan.contraction import Contraction
 from fastfuzzy._plan.elimination import MAX_P, Action, Schedule
 from fastfuzzy._plan.expansion import NoContractionError
-from fastfuzzy._runtime import modes
 from fastfuzzy._sparse import programs
 from fastfuzzy._sparse.programs import Gathering
 from fastfuzzy._sparse.tuples import MAX_INDEX
@@ -56,7 +55,7 @@ def whole_exponent(p: float | Tensor) -> int | None:
     return int(p) if type(p) is float and p.is_integer() and 1 <= p <= MAX_P else None
 
 
-@functools.lru_cache(maxsize=4096)
+@caches.memo
 def plan(
     program: Program,
     shapes: tuple[Shape, ...],

@@ -1,9 +1,10 @@
 """How long a device takes for each kind of work, forward plus backward. It only ranks plans."""
 
-import functools
 from typing import NamedTuple
 
 import torch
+
+from fastfuzzy._base import caches
 
 
 class Rates(NamedTuple):
@@ -50,7 +51,7 @@ def of_gpu(capability: tuple[int, int], multiprocessors: int, dtype: torch.dtype
     )
 
 
-@functools.cache
+@caches.memo
 def of(device: torch.device, dtype: torch.dtype) -> Rates:
     if device.type != "cuda":
         return _CPU[dtype]

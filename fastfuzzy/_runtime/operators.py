@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import selection
+from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._ir import text
 from fastfuzzy._ir.gradient import gradient, usually_given
 from fastfuzzy._ir.program import PLANES, Derivation, Program, Step
 from fastfuzzy._plan import planner
-from fastfuzzy._runtime import modes, prepared, rules, strategies, torch_internals
+from fastfuzzy._runtime import prepared, rules, strategies
 from fastfuzzy._sparse import algebra, programs
 
 # The programs whose state has gone through a saved-tensor hook, which may have rounded it.

@@ -1,6 +1,5 @@
 """A program made ready for tensors of known layouts, so that a warm call is just a launch."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -10,12 +9,12 @@ from fastfuzzy import _checks
 from fastfuzzy._backends import blocks, products, selection, sparse_reference
 from fastfuzzy._backends.interface import MIN_KERNEL_P, Launch, check_groundings
 from fastfuzzy._backends.selection import SERVED_P, UNREAD_P, UNSERVED_P
+from fastfuzzy._base import caches, modes
+from fastfuzzy._base.modes import Signature
 from fastfuzzy._ir.gradient import inert_inputs
 from fastfuzzy._ir.program import Program
 from fastfuzzy._plan import layout
 from fastfuzzy._plan.layout import Layout
-from fastfuzzy._runtime import modes
-from fastfuzzy._runtime.modes import Signature
 from fastfuzzy._sparse import programs
 
 
@@ -118,4 +117,4 @@ def _inert_truths(program: Program) -> frozenset[int]:
 
 
 # Batch sizes vary, so the cache is bounded.
-prepare = functools.lru_cache(maxsize=4096)(Prepared)
+prepare = caches.memo(Prepared)

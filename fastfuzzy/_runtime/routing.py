@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import reference, selection
+from fastfuzzy._base import caches, modes, torch_internals
+from fastfuzzy._base.modes import Signature, is_eager, signature
+from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_plain
 from fastfuzzy._ir.gradient import gradient, usually_given
 from fastfuzzy._ir.program import Derivation, Program
 from fastfuzzy._plan import planner
-from fastfuzzy._runtime import modes, operators, rules, strategies, torch_internals
-from fastfuzzy._runtime.modes import Signature, is_eager, signature
+from fastfuzzy._runtime import operators, rules, strategies
 from fastfuzzy._runtime.prepared import Prepared, exponent_kind, on_the_host, prepare
-from fastfuzzy._runtime.torch_internals import has_saved_tensor_hooks, is_plain
 from fastfuzzy._sparse import algebra, programs
 
 
@@ -169,7 +170,7 @@ def _needing_gradients(ctx: Any) -> list[int | None]:
 apply_directly = torch_internals.direct_apply(_Direct)
 
 
-@functools.lru_cache(maxsize=4096)
+@caches.memo
 def _prepare_gradient(
     forward: Prepared, needs: tuple[bool, ...], found: Signature
 ) -> tuple[Prepared, rules.Arrangement]:

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fastfuzzy._backends import reference
+from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._ir.program import Program
 from fastfuzzy._ir.transforms import Part
 from fastfuzzy._plan import contraction
 from fastfuzzy._plan.contraction import Contraction
 from fastfuzzy._plan.planner import Plan
-from fastfuzzy._runtime import modes, torch_internals
 from fastfuzzy._runtime.rules import Apply
 
 

@@ -1,6 +1,5 @@
 """Works out the tuples of an expression. Each result is kept for as long as its tensors live."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fastfuzzy._base import caches, modes, torch_internals, units
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.domain import Expression, Names
-from fastfuzzy._plan import units
-from fastfuzzy._runtime import modes, torch_internals
 from fastfuzzy._sparse.tuples import MAX_INDEX, Derived, Tuples, distinct, keys_of
 
 _JOINING_BYTES = 40  # for each tuple, beside its columns
@@ -84,7 +82,7 @@ def _are_equal(copy: Tensor, mask: Tensor) -> bool:
     return torch.equal(copy, mask)
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def _by_slots(expression: Expression) -> tuple[Expression, tuple[int, ...]]:
     """With its sources numbered from 0, so that all programs share what is worked out."""
     return expression.with_sources(expression.sources.index), expression.sources

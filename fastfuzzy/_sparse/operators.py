@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.domain import Expression
-from fastfuzzy._runtime import modes, torch_internals
 from fastfuzzy._sparse import algebra
 
 # A compiler must know that a size which it cannot see does not broadcast.

@@ -1,7 +1,6 @@
 """Programs made from others, for sparse domains."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from fastfuzzy._backends import moments
 from fastfuzzy._backends.interface import MIN_KERNEL_P
 from fastfuzzy._backends.moments import Exponent, Moments
+from fastfuzzy._base import caches, modes, torch_internals
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.builder import Builder, pruned
 from fastfuzzy._ir.domain import Domain, Expression
@@ -30,7 +30,6 @@ from fastfuzzy._ir.program import (
     widest_dtype,
 )
 from fastfuzzy._ir.transforms import Part, without_unread_inputs
-from fastfuzzy._runtime import modes, torch_internals
 from fastfuzzy._sparse import algebra
 
 _MOST_COUNTS = 16
@@ -52,7 +51,7 @@ def _with_outputs(
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def _peak_pass(program: Program, sign: int, dtype: torch.dtype) -> Program:
     """Finds sign times m."""
     b, term = Builder(program.inputs, program.steps), program.outputs[0].value
@@ -61,7 +60,7 @@ def _peak_pass(program: Program, sign: int, dtype: torch.dtype) -> Program:
     return _with_outputs(program, b, [b.scaled(term, sign)], Reducer(PEAK), dtype)
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def _sum_pass(program: Program, is_scaled: bool, dtype: torch.dtype) -> Program:
     """Finds s and n. If it is scaled, m is one more input."""
     b, (output,), reducer = Builder(program.inputs, program.steps), program.outputs, program.reducer
@@ -77,7 +76,7 @@ def _sum_pass(program: Program, is_scaled: bool, dtype: torch.dtype) -> Program:
     return _with_outputs(program, b, sums, Reducer(), dtype)
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def _excess_pass(program: Program, dtype: torch.dtype) -> Program:
     """Finds s - n, given m as one more input, with the digits that s loses for a p near 0."""
     b, (output,), eps = Builder(program.inputs, program.steps), program.outputs, program.reducer.eps
@@ -150,14 +149,14 @@ def _plain_mean(run: Run, program: Program, tensors: Sequence[Tensor], p: float)
     return [result.to(output.dtype), state]
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def _single_sums(program: Program) -> list[Program]:
     both = _sum_pass(program, False, program.dtype)
     b = Builder(both.inputs, both.steps)
     return [_with_outputs(both, b, [each.value], Reducer(), both.dtype) for each in both.outputs]
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def with_its_weights_ahead(program: Program) -> tuple[Part, Program] | None:
     """A p-mean's gradient, given each row's weight as one more input. That spares two gathers."""
     for value, (op, arguments, _) in enumerate(program.steps):
@@ -178,7 +177,7 @@ def with_its_weights_ahead(program: Program) -> tuple[Part, Program] | None:
     return None
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def unmasked(program: Program) -> Program:
     """With the mask as one more load, since the sparse kernels have no other use for one."""
     if program.mask is None:
@@ -190,7 +189,7 @@ def unmasked(program: Program) -> Program:
     return dataclasses.replace(program, steps=tuple(b.steps), outputs=tuple(outputs), mask=None)
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def on_its_mask(program: Program) -> Program:
     """The same on just the points where the mask is true. It takes the mask again, as an index."""
     assert program.mask is not None
@@ -228,7 +227,7 @@ def _gather(program: Program, number: int, axes: Axes) -> Part:
     return Part(copy, kept)
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def gathering(program: Program) -> Gathering:
     assert program.domain is not None
     sparse, numbering = program.domain.axes, program.domain.numbering

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfuzzy._runtime import torch_internals
+from fastfuzzy._base import torch_internals
 
 MAX_INDEX = 2**31 - 1  # columns are int32
 

@@ -108,7 +108,7 @@ def test_a_capture_that_cannot_read_the_atoms_keeps_the_plan(monkeypatch):
         return ff.explain(ff.forall("x y z", body, where=ff.atom(r > 0.5, "x y")))
 
     warm = plan()
-    monkeypatch.setattr("fastfuzzy._runtime.modes.holds_values", lambda _: False)
+    monkeypatch.setattr("fastfuzzy._base.modes.holds_values", lambda _: False)
     monkeypatch.setattr("fastfuzzy._backends.selection.range_check", lambda: lambda _: False)
     assert "plan: contraction" in warm
     assert plan() == warm

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from fastfuzzy._plan import units
+from fastfuzzy._base import units
 
 A, B, C = (ff.atom(torch.rand(3), "x", name=name) for name in "ABC")
 

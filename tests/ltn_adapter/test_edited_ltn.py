@@ -13,7 +13,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy import _stock
-from fastfuzzy._ltn import edits, finder, swaps
+from fastfuzzy._ltn_source import edits, finder, swaps
 
 ltn = pytest.importorskip("ltn")
 ops = ltn.fuzzy_ops

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import fastfuzzy as ff
-from fastfuzzy._ltn import finder
+from fastfuzzy._ltn_source import finder
 
 ALONE = """
 import pickle, sys

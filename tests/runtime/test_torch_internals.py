@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fastfuzzy._runtime import torch_internals
+from fastfuzzy._base import torch_internals
 
 HOME = Path(torch_internals.__file__)
 PRIVATE_NAMES = re.findall(r'_find\(\s*"([\w.]+)"', HOME.read_text())

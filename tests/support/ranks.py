@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import fastfuzzy as ff
-from fastfuzzy._ltn.finder import find_ltn
+from fastfuzzy._ltn_source.finder import find_ltn
 from tests.support import backends
 from tests.support.both_ways import assert_same
 

@@ -22,7 +22,7 @@ from triton.compiler import CompiledKernel
 from fastfuzzy._backends import selection
 from fastfuzzy._backends.triton import maths
 from fastfuzzy._backends.triton.launch import TritonKernels
-from fastfuzzy._runtime import torch_internals
+from fastfuzzy._base import torch_internals
 
 
 class Launched(NamedTuple):

@@ -1,6 +1,5 @@
 """Writes a program's steps as the body of a skeleton, one line a step."""
 
-import functools
 import hashlib
 import linecache
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import triton
 import triton.language as tl
 
 from fastfuzzy._backends.triton import maths
+from fastfuzzy._base import caches
 from fastfuzzy._ir.builder import pruned
 from fastfuzzy._ir.ops import OPS
 from fastfuzzy._ir.program import Program, Step
@@ -57,7 +57,7 @@ class Body(NamedTuple):
     eps: float  # to be passed at launch. Any other is written into the code
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.memo
 def body_for(program: Program, outputs: tuple[int, ...]) -> Body:
     """Computes these of the program's outputs."""
     steps, results = pruned(program.steps, [program.outputs[number].value for number in outputs])
@@ -81,7 +81,7 @@ def body_for(program: Program, outputs: tuple[int, ...]) -> Body:
 
 
 # By its text, so that programs that differ only in axes, dtypes or eps share their kernels.
-@functools.cache
+@caches.memo
 def _define(suite: str) -> Any:
     name = "body_" + hashlib.sha256(suite.encode()).hexdigest()[:16]
     source = f"def {name}(tiles, p, eps, DTYPE: tl.constexpr):\n{suite}"

@@ -16,8 +16,8 @@ from fastfuzzy._backends.triton import codegen, tiling
 from fastfuzzy._backends.triton.access import BIAS, disguised
 from fastfuzzy._backends.triton.sparse_kernel import sweep_kernel
 from fastfuzzy._backends.triton.starter import Argument, Starter, register_limit
+from fastfuzzy._base import torch_internals
 from fastfuzzy._ir.program import PEAK
-from fastfuzzy._runtime import torch_internals
 from fastfuzzy._sparse.tuples import Ordering
 
 _AREA, _NARROW = 256, 8  # of a tile, and of its short side

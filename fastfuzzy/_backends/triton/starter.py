@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastfuzzy._backends import moments
 from fastfuzzy._backends.triton import tiling
-from fastfuzzy._runtime import torch_internals
+from fastfuzzy._base import torch_internals
 
 # Its tensor's place in a launch's list, and the rest of an operand. None for an absent one.
 Argument = tuple[int, tuple[Any, ...]] | None

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastfuzzy._runtime import torch_internals
+from fastfuzzy._base import torch_internals
 from tests.support.pretend_gpu import card
 from tests.support.pretend_gpu.card import GPU, HOST
 

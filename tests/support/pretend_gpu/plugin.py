@@ -7,7 +7,7 @@ os.environ["TRITON_INTERPRET"] = "0"  # Triton reads it as it is imported
 import pytest
 import torch._dynamo  # noqa: F401 (it lists torch's functions, which must still be the real ones)
 
-from fastfuzzy._ltn.finder import find_ltn
+from fastfuzzy._ltn_source.finder import find_ltn
 from tests.support.pretend_gpu import card, kernels, operations, runtime, tensors
 
 for part in (runtime, tensors, operations, kernels):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import torch
 
-from fastfuzzy._runtime import torch_internals
+from fastfuzzy._base import torch_internals
 from tests.support.pretend_gpu import card, graphs
 
 H100 = SimpleNamespace(

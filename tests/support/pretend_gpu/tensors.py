@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._C import TensorBase
 
-from fastfuzzy._runtime import torch_internals
+from fastfuzzy._base import torch_internals
 from tests.support.pretend_gpu import card
 from tests.support.pretend_gpu.card import GPU, HOST
 

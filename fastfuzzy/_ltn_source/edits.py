@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fastfuzzy._ltn import swaps
-from fastfuzzy._ltn.digests import digest_of
+from fastfuzzy._ltn_source import swaps
+from fastfuzzy._ltn_source.digests import digest_of
 
 VERSION = "1.0.2"
 

@@ -4,20 +4,18 @@ Kernels read raw addresses. Eager calls reach them directly, and `torch.compile`
 and `vmap` through rules of their own. All else must see each operation, and gets the reference.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
-from fastfuzzy._runtime import torch_internals
-from fastfuzzy._runtime.torch_internals import has_tangents, is_plain, is_transforming, is_watched
+from fastfuzzy._base import torch_internals
+from fastfuzzy._base.torch_internals import has_tangents, is_plain, is_transforming, is_watched
 
 is_eager, seems_eager = torch_internals.is_eager, torch_internals.seems_eager
 
-_Result = TypeVar("_Result")
 # Each tensor's shape, strides, dtype and device.
 Signature = tuple[tuple[Any, ...], ...]
 # The tags of an operator that reads values on the host, or keeps tensors from call to call.
@@ -86,13 +84,3 @@ def aggregate_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 def _can_autocast(device_type: str) -> bool:
     """Dynamo 2.11 cannot follow torch's own function."""
     return torch.amp.is_autocast_available(device_type)
-
-
-def remembered(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """A cache that the compiler looks through, where it would warn of `lru_cache` itself."""
-    cached: Any = functools.lru_cache(maxsize=1024)(function)
-
-    def call(*arguments: Any) -> _Result:
-        return (function if is_dynamo_compiling() else cached)(*arguments)
-
-    return call

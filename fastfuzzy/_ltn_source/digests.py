@@ -4,12 +4,13 @@ They are taken from the syntax tree, since bytecode differs between versions of 
 """
 
 import ast
-import functools
 import hashlib
 import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+from fastfuzzy._base import caches
 
 
 def digest_of(function: Any, module: ModuleType) -> str | None:
@@ -20,7 +21,7 @@ def digest_of(function: Any, module: ModuleType) -> str | None:
     return _digest(function.__code__, module)
 
 
-@functools.cache
+@caches.memo
 def _digest(code: CodeType, module: ModuleType) -> str | None:
     loader: Any = module.__loader__
     try:
@@ -34,7 +35,7 @@ def _digest(code: CodeType, module: ModuleType) -> str | None:
     return hashlib.sha256(_spelt(definition).encode()).hexdigest()[:16]
 
 
-@functools.lru_cache(maxsize=2)
+@caches.memo
 def _definitions(module: ModuleType, source: str) -> dict[CodeType, ast.FunctionDef | None]:
     """The code of each function as an import would load it now, with its syntax tree."""
     loader: Any = module.__loader__

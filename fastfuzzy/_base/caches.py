@@ -1,0 +1,67 @@
+"""Every cache of the package. Each is bounded, and `clear` empties them all."""
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar, cast
+
+from torch.compiler import is_dynamo_compiling
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Value = TypeVar("_Value")
+_MOST_RESULTS = 4096  # of one function
+_FEWEST_ENTRIES = 4  # of a table, however heavy they are
+
+_clearers: list[Callable[[], None]] = []
+
+
+def clear() -> None:
+    """What is in use stays valid, and all else is worked out again."""
+    for clear_one in _clearers:
+        clear_one()
+
+
+def memo(function: _Function) -> _Function:
+    """Keeps the function's latest results."""
+    cached = functools.lru_cache(maxsize=_MOST_RESULTS)(function)
+    _clearers.append(cached.cache_clear)
+    return cast(_Function, cached)
+
+
+def traceable_memo(function: _Function) -> _Function:
+    """A memo that the compiler looks through, where it would warn of `lru_cache` itself."""
+    cached = memo(function)
+
+    def call(*arguments: Any) -> Any:
+        return (function if is_dynamo_compiling() else cached)(*arguments)
+
+    return cast(_Function, call)
+
+
+class Table(Generic[_Value]):
+    """For entries that differ widely in size. Past its budget it drops the oldest."""
+
+    def __init__(self, budget: int) -> None:
+        self._entries: dict[Hashable, _Value] = {}
+        self._weights: OrderedDict[Hashable, int] = OrderedDict()
+        self._budget, self._load = budget, 0
+        self._lock = threading.Lock()
+        self.get = self._entries.get  # so that a hit runs no Python
+        _clearers.append(self._clear)
+
+    def keep(self, key: Hashable, value: _Value, weight: int = 1) -> _Value:
+        with self._lock:
+            self._load += weight - self._weights.get(key, 0)
+            self._entries[key], self._weights[key] = value, weight
+            while self._load > self._budget and len(self._weights) > _FEWEST_ENTRIES:
+                oldest, freed = self._weights.popitem(last=False)
+                del self._entries[oldest]
+                self._load -= freed
+        return value
+
+    def _clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._weights.clear()
+            self._load = 0
