@@ -143,7 +143,7 @@ def of_operator(gpu: StubGpu, case: Case) -> tuple[float, float, float]:
 def of_transitivity(gpu: StubGpu, size: int, p: float) -> list[float]:
     def rule(r: Tensor) -> Tensor:
         xy, yz, xz = (ff.atom(r, names, check=False) for names in ("x y", "y z", "x z"))
-        return evaluate.value_of(ff.forall("x y z", (xy & yz).implies(xz), p)._node, "streaming")
+        return evaluate.value_of(ff.forall("x y z", (xy & yz).implies(xz), p)._bound, "streaming")
 
     return [count / size**3 for count in counts(gpu, rule, torch.empty(size, size), p)]
 

@@ -8,13 +8,13 @@ namespace fastfuzzy {
 
 using Index = std::int64_t;
 
-enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kBool };
+enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kBool, kInt64, kInt32 };
 
 constexpr int size_of(DType dtype) {
-  return dtype == DType::kFloat64   ? 8
-         : dtype == DType::kFloat32 ? 4
-         : dtype == DType::kBool    ? 1
-                                    : 2;
+  return dtype == DType::kFloat64 || dtype == DType::kInt64   ? 8
+         : dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4
+         : dtype == DType::kBool                              ? 1
+                                                              : 2;
 }
 
 // A tensor's first element. `data` is null for an absent mask or an unwanted gradient.

@@ -13,13 +13,11 @@ from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy._backends import selection
 from fastfuzzy._base import modes
+from fastfuzzy._base.exponents import NUMBERS, exponent
 from fastfuzzy._base.torch_internals import as_constant, is_plain, is_static
 from fastfuzzy._ir.program import widest_dtype
-from fastfuzzy._logic.aggregators import Limit
 
 Dim = int | Sequence[int] | None
-# The built-in types come first, because the abstract one is slow to test.
-_NUMBERS: tuple[type[Any], ...] = (int, float, numbers.Real)
 _LARGEST_FLOAT = sys.float_info.max
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -71,7 +69,7 @@ def shift(stable: bool, eps: Any) -> Any:
 
     One that changes under a compiler becomes a tensor, which only the reference can take.
     """
-    if not isinstance(eps, _NUMBERS):
+    if not isinstance(eps, NUMBERS):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     if not 0 <= eps < 1:
         raise ValueError(f"eps must lie in [0, 1), but it is {eps}")
@@ -92,22 +90,12 @@ def default_eps() -> float:
     return 1e-4
 
 
-def exponent(p: Any) -> float:
-    if not isinstance(p, _NUMBERS) or isinstance(p, bool):
-        raise TypeError(f"p must be a number or a tensor, not {type(p).__name__}")
-    if not (p > 0 or p < 0):
-        raise ValueError(f"p must be a number other than 0, but it is {p}")
-    return float(p)
-
-
 def exponent_for(p: Any, device: torch.device) -> float | Tensor:
     """p for a call on a device: a number wherever one will do, or else a scalar tensor.
 
     The tensor is a copy, since a schedule or an optimiser may move p before it is used.
     """
-    if type(p) is Limit:
-        return p.p
-    if type(p) in _NUMBERS or not isinstance(p, Tensor):  # the second test is slow to fail
+    if type(p) in NUMBERS or not isinstance(p, Tensor):  # the second test is slow to fail
         number = exponent(p)
         changes = is_dynamo_compiling() and not is_static(number) and abs(number) <= _LARGEST_FLOAT
         return _as_graph_input(number) if changes else number

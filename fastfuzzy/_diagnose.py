@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks
-from fastfuzzy._formula import evaluate, form
+from fastfuzzy._formula import evaluate
 from fastfuzzy._formula.api import Formula
+from fastfuzzy._runtime import executor
 
 # An output whose gradient entries add up to less than this teaches nothing.
 _DEAD = 1e-6
@@ -103,17 +104,17 @@ def diagnose(op: Callable[..., Any] | Formula, *inputs: Any) -> Diagnosis:
 
 def _as_function(formula: Formula) -> tuple[Callable[..., Tensor], list[Tensor]]:
     """Of copies of its atoms' tensors. If some are being learnt, the others are data."""
-    flat = form.flatten(formula._node)
-    any_is_learnt = any(tensor.requires_grad for tensor in flat.tensors)
+    task = evaluate.task_of(formula._bound)
+    any_is_learnt = any(tensor.requires_grad for tensor in task.tensors)
 
     def copy(tensor: Tensor) -> Tensor:
         is_varied = tensor.requires_grad if any_is_learnt else tensor.is_floating_point()
         return tensor.detach().clone().requires_grad_(is_varied)
 
     def value(*tensors: Tensor) -> Tensor:
-        return evaluate.value_with(formula._node, flat._replace(tensors=[*tensors]))
+        return executor.evaluate(*task._replace(tensors=tensors))[0][0]
 
-    return value, [copy(tensor) for tensor in flat.tensors]
+    return value, [copy(tensor) for tensor in task.tensors]
 
 
 def _call(op: Callable[..., Any], arguments: list[Tensor]) -> Tensor:

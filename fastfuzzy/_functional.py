@@ -15,70 +15,46 @@ from fastfuzzy._backends.selection import requested
 from fastfuzzy._base import caches, modes, torch_internals
 from fastfuzzy._base.torch_internals import is_eager, is_plain
 from fastfuzzy._checks import Dim
-from fastfuzzy._ir.program import MAX_AXES, Program
+from fastfuzzy._ir.program import MAX_AXES, MAXIMUM, MINIMUM, Program
 from fastfuzzy._logic import aggregators, connectives
-from fastfuzzy._logic.aggregators import LIMITS, Limit
-from fastfuzzy._runtime import routing
-from fastfuzzy._runtime.prepared import exponent_kind, prepare
+from fastfuzzy._logic.aggregators import PMEAN, PMEAN_ERROR, Family
+from fastfuzzy._runtime import executor
 
 Truth = Tensor | float
-_FIXED, _DIMS = (int, float, Limit), (type(None), int)
-_UNCAST = (torch.float32, torch.float64)  # whatever autocast says
 # On so few values, by whether they are on the CPU, one torch operation outruns our launch.
 _FEW = {True: 2**13, False: 2**20}
-_EXTREMES: dict[Limit, Any] = {LIMITS["AggregMin"]: torch.amin, LIMITS["AggregMax"]: torch.amax}
+_EXTREMES: dict[str, Any] = {MINIMUM: torch.amin, MAXIMUM: torch.amax}
 
 _aggregator_program = caches.traceable_memo(aggregators.aggregator_program)
 _connective_program = caches.traceable_memo(connectives.connective_program)
 
 
 def checked_aggregation(
-    of_errors: bool, x: Any, p: Any, dim: Dim, keepdim: bool, mask: Any, stable: bool, eps: Any
+    family: Family, x: Any, p: Any, dim: Dim, keepdim: bool, mask: Any, stable: bool, eps: Any
 ) -> tuple[Program, tuple[Tensor, ...], float | Tensor]:
-    """An aggregator's program, its inputs and its p, which may be a `Limit`."""
+    """An aggregator's program, its inputs and its p."""
     x = _checks.truth_tensor(x, "x")
     tensors = (x,) if mask is None else (x, _checks.aligned_mask(mask, x))
-    empty = p.empty if type(p) is Limit and mask is not None and x.numel() > 0 else None
-    p, eps = _checks.exponent_for(p, x.device), _checks.shift(stable, eps)
+    empty = family.empty if mask is not None and x.numel() > 0 else None
+    p, eps, rank = _checks.exponent_for(p, x.device), _checks.shift(stable, eps), x.dim()
     _checks.range_if_debugging(*tensors)
-    rows = x.dim(), _checks.reduced_dims(dim, x.dim()), bool(keepdim), mask is not None
+    rows = rank, _checks.reduced_dims(dim, rank), bool(keepdim), mask is not None
     types = x.dtype, modes.aggregate_dtype(x.dtype, x.device)
-    program = _aggregator_program(aggregators.reducer_for(p), of_errors, *rows, eps, empty, *types)
-    return program, tensors, p
+    return _aggregator_program(family.member(p, eps), *rows, empty, *types), tensors, p
 
 
 def aggregate(
-    of_errors: bool, x: Any, p: Any, dim: Any, keepdim: bool, mask: Any, stable: bool, eps: Any
+    family: Family, x: Any, p: Any, dim: Any, keepdim: bool, mask: Any, stable: bool, eps: Any
 ) -> Tensor:
-    # On a small tensor the checks outlast the kernel, so the usual call is looked up whole.
-    is_usual = mask is None and type(p) in _FIXED and type(dim) in _DIMS and type(eps) is float
-    if is_usual and is_eager() and is_plain(x) and x.dtype in _UNCAST and not is_anomaly_enabled():
-        layout, request = (x.shape, x.stride(), x.dtype, x.device), requested()
-        call = _usual_call(of_errors, layout, p, dim, bool(keepdim), bool(stable), eps, request)
-        if p in _EXTREMES and not request and 0 < x.numel() <= _FEW[x.is_cpu]:
-            return _EXTREMES[p](x, dim, bool(keepdim))
-        if call.prepared.is_fused:
-            return routing.apply_directly(call, call.p, x)[0]
-    return routing.apply(*checked_aggregation(of_errors, x, p, dim, keepdim, mask, stable, eps))[0]
+    if family.reducer in _EXTREMES and mask is None and _is_left_to_torch(x, dim):
+        return _EXTREMES[family.reducer](x, dim, bool(keepdim))
+    return executor.apply(*checked_aggregation(family, x, p, dim, keepdim, mask, stable, eps))[0]
 
 
-@caches.memo
-def _usual_call(
-    of_errors: bool,
-    layout: tuple[Any, ...],
-    p: float | Limit,
-    dim: int | None,
-    keepdim: bool,
-    stable: bool,
-    eps: float,
-    request: str,
-) -> routing.Call:
-    shape, _, dtype, _ = layout
-    p, eps = p.p if isinstance(p, Limit) else _checks.exponent(p), _checks.shift(stable, eps)
-    rows = len(shape), _checks.reduced_dims(dim, len(shape)), keepdim, False
-    kind = aggregators.reducer_for(p)
-    program = _aggregator_program(kind, of_errors, *rows, eps, None, dtype, dtype)
-    return routing.Call(prepare(program, (layout,), exponent_kind(p), request), p, False)
+def _is_left_to_torch(x: Tensor, dim: Any) -> bool:
+    is_usual = is_eager() and is_plain(x) and x.dtype.itemsize > 2 and not is_anomaly_enabled()
+    is_usual = is_usual and (dim is None or type(dim) is int) and not requested()
+    return is_usual and 0 < x.numel() <= _FEW[x.is_cpu]
 
 
 def pmean(
@@ -95,7 +71,7 @@ def pmean(
 
     Only places where the bool `mask` is True count; it may broadcast. A row with none gives NaN.
     """
-    return aggregate(False, x, p, dim, keepdim, mask, stable, eps)
+    return aggregate(PMEAN, x, p, dim, keepdim, mask, stable, eps)
 
 
 def pmean_error(
@@ -109,7 +85,7 @@ def pmean_error(
     eps: float = 1e-4,
 ) -> Tensor:
     """The smooth minimum for "for all": 1 - mean((1 - hi(x))^p)^(1/p). Arguments as in `pmean`."""
-    return aggregate(True, x, p, dim, keepdim, mask, stable, eps)
+    return aggregate(PMEAN_ERROR, x, p, dim, keepdim, mask, stable, eps)
 
 
 def _connective(kind: str, x: Truth, y: Truth, stable: bool, eps: float) -> Tensor:
@@ -117,7 +93,7 @@ def _connective(kind: str, x: Truth, y: Truth, stable: bool, eps: float) -> Tens
     program = _connective_program(
         kind, _checks.shift(stable, eps), left.dtype, left.dim(), right.dim()
     )
-    return routing.apply(program, (left, right))[0]
+    return executor.apply(program, (left, right))[0]
 
 
 def and_prod(x: Truth, y: Truth, *, stable: bool = True, eps: float = 1e-4) -> Tensor:

@@ -5,40 +5,50 @@ from typing import Any, NamedTuple
 
 from fastfuzzy import _checks, fuzzy_ops
 from fastfuzzy._base import caches, torch_internals
-from fastfuzzy._logic.aggregators import LIMITS
+from fastfuzzy._logic.aggregators import FAMILIES, NO_P, Family
 from fastfuzzy._logic.connectives import CONNECTIVES
+from fastfuzzy._logic.labels import Connected
 from fastfuzzy._ltn_source import edits
 
 KINDS = {
     connective.operator: kind for kind, connective in CONNECTIVES.items() if connective.operator
 }
-POWER_MEANS = ("AggregPMean", "AggregPMeanError")
-_SHIFTED = (
-    *("AndProd", "OrProbSum", "ImpliesReichenbach", "ImpliesGoguen"),
-    *("AggregGeometricMean", *POWER_MEANS),
-)
 
 
 class Stock(NamedTuple):
     name: str  # of the class that the operator behaves as
     library: Any  # that class's module
 
-    def shift(self, operator: Any, stable: bool | None = None) -> float:
-        """The operator's epsilon for a call made now."""
-        if self.name not in _SHIFTED:
-            return 0.0
-        return _checks.fixed_shift(operator.stable if stable is None else stable, self.library.eps)
+    def meaning(
+        self, connective: Any, stable: bool | None = None, is_settled: bool = False
+    ) -> Connected:
+        """A connective with its parameters, for a call made now."""
+        kind = KINDS[self.name]
+        parameters = [
+            self._shift(connective, stable) if name == "eps" else float(getattr(connective, name))
+            for name in CONNECTIVES[kind].parameters
+        ]
+        return Connected(kind, tuple(parameters), is_settled)
 
     @property
-    def takes_errors(self) -> bool:
-        return self.name == "AggregPMeanError"
+    def family(self) -> Family:
+        return FAMILIES[self.name]
+
+    def shift(self, aggregator: Any, stable: bool | None = None) -> float:
+        """Its epsilon for a call made now."""
+        return self._shift(aggregator, stable) if "stable" in self.family.parameters else 0.0
 
     def exponent(self, aggregator: Any, p: Any = None) -> Any:
         """Still unchecked."""
-        return LIMITS.get(self.name) or (aggregator.p if p is None else p)
+        if "p" not in self.family.parameters:
+            return NO_P
+        return aggregator.p if p is None else p
+
+    def _shift(self, operator: Any, stable: bool | None) -> float:
+        return _checks.fixed_shift(operator.stable if stable is None else stable, self.library.eps)
 
 
-_NAMES = (*KINDS, "Equiv", *POWER_MEANS, *LIMITS)
+_NAMES = (*KINDS, "Equiv", *FAMILIES)
 _OUR_CALLS = {name: getattr(fuzzy_ops, name).__call__ for name in _NAMES}
 
 

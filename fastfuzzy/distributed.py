@@ -18,8 +18,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from fastfuzzy import _checks, _functional, fuzzy_ops
 from fastfuzzy._backends import moments
 from fastfuzzy._base import modes, torch_internals
+from fastfuzzy._base.protocols import Sharded
 from fastfuzzy._ir.program import Program, Reducer, widest_dtype
-from fastfuzzy._runtime import routing
+from fastfuzzy._logic.aggregators import PMEAN, PMEAN_ERROR
+from fastfuzzy._runtime import executor
 
 __all__ = ["AggregPMean", "AggregPMeanError", "pmean", "pmean_error"]
 
@@ -44,7 +46,7 @@ def pmean(
     """`fastfuzzy.pmean` over all ranks' shards, or over `x` alone with no process group."""
     if not _has_ranks():
         return _functional.pmean(x, p, dim, keepdim, mask=mask, stable=stable, eps=eps)
-    call = _functional.checked_aggregation(False, x, p, dim, keepdim, mask, stable, eps)
+    call = _functional.checked_aggregation(PMEAN, x, p, dim, keepdim, mask, stable, eps)
     return _across_ranks(*call, group)
 
 
@@ -62,11 +64,11 @@ def pmean_error(
     """`fastfuzzy.pmean_error` over all ranks' shards, or over `x` alone with no process group."""
     if not _has_ranks():
         return _functional.pmean_error(x, p, dim, keepdim, mask=mask, stable=stable, eps=eps)
-    call = _functional.checked_aggregation(True, x, p, dim, keepdim, mask, stable, eps)
+    call = _functional.checked_aggregation(PMEAN_ERROR, x, p, dim, keepdim, mask, stable, eps)
     return _across_ranks(*call, group)
 
 
-class _ShardedPowerMean(fuzzy_ops._PowerMean):
+class _ShardedPowerMean(fuzzy_ops._PowerMean, Sharded):
     def __init__(
         self, p: float | Tensor = 2, stable: bool = True, group: "dist.ProcessGroup | None" = None
     ) -> None:
@@ -112,7 +114,7 @@ def _across_ranks(
 ) -> Tensor:
     if dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the process group")
-    own, state = routing.apply(program, tensors, p, with_state=True)
+    own, state = executor.apply(program, tensors, p, with_state=True)
     state, reducer = state.to(widest_dtype(state.device)), program.reducer
     agreed, needs_gradient = _compare_calls(reducer, p, state, group)
     # A rank whose empty shard has no history must still join the others' backward.

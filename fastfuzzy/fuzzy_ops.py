@@ -4,16 +4,16 @@ Pickles name these classes and their attributes, so neither may move or be renam
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fastfuzzy import _checks, _functional
+from fastfuzzy._base.protocols import HasValue
 from fastfuzzy._checks import Dim
 from fastfuzzy._functional import Truth
 from fastfuzzy._ir.program import arithmetic_dtype
-from fastfuzzy._logic.aggregators import LIMITS, Limit
+from fastfuzzy._logic.aggregators import FAMILIES, NO_P, Family
 from fastfuzzy._operator_bases import (
     AggregationOperator,
     BinaryConnectiveOperator,
@@ -21,9 +21,6 @@ from fastfuzzy._operator_bases import (
     LTNObject,
     UnaryConnectiveOperator,
 )
-
-if TYPE_CHECKING:
-    from fastfuzzy._formula.api import Formula
 
 __all__ = [
     "AggregGeometricMean",
@@ -231,39 +228,39 @@ class Equiv(_Described, BinaryConnectiveOperator):
 
 
 class _PlainAggregator(_Described, AggregationOperator):
-    _limit: Limit
+    _family: Family
 
     def __call__(
         self, xs: Tensor, dim: Dim = None, keepdim: bool = False, mask: Tensor | None = None
     ) -> Tensor:
-        return _at_the_limit(self._limit, xs, dim, keepdim, mask, stable=False)
+        return _without_p(self._family, xs, dim, keepdim, mask, stable=False)
 
 
-def _at_the_limit(
-    limit: Limit, xs: Tensor, dim: Dim, keepdim: bool, mask: Tensor | None, stable: bool
+def _without_p(
+    family: Family, xs: Tensor, dim: Dim, keepdim: bool, mask: Tensor | None, stable: bool
 ) -> Tensor:
     xs = _checks.truth_tensor(xs, "xs")
     if mask is not None:
         check_mask(mask, xs)
-    return _functional.aggregate(False, xs, limit, dim, keepdim, mask, stable, eps)
+    return _functional.aggregate(family, xs, NO_P, dim, keepdim, mask, stable, eps)
 
 
 class AggregMin(_PlainAggregator):
     """The minimum. Ties share the gradient evenly, and a row whose mask is empty gives 1."""
 
-    _limit = LIMITS["AggregMin"]
+    _family = FAMILIES["AggregMin"]
 
 
 class AggregMax(_PlainAggregator):
     """The maximum. Ties share the gradient evenly, and a row whose mask is empty gives 0."""
 
-    _limit = LIMITS["AggregMax"]
+    _family = FAMILIES["AggregMax"]
 
 
 class AggregMean(_PlainAggregator):
     """The arithmetic mean."""
 
-    _limit = LIMITS["AggregMean"]
+    _family = FAMILIES["AggregMean"]
 
 
 class AggregGeometricMean(_Described, AggregationOperator):
@@ -283,7 +280,7 @@ class AggregGeometricMean(_Described, AggregationOperator):
         stable: bool | None = None,
     ) -> Tensor:
         stable = self.stable if stable is None else stable
-        return _at_the_limit(LIMITS["AggregGeometricMean"], xs, dim, keepdim, mask, stable)
+        return _without_p(FAMILIES["AggregGeometricMean"], xs, dim, keepdim, mask, stable)
 
 
 class _PowerMean(_Described, AggregationOperator):
@@ -332,10 +329,8 @@ class SatAgg(_Described):
             raise TypeError(f"agg_op must be an AggregationOperator, not {type(agg_op).__name__}")
         self.agg_op = agg_op
 
-    def __call__(self, *closed_formulas: "Tensor | LTNObject | Formula") -> Tensor:
-        from fastfuzzy._formula.api import Formula  # which imports this module
-
-        values = [f.value if isinstance(f, (LTNObject, Formula)) else f for f in closed_formulas]
+    def __call__(self, *closed_formulas: Tensor | LTNObject | HasValue) -> Tensor:
+        values = [f.value if isinstance(f, (LTNObject, HasValue)) else f for f in closed_formulas]
         if not all(isinstance(value, Tensor) for value in values):
             found = [type(formula).__name__ for formula in closed_formulas]
             raise TypeError(f"SatAgg takes formulas, tensors and LTNObjects, but got {found}")

@@ -2,8 +2,7 @@
 #include <map>
 #include <string>
 
-#include "binding.h"
-#include "cpu/kernels.h"
+#include "cpu/python.h"
 
 namespace fastfuzzy {
 namespace {
@@ -74,36 +73,10 @@ Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
   return program;
 }
 
-// Python's handlers run here, and what one raises waits for `with_team` to pass it on.
-bool signal_handler_raised() {
-  const py::gil_scoped_acquire locked;
-  return PyErr_CheckSignals() != 0;
-}
-
-// A few microseconds repay neither more threads nor letting go of the GIL.
-constexpr Index kShortCall = 4096;
-
-template <class Work>
-auto with_team(int threads, Index elements, Work work) {
-  try {
-    std::optional<py::gil_scoped_release> unlocked;
-    if (elements > kShortCall) unlocked.emplace();
-    Team team(threads, signal_handler_raised);
-    return work(team);
-  } catch (const Interrupted&) {
-    throw py::error_already_set();
-  }
-}
-
-char* checked_address(std::uintptr_t address) {
-  if (!address) throw std::runtime_error("a tensor has no memory: its storage has been freed");
-  return reinterpret_cast<char*>(address);
-}
-
 // An operand's place among a launch's tensors, its offset there in elements, and its dtype.
 using Binding = std::optional<std::tuple<std::size_t, Index, int>>;
 
-// Finds the operands in a launch's tensors: anything with a `data_ptr` method.
+// Finds the operands in a launch's tensors.
 class Bindings {
  public:
   Bindings(std::vector<Binding> bindings, const Program& program, const Grid& grid,
@@ -124,15 +97,13 @@ class Bindings {
       if (!bindings_[i]) continue;
       const auto [tensor, offset, code] = *bindings_[i];
       const auto dtype = static_cast<DType>(code);
-      const auto address = tensors[tensor].attr(data_ptr_)().cast<std::uintptr_t>();
-      operands[i] = {checked_address(address) + offset * size_of(dtype), dtype};
+      operands[i] = {address_of(tensors[tensor]) + offset * size_of(dtype), dtype};
     }
     return operands;
   }
 
  private:
   std::vector<Binding> bindings_;
-  py::str data_ptr_ = py::reinterpret_steal<py::str>(PyUnicode_InternFromString("data_ptr"));
 };
 
 class Launcher {
@@ -234,6 +205,7 @@ PYBIND11_MODULE(FF_MODULE, module) {
       .def(py::init<const Program&, const Grid&, const SparseLauncher::PyGathers&,
                     std::vector<Index>, bool, std::vector<Binding>, py::function>())
       .def("launch", &SparseLauncher::launch);
+  bind_tapes(module);
   module.def("clause_powers", &powers_of_clauses);
   module.def("in_unit_range", &lies_in_unit_range);
 #ifdef _OPENMP

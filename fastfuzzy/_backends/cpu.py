@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,16 @@ from torch import Tensor
 from fastfuzzy._backends import native, sparse
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
-from fastfuzzy._ir.program import PEAK, SUM, Program
+from fastfuzzy._base import caches
+from fastfuzzy._base.modes import Signature
+from fastfuzzy._ir.program import PEAK, SUM, Axes, Program
 from fastfuzzy._sparse.tuples import Ordering
 
 MODULES = {"portable": "_cpu", "avx2": "_cpu_avx2", "avx512": "_cpu_avx512"}
 # By torch's name for the processor's widest set. CMakeLists.txt gives each one's flags.
 _RUNS = {"AVX512": ["avx512", "avx2", "portable"], "AVX2": ["avx2", "portable"]}
 _REMEDY = "GCC or Clang"
+_DTYPES = tuple(DTYPE_CODES)
 
 
 def instruction_sets() -> list[str]:
@@ -44,40 +47,86 @@ def _keeps_ties(program: Program) -> bool:
     return program.compares or not program.reducer.has_state or program.domain is not None
 
 
+@caches.memo
+def _translated(module: Any, program: Program) -> Any:
+    reducer = program.reducer
+    result = (reducer.eps, reducer.offset, reducer.complemented, reducer.empty_result)
+    results = [output.value for output in program.outputs]
+    in_double = program.dtype == torch.float64
+    kind = SUM if reducer.kind == PEAK else reducer.kind
+    return module.Program(program.steps, results, kind, *result, in_double, _keeps_ties(program))
+
+
+def _operands(job: Job) -> list[Operand | None]:
+    """In the order of a dense kernel's."""
+    state = [] if job.state is None else [job.state]
+    return [job.mask, *state, *job.outputs, *job.loads(job.program.steps)]
+
+
+class Tape:
+    """One of csrc/cpu/tape.h, with what it must keep alive."""
+
+    def __init__(
+        self, native: Any, translate: Callable[[Program], Any], constants: Sequence[Tensor] = ()
+    ) -> None:
+        self.native, self._translate, self._constants = native, translate, [*constants]
+
+    def constant(self, tensor: Tensor) -> int:
+        self._constants.append(tensor)
+        return self.native.constant(tensor.data_ptr(), DTYPE_CODES[tensor.dtype], tensor.shape)
+
+    def launch(
+        self,
+        job: Job,
+        sizes: Sequence[Any],
+        values: Sequence[tuple[int, Axes, bool]],
+        p: int | None,
+    ) -> None:
+        """For each of the job's tensors there is a value, its axes, and whether it is a state."""
+
+        def access(operand: Operand) -> tuple[int, Axes, int | None]:
+            slot, axes, is_state = values[operand.tensor]
+            return slot, axes, operand.plane or 0 if is_state else None
+
+        accesses = [operand and access(operand) for operand in _operands(job)]
+        program = self._translate(job.program)
+        self.native.launch(program, sizes, job.order, job.along_rows, accesses, p)
+
+    def sequel(self) -> "Tape":
+        return Tape(self.native.sequel(), self._translate, self._constants)
+
+    def bind(self, signature: Signature, p: Sequence[float], keeps_arena: bool) -> Any:
+        """The function that replays it, for as long as this lives. None if the sizes do not fit."""
+        replay = self.native.bind(signature, p, keeps_arena, _DTYPES, torch.get_num_threads)
+        return replay and replay.run
+
+
 class CpuKernels:
     def __init__(self, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or next(iter(instruction_sets()), "portable")
         self._module = native.import_module(MODULES[instruction_set], _REMEDY)
         threads = "OpenMP" if self._module.threaded else "one thread"
         self.description = f"{instruction_set}, {threads}"
-        self._native = functools.lru_cache(maxsize=1024)(self._translate)
+        self._native = functools.partial(_translated, self._module)
 
     def accepts(self, program: Program, p_on_device: bool) -> bool:
         return not p_on_device
 
-    def _translate(self, program: Program) -> Any:
-        reducer = program.reducer
-        result = (reducer.eps, reducer.offset, reducer.complemented, reducer.empty_result)
-        results = [output.value for output in program.outputs]
-        in_double = program.dtype == torch.float64
-        kind = SUM if reducer.kind == PEAK else reducer.kind
-        return self._module.Program(
-            program.steps, results, kind, *result, in_double, _keeps_ties(program)
-        )
-
     def prepare(self, job: Job) -> Launch:
         if job.program.domain is not None:
             return sparse.prepare(job, self._prepare_sweep)
-        state = [] if job.state is None else [job.state]
-        operands = [job.mask, *state, *job.outputs, *job.loads(job.program.steps)]
+        operands = _operands(job)
         grid = self._module.Grid(*job.grid(operands, job.along_rows))
         bindings = [_binding(operand) for operand in operands]
         program = self._native(job.program)
         return self._module.Launcher(program, grid, bindings, torch.get_num_threads).launch
 
+    def new_tape(self) -> Tape:
+        return Tape(self._module.Tape(), self._native)
+
     def _prepare_sweep(self, sweep: sparse.Sweep) -> sparse.Start:
         launcher = self._module.SparseLauncher(
-            self._translate(sweep.program),
+            self._native(sweep.program),
             self._module.Grid(*sweep.dense),
             [[], *sweep.gathers],
             [0, *sweep.extents],

@@ -12,6 +12,8 @@ DTYPE_CODES = {
     torch.float16: 2,
     torch.bfloat16: 3,
     torch.bool: 4,
+    torch.int64: 5,
+    torch.int32: 6,
 }
 
 

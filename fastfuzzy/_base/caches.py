@@ -13,19 +13,26 @@ _Value = TypeVar("_Value")
 _MOST_RESULTS = 4096  # of one function
 _FEWEST_ENTRIES = 4  # of a table, however heavy they are
 
-_clearers: list[Callable[[], None]] = []
+_memos: list[Any] = []
+_tables: list["Table[Any]"] = []
 
 
 def clear() -> None:
     """What is in use stays valid, and all else is worked out again."""
-    for clear_one in _clearers:
-        clear_one()
+    clear_tables()
+    for each in _memos:
+        each.cache_clear()
+
+
+def clear_tables() -> None:
+    for table in _tables:
+        table.clear()
 
 
 def memo(function: _Function) -> _Function:
     """Keeps the function's latest results."""
     cached = functools.lru_cache(maxsize=_MOST_RESULTS)(function)
-    _clearers.append(cached.cache_clear)
+    _memos.append(cached)
     return cast(_Function, cached)
 
 
@@ -48,7 +55,7 @@ class Table(Generic[_Value]):
         self._budget, self._load = budget, 0
         self._lock = threading.Lock()
         self.get = self._entries.get  # so that a hit runs no Python
-        _clearers.append(self._clear)
+        _tables.append(self)
 
     def keep(self, key: Hashable, value: _Value, weight: int = 1) -> _Value:
         with self._lock:
@@ -60,7 +67,7 @@ class Table(Generic[_Value]):
                 self._load -= freed
         return value
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         with self._lock:
             self._entries.clear()
             self._weights.clear()

@@ -84,3 +84,8 @@ def aggregate_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 def _can_autocast(device_type: str) -> bool:
     """Dynamo 2.11 cannot follow torch's own function."""
     return torch.amp.is_autocast_available(device_type)
+
+
+def can_plan(tensors: Sequence[Any]) -> bool:
+    """Whether the sizes are plain numbers, and nothing has to see the operations on the grid."""
+    return (is_eager() and all(map(is_plain, tensors))) or suits_torch_func(tensors)

@@ -6,23 +6,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfuzzy import _checks, _stock, fuzzy_ops
+from fastfuzzy import _checks, fuzzy_ops
 from fastfuzzy._base import modes, torch_internals
+from fastfuzzy._base.protocols import HasValue
 from fastfuzzy._checks import default_eps
 from fastfuzzy._formula import (
+    bound,
     evaluate,
     explanation,
     logics,
+    migration,
     printing,
+    quantifiers,
     relations,
-    renaming,
-    scopes,
     storage,
-    tree,
 )
+from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.logics import Logic
 from fastfuzzy._formula.names import Names, split_names
-from fastfuzzy._logic import aggregators, connectives
+from fastfuzzy._logic import connectives, labels
 
 
 class Kept(NamedTuple):
@@ -33,11 +35,9 @@ class Kept(NamedTuple):
     values: Sequence[Tensor]
 
     @staticmethod
-    def renewed(
-        kept: "Kept | None", node: tree.Node, compute: Callable[[], list[Tensor]]
-    ) -> "Kept":
-        with_grad = torch.is_grad_enabled()
-        autocast = modes.aggregate_dtype(node.dtype, node.device) != node.dtype
+    def renewed(kept: "Kept | None", formula: Bound, compute: Callable[[], list[Tensor]]) -> "Kept":
+        with_grad, dtype = torch.is_grad_enabled(), formula.node.dtype
+        autocast = modes.aggregate_dtype(dtype, formula.device) != dtype
         # A value that was first read without gradients must not stand in for one with them.
         if kept is not None and kept.autocast == autocast and (kept.with_grad or not with_grad):
             return kept
@@ -51,37 +51,56 @@ class Kept(NamedTuple):
         )
 
 
-class Formula:
+class Formula(HasValue):
     """`atom`, `forall` and `exists` make one. Its logic is the stable product, until `under`."""
 
-    def __init__(self, node: tree.Node) -> None:
-        self._node = node
+    def __init__(self, formula: Bound) -> None:
+        self._bound = formula
         self._cached: Kept | None = None
+        self._negation: Formula | None = None  # which keeps the loss
 
     @property
     def variables(self) -> tuple[str, ...]:
         """The free variables, in order of first appearance: the axes of `value`."""
-        return tuple(self._node.sizes)
+        return tuple(self._bound.sizes)
 
     @property
     def value(self) -> Tensor:
         """The truth values. They are computed at the first read and kept."""
         if not modes.seems_eager():
-            return evaluate.value_of(self._node)
-        self._cached = Kept.renewed(self._cached, self._node, self._computed)
+            return evaluate.value_of(self._bound)
+        self._cached = Kept.renewed(self._cached, self._bound, self._computed)
         return self._cached.for_now()[0]
 
     def _computed(self) -> list[Tensor]:
-        return [evaluate.value_of(self._node)]
+        return [evaluate.value_of(self._bound)]
+
+    @property
+    def loss(self) -> Tensor:
+        """The falsities: 1 - `value`, but accurate where that rounds to 0. They are kept too."""
+        if not modes.seems_eager():
+            return evaluate.value_of(bound.negation(self._bound))
+        if self._negation is None:
+            self._negation = self.negated()
+        return self._negation.value
+
+    def table(self, variables: Names) -> Tensor:
+        """`value`, with its axes in the order of these variables."""
+        names, free = split_names(variables), self.variables
+        if len(names) != len(free) or set(names) != set(free):
+            raise ValueError(
+                f"a table needs each of the free variables ({', '.join(free)}) once, but got "
+                f"({', '.join(names)})"
+            )
+        return self.value.permute([free.index(name) for name in names])
 
     def _connect(self, kind: str, other: "Formula") -> "Formula":
-        return Formula(
-            tree.Connected(kind, default_eps(), self._node, node_of(other, "each operand"))
-        )
+        operands = self._bound, bound_of(other, "each operand")
+        return Formula(bound.over(labels.Connected(kind, (default_eps(),)), operands))
 
     def negated(self) -> "Formula":
         """`~formula`, in a spelling that `torch.compile` can trace."""
-        return Formula(tree.negation(self._node))
+        return Formula(bound.negation(self._bound))
 
     def __invert__(self) -> "Formula":
         return self.negated()
@@ -105,20 +124,20 @@ class Formula:
 
         The names are "product", "lukasiewicz" and "godel".
         """
-        return Formula(logics.under(self._node, logics.checked(logic)))
+        return Formula(logics.under(self._bound, logics.checked(logic)))
 
     def __call__(self, variables: Names) -> "Formula":
         """The same formula with these names for its free variables, in order."""
         names = split_names(variables)
-        if len(names) != len(self._node.sizes):
+        if len(names) != len(self._bound.sizes):
             raise ValueError(
                 f"renaming needs one name for each of the free variables "
                 f"({', '.join(self.variables)}), but got {len(names)} ({', '.join(names)})"
             )
-        return Formula(renaming.renamed(self._node, names))
+        return Formula(bound.renamed(self._bound, names))
 
     def __float__(self) -> float:
-        if self._node.sizes:
+        if self._bound.sizes:
             raise ValueError(
                 f"only a closed formula is a number, but ({', '.join(self.variables)}) are free in "
                 f"{self}. Quantify them, or read `.value`"
@@ -134,7 +153,7 @@ class Formula:
         )
 
     def __copy__(self) -> "Formula":
-        twin = Formula(self._node)
+        twin = Formula(self._bound)
         twin._cached = self._cached
         return twin
 
@@ -143,36 +162,49 @@ class Formula:
         cached = (
             None if kept is None or kept.values[0].requires_grad else (kept[:2], kept.values[0])
         )
-        return {"format": 3, "records": storage.records(self._node), "cached": cached}
+        return {"format": 4, "formula": storage.record_of(self._bound), "cached": cached}
 
     def __setstate__(self, state: dict[str, Any] | tuple[Any, ...]) -> None:
         if isinstance(state, tuple):
             nodes, root, cached = state
-            self._node = storage.from_format_1(nodes, root)
+            self._bound = migration.from_format_1(nodes, root)
         elif state["format"] in (2, 3):
-            self._node, cached = storage.from_records(state["records"]), state["cached"]
+            self._bound, cached = migration.from_records(state["records"]), state["cached"]
+        elif state["format"] == 4:
+            self._bound, cached = storage.from_record(state["formula"]), state["cached"]
         else:
             raise ValueError(f"this formula is in format {state['format']}. Update fastfuzzy")
-        self._cached = None
+        self._cached = self._negation = None
         if cached is not None:
             (with_grad, autocast), value = cached
             self._cached = Kept(with_grad, autocast, [value])
 
     def __str__(self) -> str:
-        return printing.text_of(self._node)
+        return printing.text_of(self._bound)
 
     def __format__(self, spec: str) -> str:
         return format(float(self), spec) if spec[-1:] in (*"efg%",) else format(str(self), spec)
 
     def __repr__(self) -> str:
-        return f"Formula({explanation.listed(self._node.sizes)})"
+        return f"Formula({explanation.listed(self._bound.sizes)})"
 
 
-def node_of(formula: Any, role: str) -> tree.Node:
+def bound_of(formula: Any, role: str) -> Bound:
     if not isinstance(formula, Formula):
         found = type(formula).__name__
         raise TypeError(f"{role} must be a formula, not {found}. `atom` makes one from a tensor")
-    return formula._node
+    return formula._bound
+
+
+def watched(tensor: Tensor, names: tuple[str, ...], name: str | None) -> Binding:
+    """The binding of a tensor that the user may change before the formula is read."""
+    binding, version = Binding(tensor, name), None
+    if modes.seems_eager() and (version := torch_internals.version_of(tensor)) is None:
+        # Nothing would show a change. The grad mode that counts is the one in which it is read.
+        with torch.enable_grad():
+            binding.value = tensor.clone()
+    binding.watch(names, version)
+    return binding
 
 
 def atom(
@@ -203,19 +235,13 @@ def atom(
         )
     if is_crisp and tensor.layout != torch.strided:
         return Formula(relations.of_sparse_tensor(tensor, names, name))
-    is_eager = modes.seems_eager()
+    binding, is_eager = watched(tensor, names, name), modes.seems_eager()
     # A CUDA graph's capture cannot read the values. It trusts them, to keep the warm-up's plan.
-    node = tree.Atom(tensor, names, is_crisp or (bool(check) and is_eager))
-    node.name = name
-    if is_eager:
-        if check and not is_crisp:
-            used = tensor if len(node.sizes) == len(names) else evaluate.value_of(node).detach()
-            _checks.in_unit_range_now(used, "an atom's truth values")
-        node.version = torch_internals.version_of(tensor)
-        if node.version is None:  # nothing would show a change
-            with torch.enable_grad():  # the mode that counts is the one in which it is read
-                node.tensor = tensor.clone()
-    return Formula(tree.Connected(connectives.SIGMOID, 0.0, node) if logits else node)
+    found = bound.atom(binding, names, is_crisp or (bool(check) and is_eager))
+    if is_eager and check and not is_crisp:
+        used = tensor if len(found.sizes) == len(names) else evaluate.value_of(found).detach()
+        _checks.in_unit_range_now(used, "an atom's truth values")
+    return Formula(bound.over(labels.Connected(connectives.SIGMOID), [found]) if logits else found)
 
 
 def relation(indices: Tensor, variables: Names, sizes: int | Sequence[int]) -> Formula:
@@ -227,55 +253,35 @@ def relation(indices: Tensor, variables: Names, sizes: int | Sequence[int]) -> F
 
 
 def _quantified(
-    kind: str, variables: Names, formula: Formula, p: Any, where: Formula | None, aggregator: Any
+    is_universal: bool,
+    variables: Names,
+    formula: Formula,
+    p: Any,
+    where: Formula | None,
+    aggregator: Any,
 ) -> Formula:
     names = split_names(variables)
     if not names or len(set(names)) != len(names):
         raise ValueError(f"a quantifier needs one or more distinct variables, not {variables!r}")
-    guard = None if where is None else _guard(node_of(where, "where"))
-    body = node_of(formula, "a quantifier's body")
-    eps, of_errors = default_eps(), kind == tree.FORALL
-    if aggregator is not None:
-        _check_aggregator(aggregator, p)
-        stock = _stock.identify(aggregator)
-        if stock is None:
-            own = tree.Own(aggregator)
-            return Formula(tree.Quantified(kind, names, 0.0, own, False, body, guard))
-        eps, of_errors, p = stock.shift(aggregator), stock.takes_errors, stock.exponent(aggregator)
-    if type(p) in (int, float, aggregators.Limit):
-        exponent = _checks.exponent_for(p, body.device)
-        return Formula(tree.Quantified(kind, names, eps, exponent, of_errors, body, guard))
-    with torch.enable_grad():
-        exponent = _checks.exponent_for(p, body.device)
-    source = p if isinstance(p, Tensor) and isinstance(exponent, Tensor) else None
-    return Formula(tree.Quantified(kind, names, eps, exponent, of_errors, body, guard, source))
+    guard = None if where is None else _guard(bound_of(where, "where"))
+    body = bound_of(formula, "a quantifier's body")
+    if aggregator is None:
+        choice = quantifiers.of_exponent(is_universal, p, body.device)
+    else:
+        quantifiers.check_aggregator(aggregator, p)
+        choice = quantifiers.of_operator(aggregator, body.device)
+    return Formula(quantifiers.quantified(is_universal, names, choice, body, guard))
 
 
-def _check_aggregator(aggregator: Any, p: Any) -> None:
-    if not isinstance(aggregator, fuzzy_ops.AggregationOperator):
-        raise TypeError(
-            "aggregator must be an instance of an AggregationOperator, such as "
-            f"fuzzy_ops.AggregMin(), not {aggregator!r}"
-        )
-    if isinstance(p, Tensor) or p != 2:
-        raise ValueError(f"the aggregator {aggregator!r} replaces p, but p={p} was given too")
-
-
-def _guard(root: tree.Node) -> tree.Node:
-    for node in [root] if type(root) is tree.Atom else tree.post_order(root):
-        if isinstance(node, tree.Atom):
-            if node.tensor.dtype != torch.bool:
-                raise ValueError(
-                    f"where must have atoms over a bool tensor, not {node.tensor.dtype}"
-                )
-        elif not isinstance(node, tree.Relation):
-            connective = connectives.CONNECTIVES.get(node.label[0])
-            if connective is None or connective.role not in scopes.BOOLEANS:
-                raise ValueError(
-                    "where takes relations and bool atoms, joined by &, | and ~, but it is "
-                    f"{Formula(root)}"
-                )
-    return root
+def _guard(guard: Bound) -> Bound:
+    if guard.node.is_crisp:
+        return guard
+    for binding in guard.bindings:
+        if binding.layout is not None and binding.value.dtype != torch.bool:
+            raise ValueError(f"where must have atoms over a bool tensor, not {binding.value.dtype}")
+    raise ValueError(
+        f"where takes relations and bool atoms, joined by &, | and ~, but it is {Formula(guard)}"
+    )
 
 
 def forall(
@@ -287,7 +293,7 @@ def forall(
     aggregator: fuzzy_ops.AggregationOperator | None = None,
 ) -> Formula:
     """pMeanError, or the aggregator, over the groundings that `where` lets through. None give 1."""
-    return _quantified(tree.FORALL, variables, formula, p, where, aggregator)
+    return _quantified(True, variables, formula, p, where, aggregator)
 
 
 def exists(
@@ -299,7 +305,7 @@ def exists(
     aggregator: fuzzy_ops.AggregationOperator | None = None,
 ) -> Formula:
     """pMean, or the aggregator, over the groundings that `where` lets through. None give 0."""
-    return _quantified(tree.EXISTS, variables, formula, p, where, aggregator)
+    return _quantified(False, variables, formula, p, where, aggregator)
 
 
 def explain(formula: Formula | fuzzy_ops.LTNObject) -> str:
@@ -309,4 +315,4 @@ def explain(formula: Formula | fuzzy_ops.LTNObject) -> str:
     """
     if isinstance(formula, explanation.Explicable):
         return formula._explanation()
-    return explanation.of(node_of(formula, "explain's argument"))
+    return explanation.of(bound_of(formula, "explain's argument"))

@@ -10,9 +10,10 @@ from torch import Tensor
 from fastfuzzy._base import modes
 from fastfuzzy._base.torch_internals import making_constants
 from fastfuzzy._checks import default_eps
-from fastfuzzy._formula import literals, relations, tree
-from fastfuzzy._formula.api import Formula, node_of
-from fastfuzzy._logic import connectives
+from fastfuzzy._formula import bound, literals, relations
+from fastfuzzy._formula.api import Formula, bound_of
+from fastfuzzy._formula.bound import Binding, Bound
+from fastfuzzy._logic import connectives, labels
 from fastfuzzy._sparse.tuples import MAX_INDEX
 
 # A space keeps them apart from the user's variables.
@@ -25,7 +26,7 @@ class Clauses(torch.nn.Module):
 
     literals: Tensor  # of all the clauses, end to end
     lengths: Tensor
-    _latest: tree.Relation | None = None
+    _latest: Bound | None = None
 
     def __init__(self, clauses: Iterable[Iterable[int]]) -> None:
         super().__init__()
@@ -61,32 +62,33 @@ class Clauses(torch.nn.Module):
 
     def forward(self, table: Formula, label: str) -> Formula:
         """Each clause's truth. The variable `clause` takes the place of `label`."""
-        node = node_of(table, "the clauses' table")
-        if label not in node.sizes or "clause" in node.sizes:
+        truths = bound_of(table, "the clauses' table")
+        if label not in truths.sizes or "clause" in truths.sizes:
             raise ValueError(
                 f"the clauses' table must have the variable {label!r} and not 'clause', but it has "
-                f"({', '.join(node.sizes)})"
+                f"({', '.join(truths.sizes)})"
             )
-        relation = self._relation(label, node.sizes[label])
-        if modes.is_eager() and modes.is_captured(relation.tensor):
-            for atom in (relation, *relation.children):
-                modes.keep_if_captured(atom.tensor)  # type: ignore[attr-defined]
-        return Formula(tree.Clausal(connectives.OR, default_eps(), connectives.NOT, node, relation))
+        relation = self._relation(label, truths.sizes[label])
+        if modes.is_eager() and relation.device.type == "cuda":
+            for binding in relation.bindings:
+                modes.keep_if_captured(binding.value)
+        either = labels.Connected(connectives.OR, (default_eps(),))
+        return Formula(bound.over(labels.Clausal(either, labels.NEGATION), [truths, relation]))
 
-    def _relation(self, label: str, labels: int) -> tree.Relation:
+    def _relation(self, label: str, count: int) -> Bound:
         """The latest is kept, since on a small batch making it takes as long as the kernel."""
-        tuples = literals.tuples_of(self.literals, self.lengths, labels)
+        tuples = literals.tuples_of(self.literals, self.lengths, count)
         is_kept = modes.is_eager() and not torch.is_inference_mode_enabled()
         latest = self._latest if is_kept else None
-        if latest and latest.tensor is tuples and latest.children[1].sizes == {label: labels}:
+        if latest and latest.bindings[-1].value is tuples and latest.sizes.get(label) == count:
             return latest
         extents = [
             relations.extent("clause", self.lengths.shape[0], tuples.device),
-            relations.extent(label, labels, tuples.device),
-            tree.Atom(torch.arange(2, device=tuples.device).bool(), (_NEGATED,), True),
+            relations.extent(label, count, tuples.device),
+            bound.atom(Binding(torch.arange(2, device=tuples.device).bool()), (_NEGATED,), True),
             relations.extent(_LITERAL, tuples.shape[1], tuples.device),
         ]
-        relation = tree.Relation(tuples, extents)
+        relation = bound.over(labels.Relation(), extents, (Binding(tuples),))
         if is_kept:
             self._latest = relation
         return relation

@@ -8,22 +8,15 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import selection
-from fastfuzzy._base import units
-from fastfuzzy._formula import evaluate, form
-from fastfuzzy._formula.instructions import (
-    ClauseMean,
-    Diagonal,
-    Extent,
-    Instruction,
-    OwnCall,
-    Snapshot,
-    Stage,
-    carry_out,
-)
-from fastfuzzy._formula.tree import Node
+from fastfuzzy._base import modes, units
+from fastfuzzy._compile import plumbing, routines
+from fastfuzzy._compile.instructions import ClauseMean, OwnCall, Stage, Values
+from fastfuzzy._formula import evaluate
+from fastfuzzy._formula.bound import Bound
 from fastfuzzy._ir.program import EXP_OF_MEAN, POWER_MEAN, Shape
 from fastfuzzy._plan import planner
-from fastfuzzy._runtime import prepared, routing
+from fastfuzzy._runtime import executor, prepared
+from fastfuzzy._runtime.machines import OnTensors
 from fastfuzzy._sparse import algebra
 
 OWN = "it is not a stock operator"
@@ -40,12 +33,13 @@ def listed(sizes: dict[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
-def of(root: Node) -> str:
-    flat = form.flatten(root)
-    description = _Description(flat, root.device)
+def of(formula: Bound) -> str:
+    subject, tensors, parameters, device = evaluate.task_of(formula)
+    description = _Description(device, modes.can_plan(tensors))
+    routine = routines.routine_for(subject, executor.listing_for(tensors, device), None)
     # Indices are read, to count tuples. Nothing else is.
-    stand_ins = [_stand_in(t.shape) if t.is_floating_point() else t for t in flat.tensors]
-    carry_out(evaluate.instructions_for(root, flat), stand_ins, description.add)
+    stand_ins = [_stand_in(t.shape) if t.is_floating_point() else t for t in tensors]
+    routine.run(description, [*stand_ins, *parameters])
     return "\n".join(description.lines)
 
 
@@ -53,59 +47,78 @@ def _stand_in(shape: Sequence[int]) -> Tensor:
     return torch.empty(shape, device="meta")
 
 
-class _Description:
-    def __init__(self, flat: form.Flattened, device: torch.device) -> None:
+def _on_meta(operands: Values) -> list[Any]:
+    return [each.to("meta") if isinstance(each, Tensor) else each for each in operands]
+
+
+class _Description(OnTensors):
+    """A machine that computes nothing larger than the masks and indices that it is given."""
+
+    def __init__(self, device: torch.device, is_planned: bool) -> None:
+        super().__init__(device)
         self.lines: list[str] = []
-        self.parameters, self.device = flat.parameters, device
-        self.is_planned = routing.can_plan(flat.tensors)
+        self._is_planned = is_planned
 
-    def add(self, work: Instruction, operands: list[Tensor]) -> Any:
-        if isinstance(work, Stage):
-            return self._stage(work, operands)
-        if isinstance(work, ClauseMean):
-            result = self._stage(work.mean, [self._stage(each, operands) for each in work.clauses])
-            self.lines.append(
-                "  On the CPU these are one pass that stores nothing, for a p up to 7, "
-                "unless the rows and clauses are few for the labels"
-            )
-            return result
-        if isinstance(work, OwnCall):
-            return self._own_call(work, operands)
-        is_index = isinstance(work, (Diagonal, Snapshot, Extent))
-        return work.run(*[each if is_index else each.to("meta") for each in operands])
+    def mask(self, tuples: Tensor, extents: Values) -> Tensor:
+        return super().mask(tuples.to("meta"), extents)
 
-    def _stage(self, stage: Stage, operands: list[Tensor]) -> Tensor:
-        program, shapes = stage.program, tuple([operand.shape for operand in operands])
-        (output,), sizes = program.outputs, program.sizes(shapes)
-        shape = program.shape_of(output, sizes, shapes)
-        if stage.exponent is None:
+    def convert(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return super().convert(tensor.to("meta") if dtype.is_floating_point else tensor, dtype)
+
+    def take(self, table: Tensor, indices: Values) -> Tensor:
+        rows = super().take(table.to("meta"), _on_meta(indices))
+        memory = units.memory(rows.numel() * rows.itemsize)
+        self.lines.append(f"An atom is read at terms; values gathered: {rows.numel():,} ({memory})")
+        return rows
+
+    def compute(self, function: Any, operands: Values) -> Values:
+        if function.func in plumbing.READING_VALUES:
+            return function(*operands)
+        found = function(*_on_meta(operands))
+        is_small = found[0].numel() <= max(each.numel() for each in operands)
+        return function(*operands) if is_small and not any(o.is_meta for o in operands) else found
+
+    def clause_mean(self, work: ClauseMean, operands: Values) -> Values:
+        results = work.in_two_stages(self, operands)
+        self.lines.append(
+            "  On the CPU these are one pass that stores nothing, for a p up to 7, "
+            "unless the rows and clauses are few for the labels"
+        )
+        return results
+
+    def stage(self, stage: Stage, operands: Values) -> Values:
+        (tensors, p), program = stage.apart(operands), stage.program
+        shapes = tuple([tensor.shape for tensor in tensors])
+        output, sizes = program.outputs[0], program.sizes(shapes)
+        shape, tuples = program.shape_of(output, sizes, shapes), None
+        if not stage.bound:
             what = "Outside any quantifier" if program.domain is None else "On a list of tuples"
             memory = units.memory(math.prod(shape) * output.dtype.itemsize)
             self.lines.append(
                 f"{what}: one pass; values in the result: {math.prod(shape):,} ({memory})"
             )
-            return _stand_in(shape)
-        p, tuples = self.parameters[stage.exponent], None
+            return [_stand_in(shape) for _ in program.outputs]
         if program.domain is None:
             self.lines += [_heading(stage, p), _grid(stage.variables, sizes)]
         else:
-            tuples = algebra.tuples_of(program.domain.expression, operands).count
+            tuples = algebra.tuples_of(program.domain.expression, tensors).count
             self.lines += [_heading(stage, p), _sparse_grid(stage, sizes, tuples)]
-        if self.is_planned:
-            self.lines += _plan(stage, operands, p, self.device, tuples)
+        if self._is_planned:
+            self.lines += _plan(stage, tensors, p, self.device, tuples)
         else:
             self.lines.append(
                 "  plan: the reference on the full grid, since the tensors are not plain"
             )
-        return _stand_in(shape)
+        return [_stand_in(shape)]
 
-    def _own_call(self, call: OwnCall, operands: list[Tensor]) -> Tensor:
+    def own_call(self, call: OwnCall, operands: Values) -> Values:
+        own, *tensors = operands
         found: dict[int | None, int] = {}
-        for axes, operand in zip(call.axes, operands, strict=True):
-            found.update(zip(axes, operand.shape, strict=True))
+        for axes, tensor in zip(call.axes, tensors, strict=True):
+            found.update(zip(axes, tensor.shape, strict=True))
         sizes = {name: found[axis] for axis, name in enumerate(call.variables)}
-        self.lines.append(unfused(self.parameters[call.operator].operator, sizes, call.dtype))
-        return _stand_in([found[axis] for axis in range(len(found)) if axis not in call.reduced])
+        self.lines.append(unfused(own.operator, sizes, call.dtype))
+        return [_stand_in([found[axis] for axis in range(len(found)) if axis not in call.reduced])]
 
 
 def _sparse_grid(stage: Stage, sizes: Shape, tuples: int) -> str:
@@ -142,6 +155,8 @@ def _heading(stage: Stage, p: float | Tensor) -> str:
     if program.mask is not None:
         axes = program.inputs[program.mask].axes
         guarded = f", guarded over ({', '.join(names[axis] for axis in axes if axis is not None)})"
+    elif program.guard is not None:
+        guarded = ", guarded by a condition that the kernel computes"
     if kind == POWER_MEAN:
         how = "a tensor p" if isinstance(p, Tensor) else f"p = {p:g}"
     else:
@@ -151,12 +166,14 @@ def _heading(stage: Stage, p: float | Tensor) -> str:
 
 def _plan(
     stage: Stage,
-    operands: list[Tensor],
+    operands: Values,
     p: float | Tensor,
     device: torch.device,
     tuples: int | None,
 ) -> list[str]:
-    request, kind = selection.requested(), prepared.exponent_kind(prepared.on_the_host(p))
+    # A learnt p is a stand-in here, and counts as one that the kernels serve.
+    kind = selection.SERVED_P if isinstance(p, Tensor) else prepared.exponent_kind(p)
+    request = selection.requested()
     program, shapes = stage.program, tuple([operand.shape for operand in operands])
     plan = planner.plan(program, shapes, planner.whole_exponent(p), request, device)
     if tuples is not None and plan.contraction is None:

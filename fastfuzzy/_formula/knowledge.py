@@ -1,21 +1,19 @@
 """Named, weighted rules, and their truth as a whole."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastfuzzy import _checks, _functional
-from fastfuzzy._backends import moments
+from fastfuzzy import _checks
 from fastfuzzy._base import modes
-from fastfuzzy._formula import rule_sets, tree
-from fastfuzzy._formula.api import Formula, Kept, node_of
+from fastfuzzy._formula import bound, evaluate, quantifiers, tables
+from fastfuzzy._formula.api import Formula, Kept, bound_of
+from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.weights import Weights
-from fastfuzzy._ir.ops import lo
-
-_MOST_LINES = 40
+from fastfuzzy._logic import labels
+from fastfuzzy._runtime.machines import constant
 
 
 # Pickles name this class.
@@ -36,19 +34,28 @@ class KnowledgeBase:
         if not self._rules:
             raise ValueError("a knowledge base needs at least one rule")
         for key, rule in self._rules.items():
-            if not isinstance(rule, Formula) or rule._node.sizes:
-                free = ", ".join(node_of(rule, f"the rule {key!r}").sizes)
+            if not isinstance(rule, Formula) or rule._bound.sizes:
+                free = ", ".join(bound_of(rule, f"the rule {key!r}").sizes)
                 raise ValueError(f"the rule {key!r} is open: ({free}) are free in {rule}")
-        self._root = tree.Root((tree.SEVERAL,), [rule._node for rule in self._rules.values()])
+        self._root = bound.over(labels.Several(), [rule._bound for rule in self._rules.values()])
         self._weights = None if weights is None else Weights(weights, [*self._rules])
         self._p = p
         self._kept: Kept | None = None
+        self._kept_loss: Kept | None = None
         _checks.exponent_for(p, self._root.device)
 
     @property
     def value(self) -> Tensor:
         """The weighted pMeanError of the rules. It is computed at the first read and kept."""
         return self._results()[0]
+
+    @property
+    def loss(self) -> Tensor:
+        """1 - `value`, but accurate where that rounds to 0. It is computed apart, and kept too."""
+        if not modes.seems_eager():
+            return self._computed_loss()[0]
+        self._kept_loss = Kept.renewed(self._kept_loss, self._root, self._computed_loss)
+        return self._kept_loss.for_now()[0]
 
     @property
     def truths(self) -> dict[Any, Tensor]:
@@ -63,13 +70,31 @@ class KnowledgeBase:
         return self._kept.for_now()
 
     def _computed(self) -> list[Tensor]:
-        truths = rule_sets.values_of(self._root)
-        stacked = torch.stack(truths)
+        (vector,), routine = evaluate.results_of(self._root)
+        assert routine.rules is not None
+        found = vector.unbind()
+        truths = [found[position] for position in routine.rules.positions]
+        stacked = bound.atom(Binding(torch.stack(truths)), (labels.RULE,), False)
+        weights = self._weights_now()
+        return [self._total(stacked, weights)[0], weights, *truths]
+
+    def _computed_loss(self) -> list[Tensor]:
+        return [self._total(self._root, self._weights_now())[1]]
+
+    def _weights_now(self) -> Tensor:
         if self._weights is None:
-            return [_functional.pmean_error(stacked, self._p), torch.ones_like(stacked), *truths]
-        weights = self._weights.on(self._root.device)
-        p = _checks.exponent_for(self._p, self._root.device)
-        return [_weighted(stacked, weights, p), weights, *truths]
+            return constant(1.0, torch.float32, self._root.device).expand(len(self._rules))
+        if self._weights.numbers is None:
+            self._weights.check()
+        return self._weights.on(self._root.device)
+
+    def _total(self, rules: Bound, vector: Tensor) -> Sequence[Tensor]:
+        """The truth, and then the falsity."""
+        choice, weights = quantifiers.of_exponent(True, self._p, rules.device), self._weights
+        given: Any = weights and weights.numbers
+        if weights is not None and not (given and quantifiers.takes_numbers(choice)):
+            given = Binding(vector)
+        return evaluate.results_of(quantifiers.total(rules, choice, given, []))[0]
 
     def __float__(self) -> float:
         return float(self.value.detach())
@@ -83,39 +108,4 @@ class KnowledgeBase:
 
     def __repr__(self) -> str:
         value, weights, *truths = [each.tolist() for each in self._results()]
-        rows = [
-            (str(key), f"{truth:.4f}", f"{weight:.3g}", rule)
-            for (key, rule), truth, weight in zip(self._rules.items(), truths, weights, strict=True)
-        ]
-        ending = [("all", f"{value:.4f}", "", "")]
-        if len(rows) > _MOST_LINES:
-            ending.insert(0, ("…", "", "", f"and {len(rows) - _MOST_LINES:,} truer rules"))
-            rows = sorted(rows, key=lambda row: row[1])[:_MOST_LINES]
-        table = [("rule", "truth", "weight", "formula"), *rows, *ending]
-        width = max(len(key) for key, *_ in table)
-        lines = [
-            f"{key:<{width}}  {truth:>6}  {weight:>6}  {text}" for key, truth, weight, text in table
-        ]
-        return "\n".join(line.rstrip() for line in lines)
-
-
-def _weighted(truths: Tensor, weights: Tensor, p: float | Tensor) -> Tensor:
-    counts = weights > 0
-    if not isinstance(p, Tensor) and abs(p) > moments.LARGEST_P:
-        return _functional.pmean_error(truths, p, mask=counts)
-    p = moments.bounded(p)
-    logs = p * lo(1 - truths.to(weights.dtype), _checks.default_eps()).log()
-    top = torch.where(counts, logs.detach(), -math.inf).max()
-    # A rule of weight 0 may lie far above the top, or be NaN, and must not spoil the value.
-    below, shares = (
-        torch.where(counts | (logs - top < 80), logs - top, 0.0),
-        weights / weights.sum(),
-    )
-    # The first form keeps its digits for p near 0, and the second where the worst rule is light.
-    excess = (shares * below.expm1()).sum()
-    log_mean = torch.where(
-        excess > -0.5, excess.clamp_min(-0.5).log1p(), (shares * below.exp()).sum().log()
-    )
-    # Where nothing can raise an error, as in a compiled graph, a negative weight gives NaN.
-    root = torch.where((weights >= 0).all(), ((top + log_mean) / p).exp(), math.nan)
-    return (1 - root).to(modes.aggregate_dtype(truths.dtype, truths.device))
+        return tables.of_rules(self._rules, truths, weights, self._rules.values(), value)

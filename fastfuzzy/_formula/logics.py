@@ -3,17 +3,18 @@
 from typing import Any
 
 from fastfuzzy import _stock, fuzzy_ops
-from fastfuzzy._formula import tree
-from fastfuzzy._formula.tree import Node
-from fastfuzzy._logic import connectives
+from fastfuzzy._formula import bound
+from fastfuzzy._formula.bound import Binding, Bound, Own
+from fastfuzzy._logic import labels
 from fastfuzzy._logic.connectives import (
     CONJUNCTION,
     CONNECTIVES,
     DISJUNCTION,
-    EQUIVALENCE,
     IMPLICATION,
     NEGATION,
 )
+from fastfuzzy._logic.form import ROLES
+from fastfuzzy._logic.labels import Connected, OwnConnected
 from fastfuzzy.fuzzy_ops import BinaryConnectiveOperator, UnaryConnectiveOperator
 
 _FIELDS = {
@@ -83,49 +84,39 @@ def checked(logic: Any) -> Logic:
     return _NAMED[logic]
 
 
-def _connected(logic: Logic, role: str, *operands: Node) -> Node:
-    if role == EQUIVALENCE:
-        directions = [_connected(logic, IMPLICATION, *pair) for pair in (operands, operands[::-1])]
-        return _connected(logic, CONJUNCTION, *directions)
-    operator = getattr(logic, _FIELDS[role])
-    node: tree.Connected
-    if stock := _stock.identify(operator):
-        node = tree.Connected(_stock.KINDS[stock.name], stock.shift(operator), *operands)
-    else:
-        node = tree.OwnConnective(role, tree.Own(operator), *operands)
-    node.is_settled = True
-    return node
-
-
-def _clausal(logic: Logic, *children: Any) -> Node:
-    disjunction, negation = _stock.identify(logic.or_op), _stock.identify(logic.not_op)
-    if disjunction is None or negation is None:
-        raise TypeError(f"clauses take only the stock disjunctions and negations, not {logic!r}")
-    kind, eps = _stock.KINDS[disjunction.name], disjunction.shift(logic.or_op)
-    node = tree.Clausal(kind, eps, _stock.KINDS[negation.name], *children)
-    node.is_settled = True
-    return node
-
-
-def under(root: Node, logic: Logic) -> Node:
-    """A copy with each connective read in this logic, unless an inner `under` has settled it."""
-    copies: dict[Node, Node] = {}
-    for node in tree.post_order(root, _open_children):
-        children = [copies.get(child, child) for child in node.children]
-        if not _open_children(node):
-            copies[node] = node
-        elif isinstance(node, tree.Clausal):
-            copies[node] = _clausal(logic, *children)
-        elif isinstance(node, tree.Quantified):
-            copies[node] = node.over(*children)
+def meanings_of(logic: Logic) -> tuple[tuple[Connected | OwnConnected, ...], list[Any]]:
+    """For a call made now, with those of its operators that are the user's own."""
+    meanings: list[Connected | OwnConnected] = []
+    own = []
+    for role in ROLES:
+        operator = getattr(logic, _FIELDS[role])
+        if stock := _stock.identify(operator):
+            meanings.append(stock.meaning(operator, is_settled=True))
         else:
-            copies[node] = _connected(logic, str(CONNECTIVES[node.label[0]].role), *children)
-    return copies[root]
+            meanings.append(OwnConnected(role))
+            own.append(operator)
+    return tuple(meanings), own
 
 
-def _open_children(node: Node) -> tuple[Node, ...]:
-    if isinstance(node, tree.Connected):
-        return () if node.is_settled or node.label[0] == connectives.SIGMOID else node.children
-    if isinstance(node, tree.Relation) or (isinstance(node, tree.Clausal) and node.is_settled):
-        return ()
-    return node.children[:1]  # a guard is Boolean in any logic
+def under(formula: Bound, logic: Logic) -> Bound:
+    """Each connective is read in this logic, unless an inner `under` has settled it."""
+    meanings, own = meanings_of(logic)
+    return read_in(formula, meanings, tuple([Binding(Own(operator)) for operator in own]))
+
+
+def read_in(
+    formula: Bound, meanings: tuple[Connected | OwnConnected, ...], own: tuple[Binding, ...]
+) -> Bound:
+    by_role = dict(zip(ROLES, meanings, strict=True))
+    disjunction, negation = by_role[DISJUNCTION], by_role[NEGATION]
+    has_fold = isinstance(disjunction, Connected) and disjunction.connective.fold is not None
+    if formula.node.has_open_clauses and not (has_fold and isinstance(negation, Connected)):
+        names = [
+            m.connective.operator if isinstance(m, Connected) else "your own"
+            for m in (disjunction, negation)
+        ]
+        raise TypeError(
+            "clauses take only the stock disjunctions and negations, and of those only the ones "
+            f"with a rule for many literals, not {names[0]} with {names[1]}"
+        )
+    return bound.over(labels.Under(meanings), [formula], own)

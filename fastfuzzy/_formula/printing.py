@@ -1,13 +1,13 @@
 """A formula in the notation of logic."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from fastfuzzy._formula import tree
-from fastfuzzy._formula.tree import Atom, Node, Quantified, Relation
-from fastfuzzy._logic import connectives
+from fastfuzzy._formula.bound import Binding, Bound
+from fastfuzzy._logic import labels
 from fastfuzzy._logic.connectives import (
     CONJUNCTION,
     DISJUNCTION,
@@ -15,74 +15,127 @@ from fastfuzzy._logic.connectives import (
     IMPLICATION,
     NEGATION,
 )
+from fastfuzzy._logic.form import Subformula, flatten
+from fastfuzzy._logic.windows import Cut
 
 _LONGEST = 160
-_QUANTIFIERS = {tree.FORALL: "∀", tree.EXISTS: "∃"}
 # Higher binds tighter. Atoms, negations and quantifiers bind tightest.
-_BINDING = {EQUIVALENCE: 0, IMPLICATION: 1, DISJUNCTION: 2, CONJUNCTION: 3}
-_TIGHTEST = 4
-
-# Text, or a subformula with the binding below which it needs brackets.
-_Piece = str | tuple[Node, int]
+_PRECEDENCE = {EQUIVALENCE: 0, IMPLICATION: 1, DISJUNCTION: 2, CONJUNCTION: 3}
+_COMPARISON, _SUM, _PRODUCT, _TIGHTEST = 4, 5, 6, 7
 
 
-def text_of(root: Node) -> str:
+class _Nested(NamedTuple):
+    place: int
+    needed: int = 0  # the precedence below which it needs brackets
+
+
+_Piece = str | _Nested
+
+
+def text_of(formula: Bound) -> str:
     """Only as much is written as is shown, since sharing can make a formula exponentially long."""
     text = ""
-    for word in _words(root):
+    for word in _Printer(formula).words():
         text += word
         if len(text) > _LONGEST:
             return text[: _LONGEST - 1].rstrip() + "…"
     return text
 
 
-def _words(root: Node) -> Iterator[str]:
-    unnamed: dict[Tensor, str] = {}
-    taken = {node.name for node in tree.post_order(root) if isinstance(node, (Atom, Relation))}
-    fresh = (name for number in itertools.count(1) if (name := f"P{number}") not in taken)
-    pending: list[_Piece] = [(root, 0)]
-    while pending:
-        piece = pending.pop()
-        if isinstance(piece, str):
-            yield piece
-        elif isinstance(node := piece[0], (Atom, Relation)):
-            if not node.name and node.tensor not in unnamed:
-                unnamed[node.tensor] = next(fresh)
-            name = node.name or unnamed[node.tensor]
-            variables = node.names if isinstance(node, Relation) else node.label[1]
-            yield f"{name}({','.join(variables)})" if variables else name
+class _Printer:
+    def __init__(self, formula: Bound) -> None:
+        self._form, self._bindings = flatten(formula.node), formula.bindings
+        taken = {binding.name for binding in formula.bindings}
+        self._fresh = (name for n in itertools.count(1) if (name := f"P{n}") not in taken)
+        self._unnamed: dict[Tensor, str] = {}
+
+    def words(self) -> Iterator[str]:
+        pending: list[_Piece] = [_Nested(len(self._form) - 1)]
+        while pending:
+            if isinstance(piece := pending.pop(), str):
+                yield piece
+            else:
+                pending += reversed(self._pieces(self._form[piece.place], piece.needed))
+
+    def _name(self, binding: Binding) -> str:
+        if not binding.name and binding.value not in self._unnamed:
+            self._unnamed[binding.value] = next(self._fresh)
+        return binding.name or self._unnamed[binding.value]
+
+    def _pieces(self, part: Subformula, needed: int) -> list[_Piece]:
+        label, children = part.label, part.children
+        if isinstance(label, (labels.Atom, labels.Relation, *labels.INDEXING)):
+            return self._applied(part)
+        if isinstance(label, labels.Quantified):
+            body, *guard = children
+            condition: list[_Piece] = [":[", _Nested(guard[0]), "]"] if guard else []
+            heading = ("∀" if label.is_universal else "∃") + ",".join(label.bound)
+            return [heading, *condition, " ", _Nested(body, _TIGHTEST)]
+        if isinstance(label, labels.Clausal):
+            table, literals = children
+            clause, of_labels, *_ = self._form[literals].variables
+            return [f"⋁{of_labels}∈{clause} ±", _Nested(table, _TIGHTEST)]
+        if isinstance(label, (labels.Count, labels.Integer)):
+            return [str(label.number) if isinstance(label, labels.Integer) else part.variables[0]]
+        if isinstance(label, labels.Comparison):
+            return _infix(f" {label.operator} ", _COMPARISON, False, children, needed)
+        if isinstance(label, labels.Arithmetic):
+            precedence = _SUM if label.operator in "+-" else _PRODUCT
+            return _infix(label.operator, precedence, True, children, needed)
+        if (role := labels.role_of(label)) is None:
+            return [_Nested(children[0], needed)]
+        if role == NEGATION:
+            return [role, _Nested(children[0], _TIGHTEST)]
+        if role == CONJUNCTION and _are_converses(*[self._form[child] for child in children]):
+            role, children = EQUIVALENCE, self._form[children[0]].children
+        chains = role in (CONJUNCTION, DISJUNCTION)
+        return _infix(f" {role} ", _PRECEDENCE[role], chains, children, needed)
+
+    def _applied(self, part: Subformula) -> list[_Piece]:
+        label, table = part.label, part
+        arguments: Sequence[_Piece] = [
+            self._form[extent].variables[0]
+            for extent in part.children
+            if isinstance(label, labels.Relation)
+        ]
+        if isinstance(label, labels.Atom):
+            arguments = label.names
+        elif isinstance(label, labels.Sliced):
+            table, arguments = (
+                self._form[part.children[0]],
+                [_index(c, label) for c in label.window],
+            )
+        elif isinstance(label, labels.Lookup):
+            table, terms = self._form[part.children[0]], iter(part.children[1:])
+            arguments = [name or _Nested(next(terms)) for name in label.names]
+        head: list[_Piece]
+        if isinstance(table.label, (labels.Atom, labels.Relation)):
+            head = [self._name(self._bindings[table.bindings[0]])]
         else:
-            pending += reversed(_pieces(*piece))
+            head = [f"[λ{','.join(table.variables)} ", _Nested(part.children[0]), "]"]
+        listed = [piece for argument in arguments for piece in (",", argument)][1:]
+        return [*head, "(", *listed, ")"] if listed else head
 
 
-def _pieces(node: Node, needed: int) -> list[_Piece]:
-    if isinstance(node, Quantified):
-        (kind, bound, *_), (body, *guard) = node.label, node.children
-        condition: list[_Piece] = [":[", (guard[0], 0), "]"] if guard else []
-        return [_QUANTIFIERS[kind] + ",".join(bound), *condition, " ", (body, _TIGHTEST)]
-    if isinstance(node, tree.Clausal):
-        table, literals = node.children
-        clause, label, *_ = literals.sizes
-        return [f"⋁{label}∈{clause} ±", (table, _TIGHTEST)]
-    role, operands = _role(node), node.children
-    if role is None:
-        return [(operands[0], needed)]
-    if role == NEGATION:
-        return [role, (operands[0], _TIGHTEST)]
-    if role == CONJUNCTION and _are_converses(*operands):
-        role, operands = EQUIVALENCE, operands[0].children
-    binding, (left, right) = _BINDING[role], operands
-    chains = role in (CONJUNCTION, DISJUNCTION)
-    pieces: list[_Piece] = [(left, binding + (not chains)), f" {role} ", (right, binding + 1)]
-    return ["(", *pieces, ")"] if binding < needed else pieces
+def _index(cut: Cut, label: labels.Sliced) -> str:
+    if cut.target is None:
+        return str(cut.first)
+    factor = f"{cut.step}*" if cut.step != 1 else ""
+    return factor + label.names[cut.target] + (f"+{cut.first}" if cut.first else "")
 
 
-def _role(node: Node) -> str | None:
-    kind, *details = node.label
-    if not isinstance(node, tree.Connected):
-        return None
-    return details[0] if kind == tree.OWN else connectives.CONNECTIVES[kind].role
+def _infix(
+    sign: str, precedence: int, chains: bool, operands: Sequence[int], needed: int
+) -> list[_Piece]:
+    left, right = operands
+    pieces: list[_Piece] = [
+        _Nested(left, precedence + (not chains)),
+        sign,
+        _Nested(right, precedence + 1),
+    ]
+    return ["(", *pieces, ")"] if precedence < needed else pieces
 
 
-def _are_converses(a: Node, b: Node) -> bool:
-    return _role(a) == _role(b) == IMPLICATION and a.children == b.children[::-1]
+def _are_converses(a: Subformula, b: Subformula) -> bool:
+    are_implications = labels.role_of(a.label) == labels.role_of(b.label) == IMPLICATION
+    return are_implications and a.children == b.children[::-1]

@@ -9,13 +9,15 @@ from torch import Tensor
 from fastfuzzy import _checks
 from fastfuzzy._base import modes
 from fastfuzzy._base.torch_internals import is_plain
-from fastfuzzy._formula import tree
+from fastfuzzy._formula import bound
+from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._ir.domain import Names
+from fastfuzzy._logic import labels
 from fastfuzzy._sparse import algebra, operators
 from fastfuzzy._sparse.tuples import MAX_INDEX
 
 
-def of_indices(indices: Any, names: Names, sizes: Any, name: str | None = None) -> tree.Relation:
+def of_indices(indices: Any, names: Names, sizes: Any, name: str | None = None) -> Bound:
     if modes.seems_eager() and torch.is_inference_mode_enabled():
         with torch.inference_mode(False):  # or it could not be trained with later
             return of_indices(indices, names, sizes, name)
@@ -38,13 +40,12 @@ def of_indices(indices: Any, names: Names, sizes: Any, name: str | None = None) 
     tuples = operators.checked_copy(indices, names, sizes)
     if modes.is_eager() and is_plain(tuples):
         algebra.relation_tuples(tuples)  # so that the first step is like the others
-    return tree.Relation(
-        tuples, [extent(*pair, tuples.device) for pair in zip(names, sizes, strict=True)], name
-    )
+    extents = [extent(*pair, tuples.device) for pair in zip(names, sizes, strict=True)]
+    return bound.over(labels.Relation(), extents, (Binding(tuples, name),))
 
 
-def extent(name: str, size: int, device: torch.device) -> tree.Atom:
-    return tree.Atom(operators.extent(size, device), (name,), True)
+def extent(name: str, size: int, device: torch.device) -> Bound:
+    return bound.atom(Binding(operators.extent(size, device)), (name,), True)
 
 
 def _checked_sizes(sizes: Any, names: Names) -> list[Any]:
@@ -65,7 +66,7 @@ def _checked_sizes(sizes: Any, names: Names) -> list[Any]:
     return found
 
 
-def of_sparse_tensor(mask: Tensor, names: Names, name: str | None) -> tree.Relation:
+def of_sparse_tensor(mask: Tensor, names: Names, name: str | None) -> Bound:
     """It may list a place twice, or with the value False."""
     entries = mask.to_sparse_coo().coalesce()
     listed, *within = entries.values().nonzero().T

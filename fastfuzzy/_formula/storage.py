@@ -1,9 +1,6 @@
-"""A formula as plain data, for pickle and deepcopy.
+"""A formula as plain data, for pickle and deepcopy. Its lists are flat, so that nothing recurses.
 
-Format 3 is a flat list of records, children first, so that nothing recurses and no class of ours
-is named. A field that is read with a default is one that format 2 lacks.
-
-Format 1 holds the nodes of its day: atoms, t-norms and pMeans, each perhaps negated.
+Format 4 has the nodes, children first, and the bindings. A label is its class's name and its fields.
 """
 
 from collections.abc import Sequence
@@ -12,16 +9,57 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfuzzy._base.graphs import post_order
 from fastfuzzy._formula import tree
-from fastfuzzy._formula.tree import ATOM, EXISTS, FORALL, Atom, Connected, Node, Quantified
-from fastfuzzy._logic import connectives
+from fastfuzzy._formula.bound import Binding, Bound, Own
+from fastfuzzy._logic import labels
+from fastfuzzy._logic.aggregators import Aggregator
+from fastfuzzy._logic.nodes import Node, interned
+from fastfuzzy._logic.windows import Cut
 
 Record = dict[str, Any]
+_CLASSES = {each.__name__: each for each in (*labels.Label.__args__, Aggregator, Cut)}
 
 
-def records(root: Node) -> list[Record]:
-    nodes = tree.post_order(root)
+def node_records(root: Node) -> list[Record]:
+    nodes = post_order(root, lambda node: node.children)
     numbers = {node: number for number, node in enumerate(nodes)}
+    return [
+        {
+            "label": _as_data(node.label),
+            "children": [numbers[child] for child in node.children],
+            "placings": node.placings,
+            "own_slots": node.own_slots,
+            "width": node.width,
+        }
+        for node in nodes
+    ]
+
+
+def node_from(records: Sequence[Record]) -> Node:
+    nodes: list[Node] = []
+    for record in records:
+        children = tuple([nodes[number] for number in record["children"]])
+        slots = record["placings"], record["own_slots"], record["width"]
+        nodes.append(interned(_from_data(record["label"]), children, *slots))
+    return nodes[-1]
+
+
+def _as_data(field: Any) -> Any:
+    if hasattr(field, "_asdict"):
+        fields = {name: _as_data(each) for name, each in field._asdict().items() if name != "tag"}
+        return {"class": type(field).__name__, "fields": fields}
+    return tuple(map(_as_data, field)) if isinstance(field, tuple) else field
+
+
+def _from_data(data: Any) -> Any:
+    if isinstance(data, dict):
+        fields = {name: _from_data(each) for name, each in data["fields"].items()}
+        return _CLASSES[data["class"]](**fields)
+    return tuple(map(_from_data, data)) if isinstance(data, tuple) else data
+
+
+def record_of(formula: Bound) -> Record:
     leaves: dict[Tensor, Tensor] = {}
 
     def leaf(tensor: Tensor) -> Tensor:
@@ -30,109 +68,49 @@ def records(root: Node) -> list[Record]:
             return tensor
         return leaves.setdefault(tensor, tensor.detach().requires_grad_())
 
-    def details(node: Node) -> Record:
-        if isinstance(node, Atom):
-            _, names, _, in_range = node.label
-            change = node.change()
+    def stored(binding: Binding) -> Record:
+        value = binding.value
+        if isinstance(value, Own):
+            return {"operator": value.operator}
+        if binding.source is not None:
+            return {"value": value.detach(), "source": leaf(binding.source)}
+        if binding.layout is None:
+            return {"value": value, "name": binding.name}
+        if is_changed := binding.change() is not None:
             # Whatever it holds by now is never read, but must still fit the variables.
-            tensor = (
-                node.tensor
-                if change is None
-                else torch.zeros((), device=node.device).expand(node.shape)
-            )
-            return {
-                "tensor": leaf(tensor),
-                "names": names,
-                "in_range": in_range,
-                "changed": bool(change),
-                "name": node.name,
-            }
-        if isinstance(node, tree.Relation):
-            return {"tensor": node.tensor, "name": node.name}
-        if isinstance(node, tree.Clausal):
-            _, _, disjunction, eps, negation = node.label
-            return {"or": disjunction, "eps": eps, "not": negation, "settled": node.is_settled}
-        if isinstance(node, tree.OwnConnective):
-            return {"role": node.label[1], "operator": node.own.operator, "settled": True}
-        if isinstance(node, Connected):
-            return {"eps": node.label[1], "settled": node.is_settled}
-        assert isinstance(node, Quantified)
-        _, bound, eps, _, of_errors = node.label
-        common = {"bound": bound, "eps": eps, "of_errors": of_errors}
-        if isinstance(node.p, tree.Own):
-            return {**common, "p": None, "p_source": None, "operator": node.p.operator}
-        p = node.p.detach() if isinstance(node.p, Tensor) else node.p
-        source = None if node.p_source is None else leaf(node.p_source)
-        return {**common, "p": p, "p_source": source}
+            shape, dtype, device = binding.layout
+            value = torch.zeros((), dtype=dtype, device=device).expand(shape)
+        watched = {"names": binding.names, "changed": is_changed}
+        return {"value": leaf(value), "name": binding.name, "watched": watched}
 
-    return [
-        {"kind": node.label[0], "children": [numbers[c] for c in node.children], **details(node)}
-        for node in nodes
-    ]
+    bindings = [stored(binding) for binding in formula.bindings]
+    return {"nodes": node_records(formula.node), "bindings": bindings, "sizes": formula.sizes}
 
 
-def from_records(stored: Sequence[Record]) -> Node:
-    nodes: list[Any] = []
-    for record in stored:
-        kind, children = record["kind"], [nodes[number] for number in record["children"]]
-        if kind == ATOM:
-            fields = [record[name] for name in ("tensor", "names", "in_range", "changed")]
-            nodes.append(atom := tree._copied_atom(*fields))
-            atom.name = record.get("name")
-        elif kind == tree.RELATION:
-            nodes.append(tree.Relation(record["tensor"], children, record["name"]))
-        elif kind == tree.CLAUSES:
-            nodes.append(
-                clausal := tree.Clausal(record["or"], record["eps"], record["not"], *children)
-            )
-            clausal.is_settled = record["settled"]
-        elif kind in (FORALL, EXISTS):
-            source, bound, eps = record["p_source"], record["bound"], record["eps"]
-            p = (
-                tree.Own(record["operator"])
-                if "operator" in record
-                else _linked(record["p"], source)
-            )
-            of_errors = record.get("of_errors", kind == FORALL)
-            body, guard = children if len(children) == 2 else (children[0], None)
-            nodes.append(Quantified(kind, bound, eps, p, of_errors, body, guard, source))
-        else:
-            connected = (
-                tree.OwnConnective(record["role"], tree.Own(record["operator"]), *children)
-                if kind == tree.OWN
-                else Connected(kind, record["eps"], *children)
-            )
-            connected.is_settled = record.get("settled", False)
-            nodes.append(connected)
-    return nodes[-1]
+def from_record(record: Record) -> Bound:
+    def restored(stored: Record) -> Binding:
+        if "operator" in stored:
+            return Binding(Own(stored["operator"]))
+        if "source" in stored:
+            return exponent_from(stored["value"], stored["source"])
+        value = stored["value"]
+        binding = (
+            tree.watched(value, **stored["watched"]) if "watched" in stored else Binding(value)
+        )
+        binding.name = stored["name"]
+        return binding
+
+    bindings = tuple(map(restored, record["bindings"]))
+    # The first is an atom's, which may have been loaded onto another device.
+    return Bound(node_from(record["nodes"]), bindings, record["sizes"], bindings[0].value.device)
 
 
-def _linked(p: float | Tensor, source: Tensor | None) -> float | Tensor:
+def exponent_from(p: float | Tensor, source: Tensor | None) -> Binding:
     """The value that p had when the formula was made, with a gradient that reaches its source."""
     if source is None or not isinstance(p, Tensor):
-        return p
+        return Binding(p)
     with torch.inference_mode(False), torch.enable_grad():
-        linked = source.reshape(()).to(p.device, p.dtype, copy=True)
-    linked.detach().copy_(p)
-    return linked
-
-
-def from_format_1(stored: Sequence[Any], root: tree.Term) -> Node:
-    nodes: dict[Any, Node] = {}
-
-    def node_of(term: tree.Term) -> Node:
-        return tree.negation(nodes[term.node]) if term.negated else nodes[term.node]
-
-    for old in stored:
-        if isinstance(old, Atom):
-            nodes[old] = old
-            continue
-        fields, children = old.fields, [node_of(term) for term in old.fields["children"]]
-        if isinstance(old, tree.And):
-            nodes[old] = Connected(connectives.AND, fields["eps"], *children)
-            continue
-        (body,), p = children, fields["p"]
-        source = p if isinstance(p, Tensor) else None
-        bound, eps, guard = tuple(fields["bound"]), fields["eps"], fields["guard"]
-        nodes[old] = Quantified(EXISTS, bound, eps, p, False, body, guard, source)
-    return node_of(root)
+        binding = Binding(source.reshape(()).to(p.device, p.dtype, copy=True))
+    binding.value.detach().copy_(p)
+    binding.source = source
+    return binding

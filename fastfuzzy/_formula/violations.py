@@ -5,17 +5,19 @@ fixed one at a time, each by a fused minimum over those that are left.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastfuzzy import _checks
 from fastfuzzy._base import torch_internals
-from fastfuzzy._formula import evaluate, relations, tree
-from fastfuzzy._formula.api import Formula, node_of
-from fastfuzzy._formula.lowering import NO_GROUNDING
-from fastfuzzy._logic import connectives
+from fastfuzzy._compile.lowering import NO_GROUNDING
+from fastfuzzy._formula import bound, evaluate, relations
+from fastfuzzy._formula.api import Formula, bound_of
+from fastfuzzy._formula.bound import Bound
+from fastfuzzy._logic import connectives, labels
+from fastfuzzy._logic.form import flatten
 
 _MOST_AT_ONCE = 2**22  # minima
 
@@ -34,12 +36,21 @@ class Violations:
 
 def violations(formula: Formula, k: int = 10) -> Violations:
     """The k least true groundings of a closed `forall` that its guard lets through."""
-    rule = node_of(formula, "violations' argument")
-    if not isinstance(rule, tree.Quantified) or rule.label[0] != tree.FORALL or rule.sizes:
+    rule = bound.taken_apart(bound_of(formula, "violations' argument"))
+    is_universal = isinstance(rule.label, labels.Quantified) and rule.label.is_universal
+    if not is_universal or rule.bound.sizes:
         raise ValueError(f"violations takes a closed `forall`, not {formula}")
     if not _checks.is_whole_number(k) or k < 0:
         raise ValueError(f"k must be a whole number of 0 or more, not {k!r}")
-    return _search(rule, k)
+    body, *guards = [child.bound for child in rule.children]
+    grid = {name: size for part in (body, *guards) for name, size in part.sizes.items()}
+    return _search(_Rule(body, guards, grid), k)
+
+
+class _Rule(NamedTuple):
+    body: Bound
+    guards: list[Bound]  # one or none
+    grid: dict[str, int]
 
 
 class _Candidates(NamedTuple):
@@ -51,36 +62,40 @@ class _Candidates(NamedTuple):
 
 @torch_internals.never_compiled  # type: ignore[untyped-decorator]
 @torch.no_grad()
-def _search(rule: tree.Quantified, k: int) -> Violations:
-    body, *guards = rule.children
-    found = _Candidates(torch.zeros(1, device=rule.device), {})
-    if guards and any(isinstance(node, tree.Relation) for node in tree.post_order(guards[0])):
+def _search(rule: _Rule, k: int) -> Violations:
+    body, guards = rule.body, rule.guards
+    found = _Candidates(torch.zeros(1, device=body.device), {})
+    if guards and any(isinstance(each.label, labels.RELATIONS) for each in flatten(guards[0].node)):
         found = _lowest(_minima(body, guards, ()), k)
     for name in [name for name in rule.grid if name not in found.groundings]:
         found = _extended(rule, found, name, k)
-    dtype = torch.get_default_dtype() if rule.dtype == torch.bool else rule.dtype
+    dtype = torch.get_default_dtype() if body.node.dtype == torch.bool else body.node.dtype
     return Violations(found.truths.to(dtype), {name: found.groundings[name] for name in rule.grid})
 
 
-def _extended(rule: tree.Quantified, fixed: _Candidates, name: str, k: int) -> _Candidates:
+def _extended(rule: _Rule, fixed: _Candidates, name: str, k: int) -> _Candidates:
     """The k least among these with one more variable, a block of them at a time."""
-    body, *guards = rule.children
+    body, guards = rule.body, rule.guards
     if not fixed.groundings:
         return _lowest(_minima(body, guards, (name,)), k)
     names, block = tuple(fixed.groundings), max(1, _MOST_AT_ONCE // max(1, rule.grid[name]))
     best = None
     for indices in torch.stack([*fixed.groundings.values()]).split(block, dim=1):
         among = relations.of_indices(indices, names, [rule.grid[each] for each in names])
-        guard = tree.Connected(connectives.AND, 0.0, among, *guards) if guards else among
+        guard = (
+            bound.over(labels.Connected(connectives.AND, (0.0,)), [among, *guards])
+            if guards
+            else among
+        )
         lowest = _lowest(_minima(body, [guard], (name,)), k)
         best = lowest if best is None else _lowest(_joined([best, lowest]), k)
     assert best is not None
     return best
 
 
-def _minima(body: tree.Node, guards: list[Any], kept: tuple[str, ...]) -> _Candidates:
+def _minima(body: Bound, guards: list[Bound], kept: tuple[str, ...]) -> _Candidates:
     """At each of the guard's tuples and each value of a kept variable. The indices broadcast."""
-    minima, *listed = evaluate.value_of(tree.Root((tree.LEAST, kept), [body, *guards]))
+    (minima, *listed), _ = evaluate.results_of(bound.over(labels.Least(kept), [body, *guards]))
     columns = listed[0] if listed else {}
     indices = {name: column[:, None] if kept else column for name, column in columns.items()}
     indices.update({name: torch.arange(minima.shape[-1], device=minima.device) for name in kept})

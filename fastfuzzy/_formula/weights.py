@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfuzzy._base import caches, modes
-from fastfuzzy._base.torch_internals import making_constants, version_of
+from fastfuzzy._base import modes
+from fastfuzzy._base.torch_internals import version_of
 from fastfuzzy._ir.program import widest_dtype
+from fastfuzzy._runtime.machines import constant
 
 
 class Weights:
-    def __init__(self, given: Any, keys: list[Hashable]) -> None:
+    def __init__(self, given: Any, keys: list[Hashable], is_checked_later: bool = False) -> None:
         self.in_order, self._keys = _in_order(given, keys), keys
         # The tensors fill `_places`, and the numbers have a 1 in each of those.
         self._numbers: tuple[float, ...] = (1.0,) * len(keys)
@@ -26,19 +27,19 @@ class Weights:
             )
             self._numbers = tuple([1.0 if isinstance(w, Tensor) else w for w in self.in_order])
         self._checked_versions: list[int | None] | None = None
-        self._check()
+        self.numbers = None if self._tensors else self._numbers  # unless any is a tensor
+        if not is_checked_later:
+            self.check()
 
     def on(self, device: torch.device) -> Tensor:
         """A vector of them all, which later changes to the user's tensors leave alone."""
-        if self._tensors:
-            self._check()
         dtype = widest_dtype(device)
         if len(self._places) == len(self._keys):
             return self._joined().to(device, dtype)
-        numbers = _constant(self._numbers, dtype, device)
+        numbers = constant(self._numbers, dtype, device)
         if not self._tensors:
             return numbers
-        places = _constant(self._places, torch.int64, device)
+        places = constant(self._places, torch.int64, device)
         return numbers.index_copy(0, places, self._joined().to(device, dtype))
 
     def _joined(self) -> Tensor:
@@ -47,7 +48,7 @@ class Weights:
         home = next((device for device in devices if device.type != "cpu"), devices[0])
         return torch.cat([each.to(home, widest_dtype(home)).reshape(-1) for each in self._tensors])
 
-    def _check(self) -> None:
+    def check(self) -> None:
         weights, versions = [*self._numbers], None
         if self._tensors and modes.seems_eager():
             present = [version_of(tensor) for tensor in self._tensors]
@@ -58,22 +59,8 @@ class Weights:
                 versions = present
                 for place, value in zip(self._places, values.tolist(), strict=True):
                     weights[place] = value
-        _check_weights(self._keys, weights)
+        check_weights(self._keys, weights)
         self._checked_versions = versions
-
-
-def _constant(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if not modes.is_eager():
-        return torch.tensor(numbers, dtype=dtype, device=device)
-    modes.keep_if_captured(kept := _kept_constant(numbers, dtype, device))
-    return kept
-
-
-@caches.memo
-def _kept_constant(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Copying numbers to a GPU waits for it, and a CUDA graph cannot hold the copy."""
-    with making_constants():
-        return torch.tensor(numbers, dtype=dtype, device=device)
 
 
 def _in_order(weights: Any, keys: list[Hashable]) -> Any:
@@ -98,7 +85,7 @@ def _in_order(weights: Any, keys: list[Hashable]) -> Any:
     return [weight if isinstance(weight, (Tensor, float)) else float(weight) for weight in weights]
 
 
-def _check_weights(keys: list[Hashable], weights: Sequence[float]) -> None:
+def check_weights(keys: Sequence[Hashable], weights: Sequence[float]) -> None:
     for key, weight in zip(keys, weights, strict=True):
         if not 0 <= weight < math.inf:
             raise ValueError(f"a weight must be finite and not negative, but {key!r} has {weight}")

@@ -31,6 +31,10 @@ class Expression(NamedTuple):
         return [self] if self.kind in LEAVES else found
 
     @property
+    def depth(self) -> int:
+        return 1 + max([part.depth for part in self.parts]) if self.parts else 0
+
+    @property
     def sources(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys([leaf.source for leaf in self.leaves]))
 

@@ -105,6 +105,8 @@ class Program:
     mask: int | None = None  # a bool input. Where it is false, reducers skip and stores write 0
     derivation: Derivation | None = None
     domain: Domain | None = None  # then only its tuples count. An output is 0 where there are none
+    conditions: tuple[tuple[Step, ...], ...] = ()
+    guard: int | None = None  # a condition, in the place of a mask
 
     def lacking(self, axes: Axes) -> tuple[int, ...]:
         return tuple([axis for axis in range(self.rank) if axis not in axes])

@@ -1,1 +1,1 @@
-"""What each connective and aggregator means, in the ops of a program."""
+"""Formulas apart from their tensors, and what each connective and aggregator means in ops."""

@@ -1,9 +1,5 @@
-"""Every aggregator as a reducer. Each is a p-mean of the truths, or of their errors.
+"""Every aggregator as a reducer, of the truths or of their errors."""
 
-The mean has p = 1, the maximum and minimum an infinite p, and the geometric mean is the limit at 0.
-"""
-
-import math
 import sys
 from typing import NamedTuple
 
@@ -25,29 +21,46 @@ from fastfuzzy._ir.program import (
     arithmetic_dtype,
 )
 
-GEOMETRIC_P = 0.0  # users cannot pass it
+
+class Aggregator(NamedTuple):
+    """One with its parameters chosen, apart from p."""
+
+    reducer: str
+    of_errors: bool
+    eps: float
 
 
-class Limit(NamedTuple):
-    """The p of an aggregator that has none to choose."""
+class Family(NamedTuple):
+    """All that is known of a class of aggregators. No list elsewhere names it."""
 
-    p: float
+    operator: str  # its class in `fuzzy_ops`
+    keyword: str | None  # in a quantifier's brackets
+    reducer: str
+    parameters: tuple[str, ...] = ()  # of its class: "p", and "stable" for the shift
+    of_errors: bool = False
     empty: float | None = None  # its result for a row whose mask is empty, unless that is NaN
 
+    def member(self, p: float | Tensor, eps: float) -> Aggregator:
+        # The compiler takes symbols to be finite, and would not guard a comparison with infinity.
+        if isinstance(p, float) and abs(p) > sys.float_info.max:
+            return Aggregator(MAXIMUM if p > 0 else MINIMUM, self.of_errors, eps)
+        return Aggregator(self.reducer, self.of_errors, eps)
 
-LIMITS = {
-    "AggregMean": Limit(1.0),
-    "AggregMax": Limit(math.inf, 0.0),
-    "AggregMin": Limit(-math.inf, 1.0),
-    "AggregGeometricMean": Limit(GEOMETRIC_P),
+
+PMEAN = Family("AggregPMean", None, POWER_MEAN, ("p", "stable"))
+PMEAN_ERROR = Family("AggregPMeanError", None, POWER_MEAN, ("p", "stable"), of_errors=True)
+FAMILIES = {
+    family.operator: family
+    for family in (
+        PMEAN,
+        PMEAN_ERROR,
+        Family("AggregMean", "mean", POWER_MEAN),
+        Family("AggregMax", "max", MAXIMUM, empty=0.0),
+        Family("AggregMin", "min", MINIMUM, empty=1.0),
+        Family("AggregGeometricMean", "geometric", EXP_OF_MEAN, ("stable",)),
+    )
 }
-
-
-def reducer_for(p: float | Tensor) -> str:
-    # The compiler takes symbols to be finite, and would not guard a comparison with infinity.
-    if isinstance(p, float) and abs(p) > sys.float_info.max:
-        return MAXIMUM if p > 0 else MINIMUM
-    return EXP_OF_MEAN if isinstance(p, float) and p == GEOMETRIC_P else POWER_MEAN
+NO_P = 1.0  # for a family that has none to choose
 
 
 class Reduction(NamedTuple):
@@ -55,9 +68,8 @@ class Reduction(NamedTuple):
     reducer: Reducer  # whose result is the aggregator's truth
 
 
-def reduction(
-    b: Builder, truth: Value, kind: str, of_errors: bool, eps: float, empty: float | None
-) -> Reduction:
+def reduction(b: Builder, truth: Value, aggregator: Aggregator, empty: float | None) -> Reduction:
+    kind, of_errors, eps = aggregator
     if kind == EXP_OF_MEAN:
         return Reduction(b.logarithm(truth, eps), Reducer(kind, eps, False, empty))
     value = b.complement(truth) if of_errors else truth
@@ -75,13 +87,11 @@ def negated(reducer: Reducer) -> Reducer:
 
 
 def aggregator_program(
-    kind: str,
-    of_errors: bool,
+    aggregator: Aggregator,
     rank: int,
     dims: tuple[int, ...],
     keepdim: bool,
     masked: bool,
-    eps: float,
     empty: float | None,
     dtype: torch.dtype,
     result_dtype: torch.dtype,
@@ -90,7 +100,7 @@ def aggregator_program(
     b, axes = Builder(), tuple(range(rank))
     truth = b.load(b.add_input(Input(axes, dtype)))
     mask = b.add_input(Input(axes, torch.bool)) if masked else None
-    value, reducer = reduction(b, truth, kind, of_errors, eps, empty)
+    value, reducer = reduction(b, truth, aggregator, empty)
     steps, (value,) = pruned(b.steps, [value])
     kept = [None if axis in dims else axis for axis in axes if keepdim or axis not in dims]
     output = Output(value, tuple(kept), result_dtype)

@@ -1,36 +1,32 @@
 """A clause in ops: what is reduced over its literals, and how its truth follows from that."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 from fastfuzzy._ir.builder import Builder
 from fastfuzzy._ir.program import MAXIMUM, MINIMUM, Reducer, Value
-from fastfuzzy._logic.connectives import CONNECTIVES, OR
 
-# In the order of Clauses::Logic in csrc/cpu/kernels.h.
-_, OR_MAX, OR_LUK = DISJUNCTIONS = (OR, "or max", "or luk")
+_Reductions = list[tuple[Value, Reducer]]
 
 
-def reductions(
-    b: Builder,
-    label: Value,
-    negated: Value,
-    disjunction: str,
-    eps: float,
-    negation: str,
-    only_falsity: bool,
-) -> list[tuple[Value, Reducer]]:
-    """Where only the clause's falsity will be read, the product takes a quicker logarithm."""
+class Fold(NamedTuple):
+    """A disjunction of any number of literals.
 
+    `reductions` is given a builder, a literal's truth, whether only the clause's falsity will be
+    read, and the disjunction's parameters. `truth` is given a builder and what was reduced. A small
+    truth keeps its digits, and so does a small complement.
+    """
+
+    reductions: Callable[..., _Reductions]
+    truth: Callable[..., Value]
+    kernel: int | None = None  # its Clauses::Logic, if csrc/cpu/clauses.h has it
+
+
+def _logarithms(b: Builder, truth: Value, only_falsity: bool, eps: float) -> _Reductions:
     def logarithm(falsity: Value, truth: Value) -> Value:
         return b("log", falsity, eps) if only_falsity else b("log_of_pair", falsity, truth, eps)
 
-    opposite = CONNECTIVES[negation].write(b, label, 0.0)
-    truth = b("select", negated, opposite, label)
-    if disjunction == OR_LUK:
-        return [(truth, Reducer())]
     falsity = b.complement(truth)
-    if disjunction == OR_MAX:
-        return [(truth, Reducer(MAXIMUM)), (falsity, Reducer(MINIMUM))]
     if eps:
         return [(logarithm(falsity, truth), Reducer())]
     # The logarithms leave out the zeros. These are counted, and summed for their gradient.
@@ -40,19 +36,29 @@ def reductions(
     return [(value, Reducer()) for value in (of_the_rest, *zeros)]
 
 
-def truth(b: Builder, reduced: Sequence[Value], disjunction: str) -> Value:
-    """A small one keeps its digits, and so does a small complement."""
-    first, *others = reduced
-    if disjunction == OR_LUK:
-        return b("or_luk", first, b("constant", 0))
-    if disjunction == OR_MAX:
-        # The smaller of the two also tells which literals tie.
-        (falsity,) = others
-        is_mostly_false = b("gate", falsity, falsity, first, 0.0, 1)
-        return b("select", is_mostly_false, first, b("not", falsity))
-    falsity = b("exp", first)
-    if others:
-        count, total = others
+def _from_logarithms(b: Builder, logarithms: Value, *zeros: Value) -> Value:
+    falsity = b("exp", logarithms)
+    if zeros:
+        count, total = zeros
         alone = b("select", b("not", count), b("constant", 0), total)
         falsity = b("and", falsity, b("select", count, alone, b("constant", 1)), 0.0)
     return b.complement(falsity)
+
+
+def _extremes(b: Builder, truth: Value, _: bool) -> _Reductions:
+    return [(truth, Reducer(MAXIMUM)), (b.complement(truth), Reducer(MINIMUM))]
+
+
+def _from_extremes(b: Builder, truth: Value, falsity: Value) -> Value:
+    """The smaller of the two also tells which literals tie."""
+    is_mostly_false = b("gate", falsity, falsity, truth, 0.0, 1)
+    return b("select", is_mostly_false, truth, b("not", falsity))
+
+
+PRODUCT = Fold(_logarithms, _from_logarithms, kernel=0)
+GODEL = Fold(_extremes, _from_extremes, kernel=1)
+LUKASIEWICZ = Fold(
+    lambda b, truth, _: [(truth, Reducer())],
+    lambda b, total: b("or_luk", total, b("constant", 0)),
+    kernel=2,
+)

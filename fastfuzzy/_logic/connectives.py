@@ -7,17 +7,23 @@ import torch
 
 from fastfuzzy._ir.builder import Builder, pruned
 from fastfuzzy._ir.program import Input, Output, Program, Reducer, Value, arithmetic_dtype
+from fastfuzzy._logic import clauses
 
 # Pickles hold the names of the kinds, which are the keys of the table.
 NOT, AND, OR, REICHENBACH, GOGUEN, EQUIV = "not", "and", "or", "reichenbach", "goguen", "equiv"
-SIGMOID = "sigmoid"
+SIGMOID, UNLESS = "sigmoid", "unless"
 NEGATION, CONJUNCTION, DISJUNCTION, IMPLICATION, EQUIVALENCE = "¬", "∧", "∨", "→", "↔"
 
 
 class Connective(NamedTuple):
-    role: str | None
+    """All that is known of one. No list elsewhere names it."""
+
+    role: str | None  # None if it is the same in every logic
     operator: str | None  # its class in `fuzzy_ops`
-    write: Callable[..., Value]  # given a builder, the operands and eps
+    write: Callable[..., Value]  # given a builder, the operands and the parameters
+    # "eps" is the shift, or 0 for `stable=False`. Any other is an attribute of the operator.
+    parameters: tuple[str, ...] = ()
+    fold: clauses.Fold | None = None  # for a disjunction that clauses can use
 
 
 def _reichenbach(b: Builder, u: Value, v: Value, eps: float) -> Value:
@@ -35,52 +41,64 @@ def _ranks(b: Builder, u: Value, v: Value) -> tuple[Value, Value]:
     return b("multiply", u, b.complement(v)), b("multiply", v, b.complement(u))
 
 
-def _minimum(b: Builder, u: Value, v: Value, _: float) -> Value:
+def _minimum(b: Builder, u: Value, v: Value) -> Value:
     return b("minimum", u, v, *_ranks(b, u, v)[::-1])
 
 
-def _maximum(b: Builder, u: Value, v: Value, _: float) -> Value:
+def _maximum(b: Builder, u: Value, v: Value) -> Value:
     return b("maximum", u, v, *_ranks(b, u, v))
 
 
-def _sigmoid(b: Builder, z: Value, _: float) -> Value:
+def _sigmoid(b: Builder, z: Value) -> Value:
     b.has_logits = True
     return b("sigmoid", z, 1)
 
 
-def _not_godel(b: Builder, u: Value, _: float) -> Value:
+def _not_godel(b: Builder, u: Value) -> Value:
     return b("residuum", u, b("constant", 0), b("constant", 0), 1)
 
 
+def _unless(b: Builder, u: Value, fault: Value) -> Value:
+    """NaN where there is a fault."""
+    is_sound = b("not", fault)
+    return b("select", fault, b("divide", is_sound, is_sound), u)
+
+
+def _op(name: str) -> Callable[..., Value]:
+    return lambda b, *operands: b(name, *operands)
+
+
+_SHIFT = ("eps",)
 CONNECTIVES = {
-    NOT: Connective(NEGATION, "NotStandard", lambda b, u, _: b.complement(u)),
+    NOT: Connective(NEGATION, "NotStandard", Builder.complement),
     "not godel": Connective(NEGATION, "NotGodel", _not_godel),
-    AND: Connective(CONJUNCTION, "AndProd", lambda b, u, v, eps: b("and", u, v, eps)),
+    AND: Connective(CONJUNCTION, "AndProd", _op("and"), _SHIFT),
     "and min": Connective(CONJUNCTION, "AndMin", _minimum),
-    "and luk": Connective(CONJUNCTION, "AndLuk", lambda b, u, v, _: b("and_luk", u, v)),
-    OR: Connective(DISJUNCTION, "OrProbSum", lambda b, u, v, eps: b("or", u, v, eps)),
-    "or max": Connective(DISJUNCTION, "OrMax", _maximum),
-    "or luk": Connective(DISJUNCTION, "OrLuk", lambda b, u, v, _: b("or_luk", u, v)),
-    REICHENBACH: Connective(IMPLICATION, "ImpliesReichenbach", _reichenbach),
+    "and luk": Connective(CONJUNCTION, "AndLuk", _op("and_luk")),
+    OR: Connective(DISJUNCTION, "OrProbSum", _op("or"), _SHIFT, clauses.PRODUCT),
+    "or max": Connective(DISJUNCTION, "OrMax", _maximum, fold=clauses.GODEL),
+    "or luk": Connective(DISJUNCTION, "OrLuk", _op("or_luk"), fold=clauses.LUKASIEWICZ),
+    REICHENBACH: Connective(IMPLICATION, "ImpliesReichenbach", _reichenbach, _SHIFT),
     GOGUEN: Connective(
-        IMPLICATION, "ImpliesGoguen", lambda b, u, v, eps: b("goguen", u, v, eps, 0)
+        IMPLICATION, "ImpliesGoguen", lambda b, u, v, eps: b("goguen", u, v, eps, 0), _SHIFT
     ),
     "kleene dienes": Connective(
-        IMPLICATION, "ImpliesKleeneDienes", lambda b, u, v, _: _maximum(b, b.complement(u), v, 0)
+        IMPLICATION, "ImpliesKleeneDienes", lambda b, u, v: _maximum(b, b.complement(u), v)
     ),
     "implies godel": Connective(
-        IMPLICATION, "ImpliesGodel", lambda b, u, v, _: b("residuum", u, v, v, 1)
+        IMPLICATION, "ImpliesGodel", lambda b, u, v: b("residuum", u, v, v, 1)
     ),
     "implies luk": Connective(
-        IMPLICATION, "ImpliesLuk", lambda b, u, v, _: b("or_luk", b("not", u), v)
+        IMPLICATION, "ImpliesLuk", lambda b, u, v: b("or_luk", b("not", u), v)
     ),
-    EQUIV: Connective(EQUIVALENCE, None, _equivalence),
+    EQUIV: Connective(EQUIVALENCE, None, _equivalence, _SHIFT),
     SIGMOID: Connective(None, None, _sigmoid),
+    UNLESS: Connective(None, None, _unless),
 }
 
 
 def connective_program(kind: str, eps: float, dtype: torch.dtype, *ranks: int) -> Program:
-    """One connective of tensors of these ranks, which broadcast as in torch."""
+    """One shifted connective of tensors of these ranks, which broadcast as in torch."""
     rank, b = max(ranks), Builder()
     inputs = [b.add_input(Input(tuple(range(rank - own, rank)), dtype)) for own in ranks]
     result = CONNECTIVES[kind].write(b, *[b.load(number) for number in inputs], eps)

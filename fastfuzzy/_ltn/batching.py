@@ -1,4 +1,4 @@
-"""Rules of one pattern share their launches when they meet in SatAgg.
+"""Rules of one form share their launches when they meet in SatAgg.
 
 Each keeps an autograd node of its own. Through a shared one, a rule's `backward()` would go on into
 the other rules' graphs and free them.
@@ -11,55 +11,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfuzzy._base import torch_internals
+from fastfuzzy._base import caches, torch_internals
 from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
-from fastfuzzy._formula import rule_sets
-from fastfuzzy._ltn import terms
+from fastfuzzy._compile.stacking import MOST_STACKED
+from fastfuzzy._formula import bound, evaluate
+from fastfuzzy._formula.bound import Binding, Bound
+from fastfuzzy._logic.labels import RULE
 from fastfuzzy._ltn.results import Result
-from fastfuzzy._ltn.terms import Pattern, Term
+from fastfuzzy._ltn.terms import Sketch
 
 _FEWEST_RULES = 16
+# Whether SatAgg was last given many such rules.
+_crowds: caches.Table[bool] = caches.Table(2**12)
+waits_for_others = _crowds.get
 
 
 def compute_together(rules: Sequence[Any]) -> None:
     """Those that wait get their values. Where there are enough, the next step's will wait."""
     if len(rules) < _FEWEST_RULES or not is_eager() or has_saved_tensor_hooks():
         return
-    groups: dict[Pattern, list[Result]] = {}
+    groups: dict[Sketch, list[Result]] = {}
     for rule in dict.fromkeys([rule for rule in rules if type(rule) is Result]):
-        if rule._rule is not None:
-            groups.setdefault(rule._rule, []).append(rule)
-    for pattern, members in groups.items():
-        pattern.waits_for_others = len(members) >= _FEWEST_RULES and _suits_stacking(pattern)
-        waiting = {member: term for member in members if (term := member._term)}
-        if len(waiting) >= _FEWEST_RULES and torch.is_grad_enabled():
-            batch = _Batch([*waiting.values()])
-            for number, (member, term) in enumerate(waiting.items()):
-                value = _apply((batch, number), *term.tensors or ())
+        if rule._is_rule and rule._sketch is not None:
+            groups.setdefault(rule._sketch, []).append(rule)
+    for sketch, members in groups.items():
+        _crowds.keep(sketch, len(members) >= _FEWEST_RULES and _suits_stacking(sketch))
+        waiting = {member: member._term.formula for member in members if member._term}
+        atoms = [[binding.value for binding in rule.bindings[:-1]] for rule in waiting.values()]
+        are_plain = all(is_plain(tensor) for tensors in atoms for tensor in tensors)
+        if len(waiting) >= _FEWEST_RULES and torch.is_grad_enabled() and are_plain:
+            batch = _Batch(next(iter(waiting.values())), atoms)
+            for number, (member, tensors) in enumerate(zip(waiting, atoms, strict=True)):
+                value = _apply((batch, number), *tensors)
                 member._settle(value.detach() if batch.is_inert else value)
 
 
-def _suits_stacking(pattern: Pattern) -> bool:
-    rule = pattern.sketch
-    is_small = (
-        pattern.held_values <= rule_sets.MOST_STACKED
-        and pattern.connectives <= terms.MAX_CONNECTIVES
+def _suits_stacking(rule: Sketch) -> bool:
+    *atoms, p = rule.outlines
+    is_small = sum(shape.numel() for shape, _, _ in atoms) <= MOST_STACKED
+    return (
+        is_small and type(p) is float and not rule.node.variables and rule.node.dtype.itemsize > 2
     )
-    return is_small and pattern.is_plain and not rule.sizes and rule.dtype.itemsize > 2
 
 
 class _Batch:
     """A graph apart, which gives each rule's value, and its gradient for a weight of 1."""
 
-    def __init__(self, rules: list[Term]) -> None:
-        self.rule = terms.over_distinct_tensors(rules[0])
-        columns = list(zip(*[rule.tensors or () for rule in rules], strict=True))
+    def __init__(self, rule: Bound, atoms: list[list[Tensor]]) -> None:
+        """One of the rules, whose last binding is p, and the tensors of each."""
+        self._node, self._p, self._device = rule.node, rule.bindings[-1], rule.device
         with torch.no_grad():
             self._stacks = [
-                torch.stack(each).requires_grad_(each[0].requires_grad) for each in columns
+                torch.stack(each).requires_grad_(each[0].requires_grad)
+                for each in zip(*atoms, strict=True)
             ]
-        self._value = rule_sets.value_of_stacks(self.rule, self._stacks)
+        self._value = self.value_of(self._stacks)
         self.values, self.is_inert = self._value.detach().unbind(), not self._value.requires_grad
+
+    def value_of(self, stacks: list[Tensor]) -> Tensor:
+        rules = Bound(self._node, (*map(Binding, stacks), self._p), {}, self._device)
+        return evaluate.value_of(bound.taken_apart(rules, leading=(RULE,)).bound)
 
     @functools.cached_property
     def slopes(self) -> list[Sequence[Tensor]]:
@@ -93,7 +104,7 @@ class _Member(torch.autograd.Function):
         is_recorded = torch.is_grad_enabled()
         with torch.enable_grad():
             stacks = [tensor[None] for tensor in tensors]
-            value = rule_sets.value_of_stacks(batch.rule, stacks)[0]
+            value = batch.value_of(stacks)[0]
         found = _gradients(value, stacks, incoming, is_recorded)
         return None, *[None if each is None else each[0] for each in found]
 

@@ -1,7 +1,7 @@
 """`ltn.Connective.__call__`: stock connectives build a formula, and the rest run at once."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import ltn
 import torch
@@ -9,13 +9,19 @@ from torch import Tensor
 
 from fastfuzzy import _stock
 from fastfuzzy._base import modes
-from fastfuzzy._formula import tree
+from fastfuzzy._formula import bound
+from fastfuzzy._formula.bound import Bound
 from fastfuzzy._logic import connectives
+from fastfuzzy._logic.labels import NEGATION, Connected
 from fastfuzzy._ltn import operators, results, terms
 
-# A connective and its eps, or an equivalence and the meanings of its two parts.
-_Meaning = tuple[Any, ...]
-_NEGATION = (connectives.NOT, 0.0)
+
+class _Equivalence(NamedTuple):
+    conjunction: "_Meaning"
+    implication: "_Meaning"
+
+
+_Meaning = Connected | _Equivalence
 
 
 def call(self: Any, *operands: Any, **options: Any) -> Any:
@@ -31,7 +37,7 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
         results.check_range(operand)
 
     meaning = _meaning(operator, options.get("stable")) if modes.is_eager() else None
-    if meaning is _NEGATION and not operands[0].free_vars:
+    if meaning == NEGATION and not operands[0].free_vars:
         # On a ground fact the copy for a formula would cost as much as this does.
         truth = results.tensor_of(operands[0])
         if not truth.dim() and truth.is_floating_point():
@@ -40,8 +46,8 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
         found = [term for operand in operands if (term := results.term_of(operand))]
         try:
             if len(found) == len(operands):
-                term = terms.over(found, _connected, meaning)
-                return results.Result(term, [*term.pattern.sketch.sizes])
+                formula = _connected(meaning, [term.formula for term in found])
+                return results.Result(terms.Term(formula, found), [*formula.sizes])
         except ValueError:
             pass  # clashing sizes or devices: below they fail, or work, as in LTNtorch
 
@@ -56,25 +62,24 @@ def _meaning(operator: Any, stable: bool | None) -> _Meaning | None:
     stock = _stock.identify(operator)
     if stock is None:
         return None
-    if kind := _stock.KINDS.get(stock.name):
-        return _NEGATION if kind == connectives.NOT else (kind, stock.shift(operator, stable))
+    if stock.name in _stock.KINDS:
+        return stock.meaning(operator, stable)
     if stock.name == "Equiv":
         both, implies = _meaning(operator.and_op, stable), _meaning(operator.implies_op, stable)
         if both and implies and _is_binary(both) and _is_binary(implies):
-            return connectives.EQUIV, both, implies
+            return _Equivalence(both, implies)
     return None
 
 
 def _is_binary(meaning: _Meaning) -> bool:
-    return connectives.CONNECTIVES[meaning[0]].role != connectives.NEGATION
+    return isinstance(meaning, _Equivalence) or meaning.connective.role != connectives.NEGATION
 
 
-def _connected(meaning: _Meaning, *operands: tree.Node) -> tree.Node:
-    kind, *details = meaning
-    if kind != connectives.EQUIV:
-        return tree.Connected(kind, details[0], *operands)
-    both, implies = details
-    return _connected(both, _connected(implies, *operands), _connected(implies, *operands[::-1]))
+def _connected(meaning: _Meaning, operands: list[Bound]) -> Bound:
+    if isinstance(meaning, Connected):
+        return bound.over(meaning, operands)
+    both_ways = [_connected(meaning.implication, pair) for pair in (operands, operands[::-1])]
+    return _connected(meaning.conjunction, both_ways)
 
 
 def _apply(operator: Any, values: list[Tensor], options: dict[str, Any]) -> Tensor:

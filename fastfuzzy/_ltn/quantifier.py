@@ -1,6 +1,5 @@
 """`ltn.Quantifier.__call__`: stock aggregators fuse the whole body, and others get its grid."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,19 +8,15 @@ import torch
 
 from fastfuzzy import _checks, _stock
 from fastfuzzy._base import modes
-from fastfuzzy._formula import tree
+from fastfuzzy._base.protocols import Sharded
+from fastfuzzy._formula import quantifiers
+from fastfuzzy._formula.bound import ClashError
 from fastfuzzy._ir.program import MAX_AXES
+from fastfuzzy._ltn import batching as stacking
 from fastfuzzy._ltn import grounding, operators, predicate, results, terms
 from fastfuzzy._ltn_source import edits, swaps
-from fastfuzzy.distributed import _ShardedPowerMean
 
-_KINDS = {"f": tree.FORALL, "e": tree.EXISTS}
-# An empty guard gives these their own neutral value, whichever quantifier they stand for.
-_KINDS_WHEN_GUARDED = {"AggregMin": tree.FORALL, "AggregMax": tree.EXISTS}
-_OPTIONS = {
-    "AggregGeometricMean": ("stable",),
-    **dict.fromkeys(_stock.POWER_MEANS, ("p", "stable")),
-}
+_IS_UNIVERSAL = {"f": True, "e": False}
 
 
 def call(
@@ -72,10 +67,10 @@ def _fused(
     condition: Callable[..., Any] | None,
     options: dict[str, Any],
 ) -> Any:
-    """None if it is no formula of ours."""
-    aggregator, kind = quantifier.agg_op, _KINDS.get(quantifier.quantifier)
+    """The result of one fused quantifier, or None where the aggregator must get the grid."""
+    aggregator, is_universal = quantifier.agg_op, _IS_UNIVERSAL.get(quantifier.quantifier)
     stock = _stock.identify(aggregator)
-    if kind is None or stock is None or options.keys() - _OPTIONS.get(stock.name, ()):
+    if is_universal is None or stock is None or options.keys() - stock.family.parameters:
         return None
     p = stock.exponent(aggregator, options.get("p"))
     if not operators.is_one_exponent(aggregator, p):
@@ -88,39 +83,34 @@ def _fused(
     if body is None or (condition is not None and batching is None):
         return None
     operands = [body] if batching is None else [body, _guard(guard_variables, batching, condition)]
-    if batching is not None and 0 not in (*batching.grid, *body.pattern.sketch.sizes.values()):
-        kind = _KINDS_WHEN_GUARDED.get(stock.name, kind)
-    p = _checks.exponent_for(p, body.pattern.sketch.device)
-    details = kind, bound, stock.shift(aggregator, options.get("stable")), p, stock.takes_errors
+    family, device = stock.family, body.formula.device
+    # An empty guard gives an extreme its own neutral value, whichever quantifier it stands for.
+    if (
+        batching
+        and family.empty is not None
+        and 0 not in (*batching.grid, *body.formula.sizes.values())
+    ):
+        is_universal = bool(family.empty)
+    choice = quantifiers.of_family(
+        family, p, stock.shift(aggregator, options.get("stable")), device
+    )
     try:
-        if type(p) is float:
-            rule = terms.over(operands, tree.Quantified, *details)
-            if batching is None:
-                return _unguarded(rule)
-            value, sketch = terms.value_of(rule), rule.pattern.sketch
-        else:  # a tensor must not stay behind in a pattern
-            make: Any = functools.partial(tree.Quantified, *details)
-            value = terms.value_of_node(make(*map(terms.node_of, operands)))
-            sketch = make(*[operand.pattern.sketch for operand in operands])
-    except tree.ClashError as error:  # torch's own type of error for this
+        rule = quantifiers.quantified(is_universal, bound, choice, *[t.formula for t in operands])
+    except ClashError as error:  # torch's own type of error for this
         raise RuntimeError(str(error)) from None
-    free = [*sketch.sizes]
-    if batching is not None:
-        # LTNtorch moves a guard's variables to the front, and returns float64.
-        order = [name for name in dict.fromkeys([*batching.names, *free]) if name in free]
-        value = value if order == free else value.permute([free.index(name) for name in order])
-        value, free = value.double().contiguous(), order
-    return results.Result(value, free, sketch, body.pattern.notes)
-
-
-def _unguarded(rule: terms.Term) -> Any:
-    pattern = rule.pattern
-    # Without gradients its atoms are not copies, and so cannot wait.
-    waits = pattern.waits_for_others and torch.is_grad_enabled()
-    truths = rule if waits else terms.value_of(rule)
-    result = results.Result(truths, [*pattern.sketch.sizes], pattern.sketch, pattern.notes)
-    result._rule = pattern
-    return result
+    free, sketch = [*rule.sizes], terms.sketch_of(rule)
+    if batching is None:
+        # Without gradients its atoms are not copies, and so cannot wait.
+        waits = stacking.waits_for_others(sketch) and torch.is_grad_enabled()
+        truths = terms.Term(rule, operands) if waits else terms.value_of(rule)
+        result = results.Result(truths, free, sketch, body.notes)
+        result._is_rule = True
+        return result
+    # LTNtorch moves a guard's variables to the front, and returns float64.
+    value = terms.value_of(rule)
+    order = [name for name in dict.fromkeys([*batching.names, *free]) if name in free]
+    value = value if order == free else value.permute([free.index(name) for name in order])
+    return results.Result(value.double().contiguous(), order, sketch, body.notes)
 
 
 def _guard(variables: list[Any], batching: grounding.Batching, condition: Any) -> terms.Term:
@@ -158,7 +148,7 @@ def _on_the_grid(
     else:
         value = aggregator(truths, dims, mask=guard, **options).double()
     vacuous = float(quantifier.quantifier == "f")
-    if isinstance(aggregator, _ShardedPowerMean):
+    if isinstance(aggregator, Sharded):
         value = torch.where(aggregator._occupied_rows(truths, dims, guard), value, vacuous)
     elif guard is not None or truths.numel() == 0:
         value = torch.where(value.isnan(), vacuous, value)

@@ -14,7 +14,7 @@ from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from fastfuzzy import _checks, _stock
 from fastfuzzy._base import modes
 from fastfuzzy._base.torch_internals import is_plain, version_of
-from fastfuzzy._formula import evaluate, explanation, tree
+from fastfuzzy._formula import evaluate, explanation
 from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._ltn import terms
 from fastfuzzy._ltn.terms import Term
@@ -30,23 +30,23 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
     _atom: Term | None = None  # afterwards
     _uses, _was_read = 0, False
     _checked_at: int | None = None
-    _rule: terms.Pattern | None = None  # if it is an unguarded quantifier's
+    _is_rule = False  # it is an unguarded quantifier's
     _INTERNALS = (
         *("_term", "_atom", "_mode", "_tensor", "_checked_at", "_uses", "_was_read"),
-        *("_sketch", "_notes", "_rule"),
+        *("_sketch", "_notes", "_is_rule"),
     )
 
     def __init__(
         self,
         truths: Tensor | Term,
         free_vars: list[str],
-        sketch: tree.Node | None = None,
+        sketch: terms.Sketch | None = None,
         notes: tuple[str, ...] = (),
     ) -> None:
         """A tensor must be known to lie in [0, 1]. The sketch and the notes are for `explain`."""
         self.free_vars, self._sketch, self._notes = free_vars, sketch, notes
         if isinstance(truths, Term):
-            self._sketch, self._notes = truths.pattern.sketch, truths.pattern.notes
+            self._notes = truths.notes
             self._term, self._mode = truths, (is_inference_mode_enabled(), is_grad_enabled())
         else:
             self._tensor, self._checked_at = truths, version_of(truths)
@@ -58,20 +58,24 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
 
     @value.setter
     def value(self, value: Tensor) -> None:
+        self._keep_its_sketch()
         self._was_read, self._tensor, self._term, self._atom = True, value, None, None
 
     def shape(self) -> torch.Size:
         term = self._term
-        return (
-            self._tensor.shape if term is None else torch.Size(term.pattern.sketch.sizes.values())
-        )
+        return self._tensor.shape if term is None else torch.Size(term.formula.sizes.values())
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         public = {name: item for name, item in vars(self).items() if name not in self._INTERNALS}
         return ltn.LTNObject, (self.value, self.free_vars), public
 
+    def _keep_its_sketch(self) -> None:
+        if self._sketch is None and (term := self._term):
+            self._sketch = terms.sketch_of(term.formula)
+
     def _explanation(self) -> str:
-        fused = [] if self._sketch is None else [explanation.of(self._sketch)]
+        self._keep_its_sketch()
+        fused = [] if self._sketch is None else [explanation.of(self._sketch.with_stand_ins())]
         return "\n".join([*self._notes, *fused]) or "A predicate's values: nothing to evaluate"
 
     def _computed(self) -> Tensor:
@@ -81,9 +85,9 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
         is_inference, with_grad = self._mode
         with torch.inference_mode(is_inference), torch.set_grad_enabled(with_grad):
             if modes.is_eager():
-                tensor = terms.value_of(term).contiguous()
+                tensor = terms.value_of(term.formula).contiguous()
             else:
-                tensor = evaluate.value_of(terms.node_of(term)).contiguous()
+                tensor = evaluate.value_of(term.formula).contiguous()
         if not modes.seems_eager():
             return tensor  # it belongs to a transform or a trace, and must end with it
         return self._settle(tensor)
@@ -91,6 +95,7 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
     def _settle(self, tensor: Tensor) -> Tensor:
         # If two threads got here, both take the first one's tensor.
         tensor = self.__dict__.setdefault("_tensor", tensor)
+        self._keep_its_sketch()
         self._checked_at, self._term = version_of(tensor), None
         return tensor
 
@@ -146,16 +151,14 @@ def term_of(operand: Any, is_read_at_once: bool = False) -> Term | None:
     if type(operand) is not Result:
         return _atom(operand.value, operand, is_read_at_once)
     term = operand._term
-    if term is not None and operand._rule is None:
+    if term is not None and not operand._is_rule:
         earlier_uses, operand._uses = operand._uses, operand._uses + 1
-        is_fused = (is_read_at_once and not earlier_uses) or term.pattern.repays_fusing(
-            earlier_uses
-        )
+        is_fused = (is_read_at_once and not earlier_uses) or term.repays_fusing(earlier_uses)
         if is_fused and _stands_for(term, operand):
             return term
     tensor, atom = operand._computed(), operand._atom
-    if atom and atom.tensor is not None and is_checked(operand) and _stands_for(atom, operand):
-        if torch.equal(atom.tensor, tensor):
+    if atom and is_checked(operand) and _stands_for(atom, operand):
+        if torch.equal(atom.formula.bindings[0].value, tensor):
             return atom
         operand._was_read = True  # by somebody who wrote through `.data`
         check_range(operand)
@@ -168,7 +171,7 @@ def term_of(operand: Any, is_read_at_once: bool = False) -> Term | None:
 
 def _stands_for(term: Term, result: Result) -> bool:
     same_mode = result._mode == (is_inference_mode_enabled(), is_grad_enabled())
-    return same_mode and result.free_vars == [*term.pattern.sketch.sizes]
+    return same_mode and result.free_vars == [*term.formula.sizes]
 
 
 def _atom(tensor: Tensor, operand: Any, is_read_at_once: bool) -> Term | None:

@@ -55,6 +55,17 @@ def whole_exponent(p: float | Tensor) -> int | None:
     return int(p) if type(p) is float and p.is_integer() and 1 <= p <= MAX_P else None
 
 
+def plan_for(
+    program: Program,
+    tensors: Sequence[Tensor],
+    p: float | Tensor,
+    request: str,
+    forced: str | None = None,
+) -> Plan:
+    shapes = tuple([tensor.shape for tensor in tensors[: len(program.inputs)]])
+    return plan(program, shapes, whole_exponent(p), request, tensors[0].device, forced)
+
+
 @caches.memo
 def plan(
     program: Program,

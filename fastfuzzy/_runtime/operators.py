@@ -7,6 +7,7 @@ be listed. It reads values on the host and keeps what it sorts, so CUDA graphs m
 """
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +20,13 @@ from fastfuzzy._ir import text
 from fastfuzzy._ir.gradient import gradient, usually_given
 from fastfuzzy._ir.program import PLANES, Derivation, Program, Step
 from fastfuzzy._plan import planner
-from fastfuzzy._runtime import prepared, rules, strategies
+from fastfuzzy._runtime import prepared, rules, strategies, transformed
 from fastfuzzy._sparse import algebra, programs
 
 # The programs whose state has gone through a saved-tensor hook, which may have rounded it.
 _hooked: set[tuple[Step, ...]] = set()
+# The storages of those of their states that have not. Any other is computed again.
+_untouched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _arguments(
@@ -65,20 +68,12 @@ def _evaluate(
 ) -> Tensor:
     program, exponent = text.decode(encoded), fixed_p if p is None else p
     if p is None and all(type(size) is int for tensor in tensors for size in tensor.shape):
-        plan = _plan(program, tensors, fixed_p, request)
+        plan = planner.plan_for(program, tensors, fixed_p, request or selection.requested())
         run = functools.partial(apply, lists_masks=planner.may_list_its_mask(plan, program))
         return strategies.follow(plan, run, program, tensors, fixed_p, request)
     parts = planner.hoisting(program, frozenset(range(program.rank)))
     run = functools.partial(apply, lists_masks=True)
     return strategies.stream(parts, run, program, tensors, exponent, request)
-
-
-def _plan(
-    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str
-) -> planner.Plan:
-    shapes = tuple([tensor.shape for tensor in tensors[: len(program.inputs)]])
-    request, device = request or selection.requested(), tensors[0].device
-    return planner.plan(program, shapes, planner.whole_exponent(p), request, device)
 
 
 def _run(
@@ -90,14 +85,18 @@ def _run(
     request: str,
 ) -> list[Tensor]:
     decoded, exponent = text.decode(program), fixed_p if p is None else prepared.on_the_host(p)
-    if decoded.reducer.has_state and torch_internals.has_saved_tensor_hooks():
-        _hooked.add(decoded.steps)
-    operands = list(tensors)
+    operands, request = list(tensors), request or selection.requested()
     if _hooked and decoded.derivation and (origin := decoded.derivation.program).steps in _hooked:
         inputs = len(origin.inputs)
-        _, operands[inputs] = _results(origin, tensors[:inputs], exponent, request, lists_masks)
+        if origin.reducer.has_state and tensors[inputs].untyped_storage() not in _untouched:
+            _, operands[inputs] = _results(origin, tensors[:inputs], exponent, request, lists_masks)
     results = _results(decoded, operands, exponent, request, lists_masks)
-    return _as_promised(decoded, tensors, results)
+    results = _as_promised(decoded, tensors, results)
+    if decoded.reducer.has_state and torch_internals.has_saved_tensor_hooks():
+        _hooked.add(decoded.steps)
+    elif decoded.reducer.has_state and _hooked:
+        _untouched.add(results[-1].untyped_storage())
+    return results
 
 
 def _results(
@@ -105,14 +104,13 @@ def _results(
 ) -> list[Tensor]:
     origin = program if program.derivation is None else program.derivation.program
     if origin.reducer.has_state and origin.domain is None:
-        plan, inputs = _plan(origin, tensors, p, request), tensors[: len(origin.inputs)]
+        plan, inputs = planner.plan_for(origin, tensors, p, request), tensors[: len(origin.inputs)]
         if lists_masks and origin.mask is not None and planner.on_its_mask(plan, origin, inputs):
             tensors = [*inputs, algebra.snapshot(tensors[origin.mask]), *tensors[len(inputs) :]]
             program = _on_its_mask(program)
         elif results := _by_contraction(plan, origin, program, tensors, p, request):
             return results
-    kind, request = prepared.exponent_kind(p), request or selection.requested()
-    return prepared.prepare(program, modes.signature(tensors), kind, request).run(tensors, p)
+    return prepared.launch(program, tensors, p, request)
 
 
 def _on_its_mask(program: Program) -> Program:
@@ -137,13 +135,9 @@ def _by_contraction(
             return None
     if (contraction := plan.contraction) is None:
         return None
-    from fastfuzzy._runtime import routing  # which imports this module
-
     assert isinstance(p, float)
-    request = request or selection.requested()
-    contract = functools.partial(
-        strategies.contracted, contraction, routing.apply, origin, p, request
-    )
+    apply_part = prepared.launch if program.derivation is None else transformed.apply
+    contract = functools.partial(strategies.contracted, contraction, apply_part, origin, p, request)
     if program.derivation is None:
         return contract(*tensors, with_state=True)
     *inputs, _state, incoming = tensors

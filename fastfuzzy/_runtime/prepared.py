@@ -1,17 +1,17 @@
 """A program made ready for tensors of known layouts, so that a warm call is just a launch."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from fastfuzzy import _checks
 from fastfuzzy._backends import blocks, products, selection, sparse_reference
-from fastfuzzy._backends.interface import MIN_KERNEL_P, Launch, check_groundings
+from fastfuzzy._backends.interface import MIN_KERNEL_P, Job, Launch, check_groundings
 from fastfuzzy._backends.selection import SERVED_P, UNREAD_P, UNSERVED_P
 from fastfuzzy._base import caches, modes
+from fastfuzzy._base.exponents import exponent
 from fastfuzzy._base.modes import Signature
-from fastfuzzy._ir.gradient import inert_inputs
 from fastfuzzy._ir.program import Program
 from fastfuzzy._plan import layout
 from fastfuzzy._plan.layout import Layout
@@ -20,7 +20,7 @@ from fastfuzzy._sparse import programs
 
 def on_the_host(p: float | Tensor) -> float | Tensor:
     """A number, unless reading it would wait for a device."""
-    return _checks.exponent(p.item()) if isinstance(p, Tensor) and p.is_cpu else p
+    return exponent(p.item()) if isinstance(p, Tensor) and p.is_cpu else p
 
 
 def exponent_kind(p: float | Tensor) -> str:
@@ -32,24 +32,21 @@ def exponent_kind(p: float | Tensor) -> str:
 
 class Prepared:
     def __init__(self, program: Program, signature: Signature, p_kind: str, request: str) -> None:
-        self.program, self.signature = program, signature
-        self.p_kind, self.request = p_kind, request
+        self.program, self.request = program, request
         layouts = [Layout(tuple(shape), strides, dtype) for shape, strides, dtype, _ in signature]
         devices = {device for *_, device in signature}
         # The kernels trust what they are told, so nothing that `.data` has changed may get past.
         if len(devices) > 1 or [s.dtype for s in program.inputs] != [t.dtype for t in layouts]:
             found = ", ".join(f"{dtype} on {device}" for _, _, dtype, device in signature)
             raise RuntimeError(f"a tensor's dtype or device has changed: they are now {found}")
-        self.has_state = program.reducer.has_state
-        # As in torch, a result needs no gradient if only these do.
-        self.inert = frozenset() if program.derivation else _inert_truths(program)
+        self.job: Job | None = None  # if it is one launch of a back end's kernels
         self._takes_passes = program.domain is not None and bool(
-            self.has_state or programs.with_its_weights_ahead(program)
+            program.reducer.has_state or programs.with_its_weights_ahead(program)
         )
         if self._takes_passes:
             self.is_fused = True
             return
-        job, self._copies, self._allocations = layout.place(program, layouts, devices.pop())
+        job, self.copies, self.allocations = layout.place(program, layouts, devices.pop())
         points = math.prod(job.sizes)
         is_product = bool(points and products.terms_of(program))
         if program.domain is None and not is_product and job.device.type != "meta":
@@ -61,10 +58,10 @@ class Prepared:
         elif is_product:
             self._launch = products.prepare(job)
         elif kernels is not None:
-            self._launch = kernels.prepare(job)
+            self.job, self._launch = job, kernels.prepare(job)
         else:
             self._launch = (blocks if program.domain is None else sparse_reference).prepare(job)
-        tensors = (*layouts, *self._allocations[: len(program.outputs)])
+        tensors = (*layouts, *self.allocations[: len(program.outputs)])
         stored = max([math.prod(tensor.shape) for tensor in tensors])
         # Where blocks would save no memory, autograd differentiates the reference.
         is_large = points > max(stored, blocks.points_per_block(program, job.device))
@@ -75,10 +72,10 @@ class Prepared:
         if self._takes_passes:
             return self._run_passes(tensors, p)
         first = tensors[0]
-        if self._copies:
+        if self.copies:
             tensors = self._with_copies(tensors)
         outputs = []
-        for shape, strides, dtype in self._allocations:
+        for shape, strides, dtype in self.allocations:
             outputs.append(first.new_empty_strided(shape, strides, dtype=dtype))
         self._launch([*tensors, *outputs], p)
         return outputs
@@ -87,7 +84,7 @@ class Prepared:
         """One tensor often stands in several atoms, and is copied once."""
         tensors = [*given]
         made: dict[tuple[int, Layout], Tensor] = {}
-        for number, target in self._copies.items():
+        for number, target in self.copies.items():
             if (key := (id(source := given[number]), target)) not in made:
                 copy = source.new_empty_strided(target.shape, target.strides, dtype=target.dtype)
                 made[key] = copy.copy_(source)
@@ -97,24 +94,18 @@ class Prepared:
     def _run_passes(self, tensors: Sequence[Tensor], p: float | Tensor) -> list[Tensor]:
         if parts := programs.with_its_weights_ahead(self.program):
             (ahead, numbers), rest = parts
-            weights = self._run_pass(ahead, [tensors[number] for number in numbers], p)
-            return self._run_pass(rest, [*tensors, *weights], p)
-        p = _checks.exponent(p.item()) if isinstance(p, Tensor) else p  # it picks the passes
-        return programs.reduce_in_passes(self._run_pass, self.program, tensors, p, False)
-
-    def _run_pass(
-        self, part: Program, tensors: Sequence[Tensor], p: float | Tensor
-    ) -> list[Tensor]:
-        return prepare(part, modes.signature(tensors), exponent_kind(p), self.request).run(
-            tensors, p
-        )
+            weights = launch(ahead, [tensors[number] for number in numbers], p, self.request)
+            return launch(rest, [*tensors, *weights], p, self.request)
+        p = exponent(p.item()) if isinstance(p, Tensor) else p  # it picks the passes
+        run_pass = functools.partial(launch, request=self.request)
+        return programs.reduce_in_passes(run_pass, self.program, tensors, p, False)
 
 
-def _inert_truths(program: Program) -> frozenset[int]:
-    return frozenset(
-        [n for n in inert_inputs(program) if program.inputs[n].dtype.is_floating_point]
-    )
-
-
-# Batch sizes vary, so the cache is bounded.
 prepare = caches.memo(Prepared)
+
+
+def launch(
+    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str
+) -> list[Tensor]:
+    p = on_the_host(p)
+    return prepare(program, modes.signature(tensors), exponent_kind(p), request).run(tensors, p)

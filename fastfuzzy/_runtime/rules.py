@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fastfuzzy._base import caches
 from fastfuzzy._ir import transforms
 from fastfuzzy._ir.gradient import gradient
 from fastfuzzy._ir.program import Derivation, Program
@@ -39,6 +40,7 @@ def differentiate(
     ]
 
 
+@caches.memo
 def arrangement(derived: Program) -> Arrangement:
     """Puts a gradient program's results in order: p's gradient, and then each input's."""
     assert derived.derivation is not None

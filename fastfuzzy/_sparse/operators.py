@@ -46,6 +46,26 @@ def _fake_extent(_: str, tensors: list[Tensor]) -> Tensor:
     return tensors[0].new_empty(count, dtype=torch.bool)
 
 
+def tuples_of(expression: Expression, tensors: Sequence[Tensor]) -> Tensor:
+    """As a relation's own tensor."""
+    if not torch.compiler.is_compiling():
+        return algebra.tuples_of(expression, tensors).columns
+    return torch.ops.fastfuzzy.tuples(f"{expression.as_data()}", list(tensors))
+
+
+@torch.library.custom_op("fastfuzzy::tuples", mutates_args=(), tags=modes.NOT_FOR_GRAPHS)
+def _tuples(expression: str, tensors: list[Tensor]) -> Tensor:
+    found = algebra.tuples_of(domain.from_data(*ast.literal_eval(expression)), tensors)
+    return algebra.relation_copy(found.columns)
+
+
+@_tuples.register_fake
+def _fake_tuples(expression: str, tensors: list[Tensor]) -> Tensor:
+    arity = len(domain.from_data(*ast.literal_eval(expression)).variables)
+    count = torch.library.get_ctx().new_dynamic_size()
+    return tensors[0].new_empty((arity, count), dtype=torch.int32)
+
+
 def checked_copy(indices: Tensor, names: Sequence[str], sizes: Sequence[int]) -> Tensor:
     """As a plain int32 tensor, whatever subclass the indices are."""
     if type(indices) not in torch_internals.PLAIN_TYPES and not torch_internals.is_fake(indices):

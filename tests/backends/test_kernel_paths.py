@@ -186,7 +186,7 @@ def test_streamed_formulas(backend, name, dtype):
     def formula(*tensors):
         a, b, c = map(ff.atom, tensors, variables)
         rule = ff.forall(bound, (a & b).implies(c), 2.5, where=guard)
-        return evaluate.value_of(rule._node, "streaming")
+        return evaluate.value_of(rule._bound, "streaming")
 
     check(formula, *[uniform(backend, layout, dtype) for layout in layouts])
 

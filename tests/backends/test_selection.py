@@ -15,8 +15,8 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._backends import cpu, selection
-from fastfuzzy._formula import evaluate, form
 from tests.support.backends import forget_choices
+from tests.support.routines import instructions
 
 X = torch.tensor([0.25, 0.75])
 GPU = torch.device("cuda", 0)
@@ -216,8 +216,8 @@ def test_a_formula_that_loses_its_gpu_kernels_warns_once(monkeypatch):
         return selection.Backend(name, kernels, None if kernels else "it is too old")
 
     monkeypatch.setattr(selection, "load", load)
-    rule = ff.forall("x", ff.atom(X, "x") & ff.atom(X, "x"))._node
-    (stage,) = evaluate.instructions_for(rule, form.flatten(rule))
+    rule = ff.forall("x", ff.atom(X, "x") & ff.atom(X, "x"))
+    (stage,) = instructions(rule)
     with pytest.warns(RuntimeWarning, match="for formulas.*triton: it is too old") as caught:
         served = [selection.serving("", GPU, stage.program, selection.SERVED_P) for _ in range(2)]
     assert (len(caught), served) == (1, [selection.REFERENCE] * 2)

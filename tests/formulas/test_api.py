@@ -244,8 +244,8 @@ def test_computed_atoms_and_exponents_are_copied_without_their_history(copier):
 
 
 def test_a_later_format_is_refused():
-    state = {**ff.atom(torch.rand(2), "x").__getstate__(), "format": 4}
-    with pytest.raises(ValueError, match=r"format 4\. Update fastfuzzy"):
+    state = {**ff.atom(torch.rand(2), "x").__getstate__(), "format": 5}
+    with pytest.raises(ValueError, match=r"format 5\. Update fastfuzzy"):
         ff.Formula.__new__(ff.Formula).__setstate__(state)
 
 

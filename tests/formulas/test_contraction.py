@@ -26,7 +26,7 @@ def product_dtypes(monkeypatch):
 
 def chain(a, b, c, p):
     body = (ff.atom(a, "x y") & ff.atom(b, "y z")).implies(ff.atom(c, "x z"))
-    return evaluate.value_of(ff.forall("x y z", body, p)._node, planner.CONTRACTION)
+    return evaluate.value_of(ff.forall("x y z", body, p)._bound, planner.CONTRACTION)
 
 
 @pytest.mark.parametrize(

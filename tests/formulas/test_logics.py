@@ -10,8 +10,9 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import fastfuzzy as ff
-from fastfuzzy._formula import evaluate, form
+from fastfuzzy._formula import evaluate
 from fastfuzzy._plan import planner
+from fastfuzzy._runtime import executor
 from tests.support import logics
 from tests.support.formulas import on_each_streaming_backend
 from tests.support.logics import (
@@ -51,14 +52,14 @@ def test_random_formulas_pass_gradcheck_twice_over(backend):
         torch.manual_seed(seed)
         world = MixedWorld({"x": 2, "y": 3}, backend.device)
         formula, _ = random_formula(world, rng, 2)
-        flat = form.flatten(formula._node)
+        task = evaluate.task_of(formula._bound)
 
-        def value(*tensors, root=formula._node, flat=flat):
-            return evaluate.value_with(root, flat._replace(tensors=[*tensors]))
+        def value(*tensors, task=task):
+            return executor.evaluate(*task._replace(tensors=tensors))[0][0]
 
-        if value(*flat.tensors).requires_grad:
-            checked += torch.autograd.gradcheck(value, flat.tensors)
-            assert torch.autograd.gradgradcheck(value, flat.tensors)
+        if value(*task.tensors).requires_grad:
+            checked += torch.autograd.gradcheck(value, task.tensors)
+            assert torch.autograd.gradgradcheck(value, task.tensors)
     assert checked > 30
 
 
@@ -141,7 +142,7 @@ def test_only_products_are_contracted():
             world.check(rule, planner.CONTRACTION, 1e-11, 1e-9)
         else:
             with pytest.raises(ValueError, match="only the product connectives"):
-                evaluate.value_of(rule[0]._node, planner.CONTRACTION)
+                evaluate.value_of(rule[0]._bound, planner.CONTRACTION)
 
 
 def test_an_inner_under_wins_and_the_original_is_left_alone():
@@ -215,7 +216,7 @@ def test_logits_under_either_strategy(strategy):
 
     def transitivity(tensor, **options):
         xy, yz, xz = (ff.atom(tensor, names, **options) for names in ("x y", "y z", "x z"))
-        value = evaluate.value_of(ff.forall("x y z", (xy & yz).implies(xz))._node, strategy)
+        value = evaluate.value_of(ff.forall("x y z", (xy & yz).implies(xz))._bound, strategy)
         return value, torch.autograd.grad(value, z)
 
     torch.testing.assert_close(transitivity(z, logits=True), transitivity(z.sigmoid()))

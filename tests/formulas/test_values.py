@@ -155,10 +155,10 @@ def test_empty_guards_and_variables_give_one_or_zero(backend, strategy):
     nobody = ff.atom(r[:, :0], "x y") & ff.atom(r[:, 0], "x")
     for quantifier, neutral in ((ff.forall, 1.0), (ff.exists, 0.0)):
         with torch.autograd.set_detect_anomaly(True):
-            value = evaluate.value_of(quantifier("y", body, where=guard)._node, strategy)
+            value = evaluate.value_of(quantifier("y", body, where=guard)._bound, strategy)
             assert value[[0, 2]].tolist() == [neutral] * 2
             assert not torch.autograd.grad(value[[0, 2]].sum(), r, retain_graph=True)[0].any()
-        assert evaluate.value_of(quantifier("y", nobody)._node, strategy).tolist() == [neutral] * 3
+        assert evaluate.value_of(quantifier("y", nobody)._bound, strategy).tolist() == [neutral] * 3
 
 
 @on_each_streaming_backend
@@ -260,7 +260,7 @@ def test_a_contraction_never_rounds_out_of_the_range(atoms):
         ones = torch.ones(size, requires_grad=True)
         first, *rest = (ff.atom(ones, name) for name in "xyzw"[:atoms])
         body = ~functools.reduce(operator.and_, rest, first)
-        value = evaluate.value_of(ff.forall(body.variables, body, 1)._node, planner.CONTRACTION)
+        value = evaluate.value_of(ff.forall(body.variables, body, 1)._bound, planner.CONTRACTION)
         assert 0 <= value < 1e-15
         assert torch.autograd.grad(value, ones)[0].sum() == pytest.approx(-atoms, rel=4 * EPS)
 
@@ -272,7 +272,7 @@ def test_an_inner_result_is_not_narrowed(backend, strategy, dtype):
     a[0, 0], a[1, 0] = 0.9, 0.99
     a = backend.tensor(a, dtype)
     rule = ff.forall("x", ff.exists("y", ff.atom(a, "x y")))
-    (found,) = torch.autograd.grad(evaluate.value_of(rule._node, strategy), a)
+    (found,) = torch.autograd.grad(evaluate.value_of(rule._bound, strategy), a)
     exact = a.detach().cpu().double().requires_grad_()
     (1 - (1 - hi(lo(exact).square().mean(1).sqrt())).square().mean().sqrt()).backward()
     rows = found.cpu().double().sum(1)

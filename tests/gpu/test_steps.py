@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from fastfuzzy._formula import weights
+from fastfuzzy._runtime import machines
 from tests.support.gpu import captured, needs_a_gpu, waits_of
 
 pytestmark = [needs_a_gpu, pytest.mark.parametrize("backend", ["triton"], indirect=True)]
@@ -133,8 +133,8 @@ def test_a_mask_beside_a_join_waits_once_and_refuses_a_capture(backend):
 def test_what_a_graph_reads_outlives_the_cache(backend):
     rules = World(backend.device).exclusions()[:2]
     captured(lambda: ff.KnowledgeBase(rules, [0.25, 4]).value)
-    vector = weakref.ref(weights._kept_constant((0.25, 4.0), torch.float64, backend.device))
-    weights._kept_constant.cache_clear()
+    vector = weakref.ref(machines._kept_constant((0.25, 4.0), torch.float64, backend.device))
+    machines._kept_constant.cache_clear()
     gc.collect()
     assert vector() is not None
 
@@ -152,7 +152,7 @@ def test_captured_clauses_outlive_the_modules_next_call(backend):
     world = World(backend.device)
     captured(lambda: step(CASES["clauses"].rule, world))
     relation = world.clauses._latest
-    read = [weakref.ref(node.tensor) for node in (relation, *relation.children)]
+    read = [weakref.ref(binding.value) for binding in relation.bindings]
     del relation
     world.clauses.literals.neg_()
     world.clauses(world.has("x label"), "label")

@@ -10,7 +10,7 @@ from fastfuzzy._ir.builder import Builder
 from fastfuzzy._ir.gradient import gradient
 from fastfuzzy._ir.ops import OPS
 from fastfuzzy._ir.program import Derivation, Input, Output, Program, Reducer, Step
-from fastfuzzy._runtime import routing
+from fastfuzzy._runtime import executor
 from tests.support.backends import CPU_NAMES
 from tests.support.oracle import uniform
 
@@ -69,7 +69,7 @@ def test_device_maths_and_partials_agree_with_autograd(backend, name, flag):
     pairs = zip([*tensors, p], OPS[name].partials, strict=False)
     varied = [tensor for tensor, partial in pairs if partial is not None]
     tensors = [t if any(t is other for other in varied) else t.detach() for t in tensors]
-    found = derivatives(lambda *given: routing.apply(program, *given), tensors, p, varied)
+    found = derivatives(lambda *given: executor.apply(program, *given), tensors, p, varied)
     expected = derivatives(lambda *given: reference.run(program, *given), tensors, p, varied)
     torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-12)
 
@@ -95,6 +95,6 @@ def with_an_unknown_op():
 @pytest.mark.may_fall_back
 def test_an_unknown_op_is_an_error(backend):
     with pytest.raises((NotImplementedError, KeyError), match="xor"):
-        routing.apply(with_an_unknown_op(), [uniform(backend, 4)])
+        executor.apply(with_an_unknown_op(), [uniform(backend, 4)])
     with pytest.raises(KeyError, match="xor"):
         gradient(Derivation(with_an_unknown_op(), (True,), False, (True,)))

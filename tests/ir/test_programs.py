@@ -6,16 +6,13 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from fastfuzzy._formula import evaluate, form, lowering
+from fastfuzzy._compile.instructions import Conversion
 from fastfuzzy._ir import text, transforms
 from fastfuzzy._ir.gradient import gradient
 from fastfuzzy._ir.program import Derivation
 from fastfuzzy._runtime import prepared
 from tests.support.formulas import transitivity
-
-
-def instructions(formula):
-    return evaluate.instructions_for(formula._node, form.flatten(formula._node))
+from tests.support.routines import instructions
 
 
 def program_of(formula):
@@ -71,8 +68,8 @@ def test_quantifiers_that_differ_only_in_p_are_not_shared():
 
 def test_a_tensor_in_several_atoms_is_converted_once():
     conversion, stage = instructions(transitivity(torch.rand(4, 4).bfloat16(), 2))
-    assert conversion == lowering.Conversion((0,), torch.float32)
-    assert stage.sources == (1, 1, 1)
+    assert conversion == Conversion((0,), torch.float32)
+    assert stage.sources == (2, 2, 2, 1)  # the last is p
 
 
 @pytest.mark.parametrize("p", [2, math.inf])

@@ -41,7 +41,7 @@ def test_those_hooks_around_a_formula(backend, strategy, hooks):
 
     def value():
         rule = ff.exists("x y", ff.atom(a, "x") | ff.atom(b, "y"))
-        return evaluate.value_of(rule._node, strategy)
+        return evaluate.value_of(rule._bound, strategy)
 
     with torch.autograd.graph.saved_tensors_hooks(*HALVING_HOOKS[hooks]):
         hooked = value()

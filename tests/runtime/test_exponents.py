@@ -7,7 +7,7 @@ import torch
 
 import fastfuzzy as ff
 from fastfuzzy._backends import blocks
-from fastfuzzy._runtime import routing
+from fastfuzzy._runtime import engines
 from tests.support.backends import CPU_NAMES
 from tests.support.oracle import MEANS, assert_gradient, assert_value, label, uniform, wide
 
@@ -63,7 +63,7 @@ def unread(backend, monkeypatch):
     """p reaches the kernels as it does from a GPU, and any attempt to read it fails."""
     if backend.interpreted:
         monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.setattr(routing, "on_the_host", lambda p: p)
+    monkeypatch.setattr(engines, "on_the_host", lambda p: p)
     return backend
 
 

@@ -12,7 +12,7 @@ import fastfuzzy as ff
 from fastfuzzy import _functional
 from fastfuzzy._ir.gradient import gradient
 from fastfuzzy._ir.program import Derivation
-from fastfuzzy._runtime import routing
+from fastfuzzy._runtime import executor
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX signals")
 
@@ -40,7 +40,7 @@ def endless_backward():
     x = torch.full((1, 1), 0.5).expand(2**22, 2**22)
     program = _functional._connective_program("and", 0.0, x.dtype, 2, 0)
     derived = gradient(Derivation(program, (False, True), False, (True,)))
-    routing.apply(derived, [x, x[0, 0], x])
+    executor.apply(derived, [x, x[0, 0], x])
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -44,7 +44,7 @@ def test_random_formulas_under_random_guards(backend, steps):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", "triton"], indirect=True)
 def test_masks_that_the_kernels_gather_as_on_a_gpu(backend, monkeypatch):
-    monkeypatch.setattr("fastfuzzy._formula.evaluate.ALL", "relations")
+    monkeypatch.setattr("fastfuzzy._compile.guards.ALL", "relations")
     monkeypatch.setattr(algebra, "snapshot", lambda _: pytest.fail("a mask was read"))
     for seed in range(4 if backend.name == "triton" else 60):
         rng = random.Random(seed)
@@ -182,7 +182,7 @@ def test_sorting_and_joining_are_done_once_and_let_go_with_the_relation(monkeypa
         patch.delattr(algebra, "_computed")
         patch.delattr(tuples.Tuples, "_sorted")
         step(edge)
-    kept = weakref.ref(algebra.relation_tuples(edge._node.tensor))
+    kept = weakref.ref(algebra.relation_tuples(edge._bound.bindings[-1].value))
     del edge
     gc.collect()
     assert kept() is None
@@ -338,7 +338,9 @@ def test_a_dense_guard_that_is_mostly_false_runs_on_its_tuples(backend, is_compi
     def rule(table):
         return spreads(table, ff.atom(mask, "x y"), 2.5).value
 
-    expected = evaluate.value_of(spreads(table, ff.atom(mask, "x y"), 2.5)._node, planner.STREAMING)
+    expected = evaluate.value_of(
+        spreads(table, ff.atom(mask, "x y"), 2.5)._bound, planner.STREAMING
+    )
     torch.compiler.reset()
     found = (torch.compile(rule, backend="aot_eager", fullgraph=True) if is_compiled else rule)(
         table

@@ -1,7 +1,6 @@
 """The back ends under test, each wrapped so that a test can prove that its kernels ran."""
 
 import contextlib
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -9,11 +8,12 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from fastfuzzy import _functional
 from fastfuzzy._backends import cpu, native, selection
 from fastfuzzy._backends.cuda import CudaKernels
+from fastfuzzy._base import caches
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime import prepared
+from fastfuzzy._runtime.recorder import UnrecordableError
 from tests.support import interpreter
 
 CPU_NAMES = ["cpu", "cpu-avx2", "cpu-portable"]  # the first has the widest instruction set
@@ -27,6 +27,7 @@ class Backend:
     def __init__(self, name, device, kernels):
         self.name, self.device, self.calls = name, device, Counter()
         self.programs = []  # of each launch
+        self.replays, self.replays_tapes = 0, True
         self.stand_in = None  # on a GPU, Triton takes what CUDA C++ does not
         self._kernels = kernels
 
@@ -34,16 +35,24 @@ class Backend:
         return self._kernels.accepts(program, p_on_device)
 
     def prepare(self, job):
-        launch, program = self._kernels.prepare(job), job.program
-        forward = "reduction" if program.reducer.has_state else "map"
-        is_gradient = program.derivation or program.outputs[0].gradient_of is not None
+        launch = self._kernels.prepare(job)
 
         def counted(tensors, p):
-            self.calls["gradient" if is_gradient else forward] += 1
-            self.programs.append(program)
+            self.count(job.program)
             launch(tensors, p)
 
         return counted
+
+    def count(self, program):
+        forward = "reduction" if program.reducer.has_state else "map"
+        is_gradient = program.derivation or program.outputs[0].gradient_of is not None
+        self.calls["gradient" if is_gradient else forward] += 1
+        self.programs.append(program)
+
+    def new_tape(self):
+        if not self.replays_tapes:
+            raise UnrecordableError
+        return CountedTape(self._kernels.new_tape(), self)
 
     def clause_powers(self, *arguments, **options):
         self.calls["clauses"] += 1
@@ -57,6 +66,29 @@ class Backend:
     def tensor(self, values, dtype=torch.float32, requires_grad=True):
         tensor = torch.as_tensor(values, dtype=dtype).detach().to(self.device, copy=True)
         return tensor.requires_grad_(requires_grad and tensor.is_floating_point())
+
+
+class CountedTape:
+    def __init__(self, tape, backend):
+        self._tape, self._backend, self._programs = tape, backend, []
+        self.native, self.constant = tape.native, tape.constant
+
+    def launch(self, job, *arguments):
+        self._programs.append(job.program)
+        self._tape.launch(job, *arguments)
+
+    def sequel(self):
+        return CountedTape(self._tape.sequel(), self._backend)
+
+    def bind(self, *arguments):
+        def counted(*tensors):
+            self._backend.replays += 1
+            for program in self._programs:
+                self._backend.count(program)
+            return replay(*tensors)
+
+        replay = self._tape.bind(*arguments)
+        return replay and counted
 
 
 class ShimKernels(CudaKernels):
@@ -96,14 +128,16 @@ def _load(label):
         if instruction_set not in cpu.instruction_sets()[1:]:
             pytest.skip(f"{instruction_set} is missing here, or is what `cpu` runs")
         kernels = cpu.CpuKernels(instruction_set)
-    return Backend(name, device, kernels)
+    backend = Backend(name, device, kernels)
+    backend.replays_tapes = instruction_set != "portable"  # so that each test takes both ways
+    return backend
 
 
 def forget_choices():
-    for cache in (selection.resolve, planner.plan, prepared.prepare, _functional._usual_call):
+    """All that holds a back end's kernels. Programs and compiled code stay, to save time."""
+    for cache in (selection.resolve, planner.plan, prepared.prepare):
         cache.cache_clear()
-    if terms := sys.modules.get("fastfuzzy._ltn.terms"):
-        terms._pattern.cache_clear()
+    caches.clear_tables()
 
 
 @contextlib.contextmanager

@@ -95,7 +95,7 @@ class World:
         free = [name for name in self.sizes if name in formula.variables]
         expected = grid[tuple(slice(None) if name in free else 0 for name in self.sizes)]
         expected = expected.permute([free.index(name) for name in formula.variables])
-        value = evaluate.value_of(formula._node, strategy)
+        value = evaluate.value_of(formula._bound, strategy)
         assert value.dtype == self.dtype
         torch.testing.assert_close(value.cpu().double(), expected, atol=value_tolerance, rtol=0)
 

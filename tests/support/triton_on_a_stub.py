@@ -16,7 +16,7 @@ from benchmarks import instructions
 from fastfuzzy._backends.triton.launch import MAX_STEPS
 from fastfuzzy._backends.triton.tiling import LEAN_REGISTERS
 from fastfuzzy._formula import evaluate
-from fastfuzzy._runtime import routing
+from fastfuzzy._runtime import engines
 from tests.support import sass
 from tests.support.stub_driver import AmdCompiler, StubGpu
 
@@ -56,7 +56,7 @@ def transitivity(size, p, dtype=torch.float32, logic="product", aggregator=None,
     formula = ff.forall(
         "x y z", (xy & yz).implies(xz), p, where=guard, aggregator=aggregator
     ).under(logic)
-    return evaluate.value_of(formula._node, "streaming"), r
+    return evaluate.value_of(formula._bound, "streaming"), r
 
 
 def largest_formula():
@@ -65,13 +65,13 @@ def largest_formula():
     body, *rest = (ff.atom(tensor, "x y", check=False) for tensor in tensors)
     for number, atom in enumerate(rest):
         body = body & atom if number % 2 else body | atom
-    return evaluate.value_of(ff.forall("x y", body, 2.5)._node, "streaming"), *tensors
+    return evaluate.value_of(ff.forall("x y", body, 2.5)._bound, "streaming"), *tensors
 
 
 def unread_p(case):
     """The case with a learnt p, passed to the kernels as one on a GPU would be."""
     p = torch.tensor(2.5, requires_grad=True)
-    with mock.patch.object(routing, "on_the_host", lambda p: p):
+    with mock.patch.object(engines, "on_the_host", lambda p: p):
         return *case(p), p
 
 
@@ -146,7 +146,7 @@ def three_rules(size, p):
         ff.forall("x y", (xy & x).implies(y), p),
         ff.forall("x", ff.exists("y", xy, p), p),
     ]
-    return sum(evaluate.value_of(rule._node, "streaming") for rule in rules), friends, smokes
+    return sum(evaluate.value_of(rule._bound, "streaming") for rule in rules), friends, smokes
 
 
 # Sizes and p that change at every step.

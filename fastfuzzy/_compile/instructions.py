@@ -1,0 +1,232 @@
+"""What a formula is lowered to. Each instruction makes more values from its *sources*.
+
+A source counts the formula's bindings first, and then the values that have been made. Instructions
+touch those only through a *machine*, which may compute them, record them or describe them.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from fastfuzzy._ir.domain import Names
+from fastfuzzy._ir.program import Axes, Program
+from fastfuzzy._logic import windows
+from fastfuzzy._logic.labels import Connected
+from fastfuzzy._logic.windows import Window
+
+Sources = tuple[int, ...]
+Values = Sequence[Any]  # tensors, or a machine's stand-ins for them
+# For a dimension of a window: a value, and which of its dimensions is as long.
+Lengths = Mapping[int, tuple[Any, int]]
+
+
+class Machine(Protocol):
+    def stage(self, stage: "Stage", operands: Values) -> Values: ...
+    def clause_mean(self, work: "ClauseMean", operands: Values) -> Values: ...
+    def own_call(self, call: "OwnCall", operands: Values) -> Values: ...
+    def view(self, tensor: Any, window: Window, lengths: Lengths) -> Any: ...
+    def constant(self, numbers: Any, dtype: torch.dtype) -> Any: ...
+    def count(self, extent: Any) -> Any: ...
+    def mask(self, tuples: Any, extents: Values) -> Any: ...
+
+    def convert(self, tensor: Any, dtype: torch.dtype) -> Any:
+        """The result is contiguous if the dtype stays the same."""
+
+    def take(self, table: Any, indices: Values) -> Any:
+        """The indices have one shape, lie in range, and stand for the first dimensions."""
+
+    def join(self, pieces: Values, rank: int) -> Any:
+        """Along the first of so many dimensions. A piece that lacks it is one row."""
+
+    def split(self, tensor: Any, lengths: Sequence[int]) -> Values: ...
+
+    def compute(self, function: Callable[..., Values], operands: Values) -> Values:
+        """Any function of torch's operations."""
+
+    def verify(self, tensors: Values) -> None:
+        """Raises an OutOfRangeError unless all lie in [0, 1]."""
+
+
+class OutOfRangeError(Exception):
+    """Whoever asked for the check finds the cause, and names it."""
+
+
+class Stage(NamedTuple):
+    """It makes the program's outputs. If it has a p, that is its last source."""
+
+    sources: Sources
+    program: Program
+    has_p: bool = False
+    variables: Names = ()  # the grid's
+    bound: Names = ()  # if it is a quantifier, for which a strategy is planned
+    keeps_state: bool = False  # as one more output
+
+    def run(self, machine: Machine, *operands: Any) -> Values:
+        return machine.stage(self, operands)
+
+    def apart(self, operands: Values) -> tuple[Values, Any]:
+        """The program's inputs, and p."""
+        return (operands[:-1], operands[-1]) if self.has_p else (operands, 1.0)
+
+
+class ClauseMean(NamedTuple):
+    """A mean of the errors of all the clauses. The CPU has one kernel for both stages."""
+
+    sources: Sources  # of the clauses, and then p
+    clauses: tuple[Stage, ...]  # on one grid. The first input is the table, or the first two are
+    mean: Stage
+    disjunction: Connected
+
+    def run(self, machine: Machine, *operands: Any) -> Values:
+        return machine.clause_mean(self, operands)
+
+    def in_two_stages(self, machine: Machine, operands: Values) -> Values:
+        *inputs, p = operands
+        reduced = [machine.stage(stage, inputs)[0] for stage in self.clauses]
+        return machine.stage(self.mean, [*reduced, p])
+
+
+class OwnCall(NamedTuple):
+    """The user's operator, which gets its operands on the whole grid."""
+
+    sources: Sources  # the operator, its operands, and perhaps a guard
+    axes: tuple[Axes, ...]  # of each but the first
+    variables: Names  # the grid's
+    reduced: tuple[int, ...]  # none for a connective
+    empty: float
+    dtype: torch.dtype
+
+    def run(self, machine: Machine, *operands: Any) -> Values:
+        return machine.own_call(self, operands)
+
+
+class Conversion(NamedTuple):
+    sources: Sources
+    dtype: torch.dtype
+
+    def run(self, machine: Machine, tensor: Any) -> Values:
+        return [machine.convert(tensor, self.dtype)]
+
+
+class View(NamedTuple):
+    sources: Sources  # a tensor, and the extents of the shortened dimensions
+    window: Window
+
+    def run(self, machine: Machine, tensor: Any, *extents: Any) -> Values:
+        pairs = zip(windows.shortened(self.window), extents, strict=True)
+        return [machine.view(tensor, self.window, {dim: (extent, 0) for dim, extent in pairs})]
+
+
+class Take(NamedTuple):
+    sources: Sources  # a table, and indices for its first dimensions
+
+    def run(self, machine: Machine, table: Any, *indices: Any) -> Values:
+        rows, taken = table.shape[: len(indices)].numel(), indices[0].shape.numel()
+        is_strided = table.dim() > len(indices) and table.stride()[-1] > 1
+        if is_strided and type(rows) is type(taken) is int and taken >= rows:
+            table = machine.convert(table, table.dtype)  # each row is then read in one piece
+        return [machine.take(table, indices)]
+
+
+class Join(NamedTuple):
+    sources: Sources
+    rank: int
+
+    def run(self, machine: Machine, *pieces: Any) -> Values:
+        return [machine.join(pieces, self.rank)]
+
+
+class Split(NamedTuple):
+    sources: Sources
+    lengths: tuple[int, ...]
+
+    def run(self, machine: Machine, tensor: Any) -> Values:
+        return machine.split(tensor, self.lengths)
+
+
+class Constant(NamedTuple):
+    sources: Sources  # none
+    numbers: Any  # one, or a tuple
+    dtype: torch.dtype
+
+    def run(self, machine: Machine) -> Values:
+        return [machine.constant(self.numbers, self.dtype)]
+
+
+class Count(NamedTuple):
+    """The integers along an extent."""
+
+    sources: Sources
+
+    def run(self, machine: Machine, extent: Any) -> Values:
+        return [machine.count(extent)]
+
+
+class Mask(NamedTuple):
+    """A relation's dense mask."""
+
+    sources: Sources
+
+    def run(self, machine: Machine, tuples: Any, *extents: Any) -> Values:
+        return [machine.mask(tuples, extents)]
+
+
+class Computed(NamedTuple):
+    """A function of `plumbing.py` or `weighting.py`, with its first arguments."""
+
+    sources: Sources
+    function: Callable[..., Values]
+    details: tuple[Any, ...] = ()
+
+    def run(self, machine: Machine, *operands: Any) -> Values:
+        return machine.compute(functools.partial(self.function, *self.details), operands)
+
+
+class Verify(NamedTuple):
+    sources: Sources
+
+    def run(self, machine: Machine, *tensors: Any) -> Values:
+        machine.verify(tensors)
+        return []
+
+
+Instruction = (
+    Stage
+    | ClauseMean
+    | OwnCall
+    | Conversion
+    | View
+    | Take
+    | Join
+    | Split
+    | Constant
+    | Count
+    | Mask
+    | Computed
+    | Verify
+)
+
+
+class RuleOrder(NamedTuple):
+    """How the rules lie in a vector of their results."""
+
+    positions: tuple[int, ...]  # of each rule
+    is_falsity: tuple[bool, ...]  # at each position
+
+
+class Routine(NamedTuple):
+    instructions: tuple[Instruction, ...]
+    results: Sources
+    rules: RuleOrder | None = None  # for the last result, if the formula is several rules
+
+    def unverified(self) -> "Routine":
+        instructions = [each for each in self.instructions if not isinstance(each, Verify)]
+        return Routine(tuple(instructions), self.results, self.rules)
+
+    def run(self, machine: Machine, bindings: Values) -> list[Any]:
+        values = list(bindings)
+        for instruction in self.instructions:
+            values += instruction.run(machine, *[values[source] for source in instruction.sources])
+        return [values[source] for source in self.results]

@@ -1,0 +1,363 @@
+"""Turns a form into programs: one for each quantifier, and one for any connectives above them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fastfuzzy._compile import plumbing
+from fastfuzzy._compile.grids import Grid, Operand
+from fastfuzzy._compile.guards import Guard, Listing
+from fastfuzzy._compile.instructions import ClauseMean, Conversion, OwnCall, Stage
+from fastfuzzy._compile.operands import Operands
+from fastfuzzy._compile.scopes import Context, Scopes
+from fastfuzzy._ir import domain
+from fastfuzzy._ir.builder import pruned
+from fastfuzzy._ir.domain import Domain, Expression, Names
+from fastfuzzy._ir.program import (
+    MINIMUM,
+    POWER_MEAN,
+    Output,
+    Program,
+    Reducer,
+    Value,
+    arithmetic_dtype,
+)
+from fastfuzzy._logic import aggregators, labels
+from fastfuzzy._logic.form import Form
+
+NO_GROUNDING = 2.0**127  # the least truth where the guard lets nothing through
+_ATOMS = (labels.Atom, labels.Picked)
+
+
+class Lowering:
+    def __init__(self, form: Form, bindings: int, dtype: torch.dtype, listing: Listing) -> None:
+        self.form, self.dtype, self.arithmetic = form, dtype, arithmetic_dtype(dtype)
+        self.scopes = Scopes(form, listing)
+        self.operands = Operands(form, self.scopes.guards, bindings, self.arithmetic)
+        self.operands.work_out_deep_guards()
+        self.results: dict[tuple[int, Context], list[Operand]] = {}
+        self._programs: dict[tuple[Any, ...], Program] = {}
+
+    def values_of(self, wanted: Sequence[int]) -> list[Operand]:
+        """The truths of these subformulas, of the final dtype, and all that is stored below."""
+        # A result that nothing else reads is written as such a value straight away.
+        direct = {}
+        for place in wanted:
+            top, is_negated, is_shared = self.under_negations(place)
+            if not is_shared:
+                direct[top] = place, is_negated
+        values: dict[int, Operand] = {}
+        for place, (label, _, _, _) in enumerate(self.form):
+            for context in self.scopes.contexts[place] if self.scopes.is_stored[place] else ():
+                final, is_negated = direct.get(place, (None, False))
+                if self.scopes.is_fused_quantifier(place):
+                    found = self._quantifier(place, context, final is not None, is_negated)
+                elif isinstance(label, (labels.Quantified, labels.OwnConnected)):
+                    final = final if final == place else None
+                    found = [self._own_call(place, final is not None)]
+                elif isinstance(label, labels.Clausal):
+                    found, final = self._clauses(place), None
+                elif isinstance(label, labels.Connected):
+                    found, final = self._shared_connectives(place), None
+                else:
+                    continue
+                self.results[place, context] = found
+                if final is not None:
+                    values[final] = found[0]
+        return [values[p] if p in values else self.stored(p, self.dtype) for p in wanted]
+
+    def under_negations(self, place: int) -> tuple[int, bool, bool]:
+        """What stands there, whether it is negated, and whether anything else reads it."""
+        parents = self.scopes.parents
+        top, is_negated, is_shared = place, False, parents[place] > 1
+        while self.form[top].label == labels.NEGATION and self.scopes.is_inline(top):
+            (top,), is_negated = self.form[top].children, not is_negated
+            is_shared = is_shared or parents[top] > 1
+        return top, is_negated, is_shared
+
+    def _quantifier(
+        self, place: int, context: Context, is_final: bool, is_negated: bool
+    ) -> list[Operand]:
+        label, children, (p,), free = self.form[place]
+        assert isinstance(label, labels.Quantified)
+        assert label.aggregator is not None
+        body, of_errors = self.form[children[0]].label, label.aggregator.of_errors
+        is_whole_mean = of_errors and label.aggregator.reducer == POWER_MEAN and not free
+        takes_clauses = (
+            is_whole_mean and len(children) == 1 and self._waits_for_its_mean(children[0])
+        )
+        clauses = self._clause_stages(children[0]) if takes_clauses else []
+        if clauses:  # its inputs are never stored, so their sources mean nothing
+            self.results[children[0], None] = [
+                self._operand_of(stage, -1 - number) for number, stage in enumerate(clauses)
+            ]
+        grid, truth = self._guarded_body(place, context)
+        value, reducer = aggregators.reduction(
+            grid.b, truth, label.aggregator, float(label.is_universal)
+        )
+        # An inner mean of errors hands over its root itself: 1 - that would lose a small falsity.
+        is_falsity = is_negated if is_final else of_errors
+        reducer = aggregators.negated(reducer) if is_falsity else reducer
+        dtype = self.dtype if is_final else self.arithmetic
+        names = self._cover(grid, place, context, free)
+        stage = self.stage(grid, [value], names, dtype, reducer, p, label.bound)
+        work: Stage | ClauseMean = stage
+        if clauses:
+            assert isinstance(body, labels.Clausal)
+            work = ClauseMean((*clauses[0].sources, p), tuple(clauses), stage, body.disjunction)
+        return [self._operand_of(stage, self.operands.add(work), is_falsity)]
+
+    def _waits_for_its_mean(self, place: int) -> bool:
+        """Whether these are clauses that a closed, unguarded p-mean of errors alone reads."""
+        label = self.form[place].label
+        if not isinstance(label, labels.Clausal) or label.negation.kind != labels.NEGATION.kind:
+            return False
+        readers = [each for each in self.form if place in each.children]
+        is_alone = len(readers) == 1 and len(readers[0].children) == 1 and not readers[0].variables
+        return is_alone and self._only_errors_are_read(place)
+
+    def _only_errors_are_read(self, place: int) -> bool:
+        """Whether all that reads a subformula is a p-mean of its errors."""
+
+        def takes_errors(label: labels.Label) -> bool:
+            mean = label.aggregator if isinstance(label, labels.Quantified) else None
+            return mean is not None and mean.reducer == POWER_MEAN and mean.of_errors
+
+        readers = [each.label for each in self.form if place in each.children]
+        return len(readers) > 0 and all(map(takes_errors, readers))
+
+    def least(self, place: int) -> list[int]:
+        """The least truth at each of the guard's tuples and kept variables, and any such tuples."""
+        label = self.form[place].label
+        assert isinstance(label, labels.Least)
+        grid, truth = self._guarded_body(place, None)
+        names = self._cover(
+            grid, place, grid.guard and self.scopes.numbered(grid.guard), label.kept
+        )
+        reducer = Reducer(MINIMUM, empty=NO_GROUNDING)
+        results = [self.operands.add(self.stage(grid, [truth], names, self.arithmetic, reducer))]
+        if grid.guard is not None:
+            results.append(self.operands.on_tuples(plumbing.columns, grid.guard))
+        return results
+
+    def _guarded_body(self, place: int, context: Context) -> tuple[Grid, Value]:
+        children, guard = self.form[place].children, self.scopes.guard(place, context)
+        grid = Grid(self.scopes.variables_of(children), guard.tuples)
+        truth = self.truth(grid, children[0])
+        self._apply(guard, grid)
+        return grid, truth
+
+    def _apply(self, guard: Guard, grid: Grid) -> None:
+        """Gives the grid its mask or its condition."""
+        tuples, mask, computed = guard
+        masks = []
+        if mask is not None:
+            is_inside = tuples is not None and set(mask.variables) <= set(tuples.variables)
+            is_gathered = is_inside and mask.spans_a_grid
+            masks = [self._flags(mask, grid) if is_gathered else self.operands.mask(mask)]
+        if len(computed) == 1 and not masks and self._is_leaf(computed[0]):
+            computed, masks = (), [self.operands.leaf(computed[0], torch.bool)]
+        if computed:
+            grid.condition = self.operands.condition(grid, computed, *masks)
+        elif masks:
+            grid.mask = grid.number_of(masks[0])
+
+    def _flags(self, masks: Expression, reader: Grid) -> Operand:
+        """Whether the masks hold, at each of the reader's tuples."""
+        assert reader.guard is not None
+        reader.number_by(context := self.scopes.numbered(reader.guard))
+        grid = Grid((), context)
+        grid.number_of(self.operands.extent(context))
+
+        def holds(part: Expression) -> Value:
+            if not part.parts:
+                return grid.load(self.operands.mask(part))
+            first, *others = [holds(each) for each in part.parts]
+            for other in others:
+                first = grid.b("and" if part.kind == domain.AND else "or", first, other, 0.0)
+            return grid.b("not", first) if part.kind == domain.NOT else first
+
+        return self._as_mask(grid, holds(masks), context.names)
+
+    def _as_mask(self, grid: Grid, value: Value, names: Names) -> Operand:
+        (numbers,) = self.store(grid, [value], names, self.arithmetic)
+        flags = self.operands.add(Conversion((numbers.source,), torch.bool))
+        return Operand(flags, names, torch.bool)
+
+    def _cover(self, grid: Grid, place: int, context: Context, free: Names) -> Names:
+        """The output's variables. An input of the grid must give the size of each."""
+        if context is not None:
+            grid.number_by(context)
+            grid.number_of(self.operands.extent(context))
+            free = (*context.names, *[name for name in free if name not in context.variables])
+        for name in free:
+            if not grid.has(name):
+                extent = self.operands.extent_below(self.form[place].children[1], name)
+                grid.number_of(self.operands.leaf(extent, torch.bool))
+        return free
+
+    def _membership(self, relation: int, reader: Grid) -> Operand:
+        """1 at each of the reader's tuples that is in the relation."""
+        members = self.scopes.guards.expression(relation)
+        assert reader.guard is not None
+        assert members is not None
+        is_numbered = reader.guard.kind == domain.NUMBERED
+        context = reader.guard if is_numbered else self.scopes.numbered(reader.guard)
+        reader.number_by(context)
+        grid = Grid((), domain.both(context, members))
+        one = grid.load(self.operands.extent(context))
+        return self.store(grid, [one], context.names, self.arithmetic)[0]
+
+    def _clauses(self, place: int) -> list[Operand]:
+        stages = [] if self._waits_for_its_mean(place) else self._clause_stages(place)
+        return [self._operand_of(stage, self.operands.add(stage)) for stage in stages]
+
+    def _clause_stages(self, place: int) -> list[Stage]:
+        label, (table, literals), _, names = self.form[place]
+        assert isinstance(label, labels.Clausal)
+        disjunction, negation, sides = label.disjunction, label.negation, self.sides(table)
+        assert disjunction.connective.fold is not None
+        clause, _, negated, _ = [
+            self.operands.leaf(each, torch.bool) for each in self.form[literals].children
+        ]
+        tuples = Expression(domain.DISTINCT, self.form[literals].variables, (), literals)
+        grid = Grid(self.scopes.variables_of([place, table]), tuples)
+        truth, is_negated = grid.load_sides(sides), grid.load(negated)
+        opposite = negation.connective.write(grid.b, truth, *negation.parameters)
+        reductions = disjunction.connective.fold.reductions(
+            grid.b,
+            grid.b("select", is_negated, opposite, truth),
+            self._only_errors_are_read(place),
+            *disjunction.parameters,
+        )
+        grid.number_of(clause)
+        return [self.stage(grid, [v], names, self.arithmetic, reducer) for v, reducer in reductions]
+
+    def _own_call(self, place: int, is_final: bool) -> Operand:
+        label, children, (operator,), free = self.form[place]
+        variables, guard = self.scopes.variables_of(children), self.scopes.guard(place, None)
+        truths = children if isinstance(label, labels.OwnConnected) else children[:1]
+        operands = [self.stored(child, self.arithmetic) for child in truths]
+        masks = [] if guard.mask is None else [self.operands.mask(guard.mask)]
+        if guard.computed:
+            grid = Grid(self.form[children[1]].variables)
+            holds = grid.b("holds", self.operands.condition(grid, guard.computed, *masks))
+            masks = [self._as_mask(grid, holds, tuple(grid.variables))]
+        operands += masks
+        call = OwnCall(
+            (operator, *[operand.source for operand in operands]),
+            tuple([tuple(map(variables.index, operand.names)) for operand in operands]),
+            variables,
+            tuple([axis for axis, name in enumerate(variables) if name not in free]),
+            float(isinstance(label, labels.Quantified) and label.is_universal),
+            self.dtype if is_final else self.arithmetic,
+        )
+        return Operand(self.operands.add(call), free, call.dtype, False)
+
+    def stored(self, place: int, dtype: torch.dtype) -> Operand:
+        grid = Grid(names := self.form[place].variables)
+        return self.store(grid, [self.truth(grid, place)], names, dtype)[0]
+
+    def _is_leaf(self, place: int) -> bool:
+        label, children, _, _ = self.form[place]
+        if isinstance(label, (labels.Sliced, labels.Lookup)):
+            return self._is_leaf(children[0])
+        return isinstance(label, (*_ATOMS, *labels.RELATIONS, labels.Outside))
+
+    def sides(self, place: int) -> list[Operand]:
+        """The stored truths, and the falsities too if they know more than 1 minus those."""
+        label, children, _, names = self.form[place]
+        if self._is_leaf(place):
+            return [self.operands.truths(place)]
+        if isinstance(label, (labels.Sliced, labels.Lookup)):
+            return [self.operands.indexed(place, side) for side in self.sides(children[0])]
+        grid = Grid(names)
+        return self._store_sides(grid, self.truth(grid, place), names)
+
+    def _shared_connectives(self, place: int) -> list[Operand]:
+        label, children, _, names = self.form[place]
+        assert isinstance(label, labels.Connected)
+        grid = Grid(names)
+        operands = [self.truth(grid, child) for child in children]
+        truth = label.connective.write(grid.b, *operands, *label.parameters)
+        return self._store_sides(grid, truth, names)
+
+    def _store_sides(self, grid: Grid, truth: Value, names: Names) -> list[Operand]:
+        falsity = grid.b.complement(truth)
+        values = [truth] if grid.is_plain_complement(falsity, truth) else [truth, falsity]
+        return [self.store(grid, [value], names, self.arithmetic)[0] for value in values]
+
+    def truth(self, grid: Grid, top: int) -> Value:
+        values: dict[int, Value] = {}
+        for place in self.scopes.inline_below(top):
+            label, children, _, _ = self.form[place]
+            if isinstance(label, labels.Connected) and self.scopes.is_inline(place):
+                operands = [values[child] for child in children]
+                values[place] = label.connective.write(grid.b, *operands, *label.parameters)
+            else:
+                values[place] = self._load(grid, place)
+        return values[top]
+
+    def _load(self, grid: Grid, place: int) -> Value:
+        label, _, _, variables = self.form[place]
+        if isinstance(label, labels.Comparison):
+            return grid.b("holds", self.operands.condition(grid, [place]))
+        is_on_tuples = grid.guard is not None and set(variables) <= set(grid.guard.variables)
+        if isinstance(label, labels.Relation) and is_on_tuples:
+            return grid.load(self._membership(place, grid))
+        if not self.scopes.is_stored[place]:
+            return grid.load_sides(self.sides(place))
+        grid.number_by(context := self.scopes.context_of(place, grid.guard))
+        results = self.results[place, context]
+        if not isinstance(label, labels.Clausal):
+            return grid.load_sides(results)
+        assert label.disjunction.connective.fold is not None
+        return label.disjunction.connective.fold.truth(grid.b, *[grid.load(r) for r in results])
+
+    def store(
+        self, grid: Grid, values: Sequence[Value], names: Names, dtype: torch.dtype
+    ) -> list[Operand]:
+        stage = self.stage(grid, values, names, dtype, Reducer())
+        first = self.operands.add(stage, len(values))
+        return [self._operand_of(stage, first + number) for number in range(len(values))]
+
+    def stage(
+        self,
+        grid: Grid,
+        values: Sequence[Value],
+        names: Names,
+        dtype: torch.dtype,
+        reducer: Reducer,
+        p: int | None = None,
+        bound: Names = (),
+    ) -> Stage:
+        """Reduces values to these variables. Equal stages share their program."""
+        sparse = None if grid.tuples is None else self._domain(grid, grid.tuples, names)
+        steps, values = pruned(grid.b.steps, values)
+        axes = tuple([grid.variables.index(name) for name in names])
+        outputs = tuple([Output(value, axes, dtype) for value in values])
+        fields = (
+            *(len(grid.variables), self.arithmetic, tuple(grid.b.inputs), steps, outputs, reducer),
+            *(grid.mask, None, sparse, tuple(grid.conditions), grid.condition),
+        )
+        if fields not in self._programs:
+            self._programs[fields] = Program(*fields)  # type: ignore[arg-type]
+        sources = (*[operand.source for operand in grid.numbers], *([] if p is None else [p]))
+        bound = tuple([name for name in grid.variables if name in bound])
+        return Stage(sources, self._programs[fields], p is not None, tuple(grid.variables), bound)
+
+    def _operand_of(self, stage: Stage, source: int, is_falsity: bool = False) -> Operand:
+        output, inputs = stage.program.outputs[0], stage.program.inputs
+        names = tuple([stage.variables[axis] for axis in output.axes if axis is not None])
+        in_range = all(spec.in_range for spec in inputs if spec.dtype.is_floating_point)
+        return Operand(source, names, output.dtype, in_range, is_falsity)
+
+    def _domain(self, grid: Grid, tuples: Expression, kept: Names) -> Domain:
+        variables = tuples.variables
+        names = tuple([n if n in variables and grid.has(n) else None for n in grid.variables])
+        is_own = tuples.kind == domain.NUMBERED and tuples.names[0] in kept
+        numbering = grid.variables.index(tuples.names[0]) if is_own else None
+        index = self.operands.index
+        expression = tuples.with_sources(lambda leaf: grid.number_of(index(leaf), True))
+        return Domain(expression, names, numbering)

@@ -1,0 +1,170 @@
+"""Small rules that differ only in their tensors or their fixed indices become one template.
+
+Its atoms have one more variable, RULE, so the rules share their launches.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fastfuzzy._base.graphs import post_order
+from fastfuzzy._ir.program import MAX_AXES
+from fastfuzzy._logic import labels
+from fastfuzzy._logic.form import Form, FormWriter
+from fastfuzzy._logic.labels import RULE
+from fastfuzzy._logic.windows import Cut
+
+# Copying more values than this for a rule takes longer than the launches that it spares.
+MOST_STACKED = 2**15
+
+
+class Size(NamedTuple):
+    """As much of a dimension's size as stacking depends on."""
+
+    kind: int  # the same for equal sizes
+    at_least: int  # a power of two, or 0
+
+
+Shapes = Sequence[tuple[Size, ...]]  # of each tensor
+
+
+def rough(shapes: Sequence[Sequence[int]]) -> tuple[tuple[Size, ...], ...]:
+    kinds: dict[int, int] = {}
+    return tuple(
+        tuple([Size(kinds.setdefault(n, len(kinds)), (1 << n.bit_length()) // 2) for n in shape])
+        for shape in shapes
+    )
+
+
+class Stacked(NamedTuple):
+    form: Form
+    groups: list[list[int]]  # for each child of its Several, the numbers of the rules that it holds
+
+
+class _Leaf(NamedTuple):
+    """A tensor, or a window on one."""
+
+    atom: labels.Atom
+    tensor: int
+    sliced: labels.Sliced | None
+    extents: tuple[int, ...]
+
+    @property
+    def fixed_dims(self) -> tuple[int, ...]:
+        window = self.sliced.window if self.sliced else ()
+        return tuple([dim for dim, cut in enumerate(window) if cut.target is None])
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        window = self.sliced.window if self.sliced else ()
+        return tuple([cut.first for cut in window if cut.target is None])
+
+
+def stacked(form: Form, several: int, shapes: Shapes) -> Stacked:
+    stacker, rules = _Stacker(form, shapes), form[several].children
+    templates = {rule: stacker.template(rule) for rule in dict.fromkeys(rules)}
+    alike: dict[Any, list[int]] = {}
+    for number, rule in enumerate(rules):
+        alike.setdefault(templates[rule], []).append(number)
+    groups, children = [], []
+    for numbers in alike.values():
+        members = [rules[number] for number in numbers]
+        if len(set(members)) > 1:
+            groups.append(numbers)
+            children.append(stacker.write(members))
+        else:
+            groups += [[number] for number in numbers]
+            children += members
+    top = stacker.writer.add(labels.Several(), children)
+    if several != len(form) - 1:
+        root = form[-1]
+        top = stacker.writer.add(root.label, [top, *root.children[1:]], root.bindings)
+    return Stacked(stacker.writer.below(top), groups)
+
+
+class _Stacker:
+    def __init__(self, form: Form, shapes: Shapes) -> None:
+        self.form, self.shapes, self.writer = form, shapes, FormWriter(form)
+        self._readers = Counter([child for each in form for child in each.children])
+
+    def _leaf(self, place: int) -> _Leaf | None:
+        label, children, _, _ = self.form[place]
+        sliced = label if isinstance(label, labels.Sliced) else None
+        atom, _, bindings, variables = self.form[children[0] if sliced else place]
+        if not isinstance(atom, labels.Atom) or (sliced and variables != atom.names):
+            return None
+        return _Leaf(atom, bindings[0], sliced, children[1:])
+
+    def _places(self, rule: int) -> list[int]:
+        """Down to the leaves, and to what all the rules of a template must have in common."""
+        return post_order(rule, lambda place: self._operands(place, rule))
+
+    def _operands(self, place: int, rule: int) -> tuple[int, ...]:
+        label, children, _, _ = self.form[place]
+        if isinstance(label, labels.Quantified) and label.aggregator is not None:
+            return children if place == rule or self._readers[place] == 1 else ()
+        return children if isinstance(label, labels.Connected) else ()
+
+    def template(self, rule: int) -> Any:
+        """The same for rules that can be stacked."""
+        places, parts, values = self._places(rule), [], {}
+        local = {place: number for number, place in enumerate(places)}
+        for place in places:
+            label, children, bindings, _ = self.form[place]
+            if self._operands(place, rule):
+                parts.append((label, bindings, *[local[child] for child in children]))
+            elif (leaf := self._leaf(place)) is None:
+                parts.append((place,))
+            else:
+                parts.append(self._kind(leaf))
+                values[leaf.tensor, leaf.indices] = self._values_in(leaf)
+        variables = {name for place in places for name in self.form[place].variables}
+        is_small = sum(values.values()) <= MOST_STACKED and len(variables) < MAX_AXES
+        return tuple(parts) if is_small else rule
+
+    def _kind(self, leaf: _Leaf) -> tuple[Any, ...]:
+        window = leaf.sliced.window if leaf.sliced else ()
+        cuts = [None if cut.target is None else cut for cut in window]
+        return leaf.atom, self._pool(leaf), leaf.sliced and leaf.sliced.names, *cuts, leaf.extents
+
+    def _pool(self, leaf: _Leaf) -> tuple[Any, ...]:
+        if leaf.fixed_dims:
+            return leaf.tensor, leaf.fixed_dims
+        return self.shapes[leaf.tensor], leaf.atom.dtype
+
+    def _values_in(self, leaf: _Leaf) -> int:
+        sizes = enumerate(self.shapes[leaf.tensor])
+        return math.prod([size.at_least for dim, size in sizes if dim not in leaf.fixed_dims])
+
+    def write(self, rules: list[int]) -> int:
+        """The place of their template."""
+        written: dict[int, int] = {}
+        for places in zip(*map(self._places, rules), strict=True):
+            label, children, bindings, _ = self.form[first := places[0]]
+            if len(set(places)) == 1:
+                written[first] = first
+            elif self._operands(first, rules[0]):
+                written[first] = self.writer.add(label, [written[c] for c in children], bindings)
+            else:
+                written[first] = self._picked([leaf for leaf in map(self._leaf, places) if leaf])
+        return written[rules[0]]
+
+    def _picked(self, leaves: list[_Leaf]) -> int:
+        first = leaves[0]
+        atom, sliced, fixed_dims = first.atom, first.sliced, first.fixed_dims
+        rows = tuple([(leaf.tensor, leaf.indices) for leaf in leaves])
+        cuts = [cut for cut in (sliced.window if sliced else ()) if cut.target is not None]
+        is_whole = sliced is None or all(cut.is_whole for cut in cuts)
+        names = [name for dim, name in enumerate(atom.names) if dim not in fixed_dims]
+        if sliced and is_whole:
+            names = [sliced.names[cut.target or 0] for cut in cuts]
+        pool = self._pool(first)
+        label = labels.Picked((RULE, *names), atom.dtype, atom.in_range, pool, fixed_dims, rows)
+        picked = self.writer.add(label, [])
+        if sliced is None or is_whole:
+            return picked
+        window = (Cut(0), *[cut._replace(target=(cut.target or 0) + 1) for cut in cuts])
+        return self.writer.add(
+            labels.Sliced((RULE, *sliced.names), window), [picked, *first.extents]
+        )

@@ -1,0 +1,183 @@
+"""A node with its bindings: the tensors, exponents and operators in its slots."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._base import torch_internals
+from fastfuzzy._ir.domain import Names
+from fastfuzzy._ir.program import MAX_AXES
+from fastfuzzy._logic import labels, windows
+from fastfuzzy._logic.form import flatten
+from fastfuzzy._logic.labels import RULE, Label
+from fastfuzzy._logic.nodes import Node, Placing, interned
+
+
+class ClashError(ValueError):
+    """Two parts of a formula differ in a variable's size, or in their device."""
+
+
+class TooWideError(ValueError):
+    """Too many variables are free at once."""
+
+
+class Own:
+    """An operator of the user's own. The operator itself may not be hashable."""
+
+    def __init__(self, operator: Callable[..., Tensor]) -> None:
+        self.operator = operator
+
+
+class Binding:
+    __slots__ = ("layout", "name", "names", "source", "value", "version")
+
+    def __init__(self, value: Any, name: str | None = None) -> None:
+        self.value, self.name = value, name  # the name is to print
+        self.source: Tensor | None = None  # a tensor p is a copy of this, which may move
+        self.layout: tuple[Any, ...] | None = None  # if the user holds the tensor
+
+    def watch(self, names: Names, version: int | None) -> None:
+        """For an atom over these variables, whose tensor the user may change."""
+        tensor, self.names, self.version = self.value, names, version
+        self.layout = tensor.shape, tensor.dtype, tensor.device
+
+    def change(self) -> str | None:
+        """What has happened to the tensor since the atom was made, if anything."""
+        if self.layout is None:
+            return None
+        tensor = self.value
+        if self.version is not None and torch_internals.version_of(tensor) != self.version:
+            return "was changed in place"
+        if (tensor.shape, tensor.dtype, tensor.device) != self.layout:
+            now = f"{tuple(tensor.shape)}, {tensor.dtype} on {tensor.device}"
+            return f"was changed through `.data`, to {now},"
+        return None
+
+
+class Bound:
+    __slots__ = ("bindings", "device", "node", "sizes")
+
+    def __init__(
+        self, node: Node, bindings: tuple[Binding, ...], sizes: dict[str, int], device: torch.device
+    ) -> None:
+        self.node, self.bindings, self.device = node, bindings, device
+        self.sizes = sizes  # of the free variables, in order of first appearance
+
+
+def atom(binding: Binding, names: Names, in_range: bool) -> Bound:
+    tensor = binding.value
+    sizes = dict(zip(names, tensor.shape, strict=True))
+    if len(sizes) < len(names) or len(names) > MAX_AXES:
+        sizes = _joined({}, zip(names, tensor.shape, strict=True))
+    node = interned(labels.Atom(names, tensor.dtype, in_range), (), (), 1, 1)
+    return Bound(node, (binding,), sizes, tensor.device)
+
+
+def integer(number: int, device: torch.device) -> Bound:
+    return Bound(interned(labels.Integer(number), (), (), 0, 0), (), {}, device)
+
+
+def negation(operand: Bound) -> Bound:
+    node = interned(labels.NEGATION, (operand.node,), (0,), 0, operand.node.width)
+    return Bound(node, operand.bindings, operand.sizes, operand.device)
+
+
+def over(label: Label, children: Sequence[Bound], own: tuple[Binding, ...] = ()) -> Bound:
+    first = children[0]
+    for child in children:
+        if child.device != first.device:
+            raise ClashError(
+                f"a formula cannot mix devices, but has atoms on {first.device} and {child.device}"
+            )
+    bindings, placings = _merged(children)
+    nodes = tuple([child.node for child in children])
+    node = interned(label, nodes, placings, len(own), len(bindings) + len(own))
+    return Bound(node, bindings + own, _sizes(node, children), first.device)
+
+
+def _merged(children: Sequence[Bound]) -> tuple[tuple[Binding, ...], tuple[Placing, ...]]:
+    """Each binding once, or a formula that uses a part twice would double."""
+    first = children[0].bindings
+    if len(children) == 1:
+        return first, (0,)
+    if len(children) == 2 and set(first).isdisjoint(set(children[1].bindings)):
+        return first + children[1].bindings, (0, len(first))
+    slots = {binding: slot for slot, binding in enumerate(first)}
+    placings: list[Placing] = [0]
+    for child in children[1:]:
+        placings.append(tuple([slots.setdefault(each, len(slots)) for each in child.bindings]))
+    return tuple(slots), tuple(placings)
+
+
+def _sizes(node: Node, children: Sequence[Bound]) -> dict[str, int]:
+    label, first, *others = node.label, *children
+    if isinstance(label, labels.Several):
+        return {RULE: len(children)}
+    if isinstance(label, labels.Renamed):
+        return _joined({}, zip(label.names, first.sizes.values(), strict=True))
+    sizes = _seen_through(label, first) if isinstance(label, labels.INDEXING) else dict(first.sizes)
+    if isinstance(label, labels.Sliced):
+        shortened = [label.names[target] for target in windows.shortened(label.window)]
+        sizes.update(zip(shortened, [n for e in others for n in e.sizes.values()], strict=True))
+    else:
+        for child in others:
+            _joined(sizes, child.sizes.items())
+    if isinstance(label, (labels.Connected, labels.Under)):
+        return sizes
+    for name in label.bound if isinstance(label, labels.Quantified) else ():
+        if name not in sizes:
+            raise ValueError(
+                f"cannot quantify over {name!r}: it is unbound, as the free variables here are "
+                f"({', '.join(sizes)})"
+            )
+    return {name: sizes[name] for name in node.variables}
+
+
+def _seen_through(label: Label, table: Bound) -> dict[str, int]:
+    names: Sequence[str | None] = [None] * len(table.sizes)
+    if isinstance(label, labels.Lookup):
+        names = label.names
+    elif isinstance(label, labels.Sliced):
+        whole = [cut.target if cut.is_whole else None for cut in label.window]
+        names = [None if target is None else label.names[target] for target in whole]
+    pairs = zip(names, table.sizes.values(), strict=True)
+    return _joined({}, [(name, size) for name, size in pairs if name is not None])
+
+
+def _joined(sizes: dict[str, int], more: Iterable[tuple[str, int]]) -> dict[str, int]:
+    for name, size in more:
+        if sizes.setdefault(name, size) != size:
+            raise ClashError(f"variable {name!r} has two sizes: {sizes[name]} and {size}")
+    if len(sizes) > MAX_AXES:
+        raise TooWideError(
+            f"at most {MAX_AXES} variables can be free at once, but {len(sizes)} are"
+        )
+    return sizes
+
+
+def renamed(formula: Bound, names: Names) -> Bound:
+    return formula if names == formula.node.variables else over(labels.Renamed(names), [formula])
+
+
+class Part:
+    """A subformula, with any renaming and logic carried out."""
+
+    def __init__(self, bound: Bound, children: list["Part"], own: tuple[Binding, ...]) -> None:
+        self.bound, self.label, self.children, self.own = bound, bound.node.label, children, own
+
+
+def taken_apart(formula: Bound, leading: Names = ()) -> Part:
+    """The tensors of its atoms may have these variables before their own."""
+    parts: list[Part] = []
+    for label, places, slots, _ in flatten(formula.node, marks_settled=True):
+        children, own = [parts[p] for p in places], tuple([formula.bindings[s] for s in slots])
+        if isinstance(label, labels.Atom):
+            bound = atom(own[0], (*leading, *label.names), label.in_range)
+        elif isinstance(label, labels.Integer):
+            bound = integer(label.number, formula.device)
+        else:
+            bound = over(label, [child.bound for child in children], own)
+        parts.append(Part(bound, children, own))
+    return parts[-1]

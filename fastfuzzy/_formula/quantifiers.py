@@ -1,0 +1,78 @@
+"""Quantifiers, and the aggregate of several rules, from what the user has chosen."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfuzzy import _checks, _stock, fuzzy_ops
+from fastfuzzy._formula import bound
+from fastfuzzy._formula.bound import Binding, Bound, Own
+from fastfuzzy._ir.domain import Names
+from fastfuzzy._ir.program import POWER_MEAN
+from fastfuzzy._logic import labels
+from fastfuzzy._logic.aggregators import PMEAN, PMEAN_ERROR, Aggregator, Family
+
+
+class Choice(NamedTuple):
+    aggregator: Aggregator | None  # None for the user's own
+    binding: Binding  # of p, or of that operator
+
+
+def of_family(family: Family, p: Any, eps: float, device: torch.device) -> Choice:
+    if type(p) in (int, float):
+        binding = Binding(_checks.exponent_for(p, device))
+    else:
+        with torch.enable_grad():  # the mode that counts is the one in which it is read
+            binding = Binding(_checks.exponent_for(p, device))
+        if isinstance(p, Tensor) and isinstance(binding.value, Tensor):
+            binding.source = p
+    return Choice(family.member(binding.value, eps), binding)
+
+
+def of_exponent(is_universal: bool, p: Any, device: torch.device) -> Choice:
+    return of_family(PMEAN_ERROR if is_universal else PMEAN, p, _checks.default_eps(), device)
+
+
+def of_operator(operator: Any, device: torch.device) -> Choice:
+    if (stock := _stock.identify(operator)) is None:
+        return Choice(None, Binding(Own(operator)))
+    return of_family(stock.family, stock.exponent(operator), stock.shift(operator), device)
+
+
+def check_aggregator(aggregator: Any, p: Any, name: str = "aggregator") -> None:
+    if not isinstance(aggregator, fuzzy_ops.AggregationOperator):
+        raise TypeError(
+            f"{name} must be an instance of an AggregationOperator, such as "
+            f"fuzzy_ops.AggregMin(), not {aggregator!r}"
+        )
+    if isinstance(p, Tensor) or p != 2:
+        raise ValueError(f"the aggregator {aggregator!r} replaces p, but p={p} was given too")
+
+
+def quantified(
+    is_universal: bool, names: Names, choice: Choice, body: Bound, guard: Bound | None = None
+) -> Bound:
+    label = labels.Quantified(is_universal, names, choice.aggregator)
+    return bound.over(label, [body] if guard is None else [body, guard], (choice.binding,))
+
+
+def takes_numbers(choice: Choice) -> bool:
+    """Whether weights that are numbers can be constants of the aggregator's own launch."""
+    aggregator, p = choice.aggregator, choice.binding.value
+    is_mean = aggregator is not None and aggregator.reducer == POWER_MEAN
+    return is_mean and type(p) is float and p >= 1
+
+
+def total(
+    rules: Bound,
+    choice: Choice,
+    weights: tuple[float, ...] | Binding | None,
+    faults: Sequence[Bound],
+) -> Bound:
+    """Over the variable RULE."""
+    if isinstance(weights, Binding):
+        label = labels.Total(choice.aggregator, None, True)
+        return bound.over(label, [rules, *faults], (choice.binding, weights))
+    return bound.over(labels.Total(choice.aggregator, weights), [rules, *faults], (choice.binding,))

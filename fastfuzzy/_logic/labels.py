@@ -1,0 +1,240 @@
+"""What a node is, apart from its children and its bindings.
+
+Pickles hold the names of these classes and of their fields. The tags keep labels of different classes
+from being equal, as tuples would be.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fastfuzzy._ir.domain import Names
+from fastfuzzy._logic import connectives
+from fastfuzzy._logic.aggregators import Aggregator
+from fastfuzzy._logic.windows import Window
+
+RULE = "rule's number"  # a space keeps it apart from the user's variables
+
+
+class Atom(NamedTuple):
+    """It binds a tensor."""
+
+    names: Names  # of its axes
+    dtype: torch.dtype
+    in_range: bool  # it is known to lie in [0, 1]
+    tag: str = "atom"
+
+
+class Relation(NamedTuple):
+    """It binds its tuples. Its children are *extents*: an atom for each row, to give its size."""
+
+    tag: str = "relation"
+
+
+class Graph(NamedTuple):
+    """The relation of a term's variables and its value. Its children are extents, then the term."""
+
+    tag: str = "graph"
+
+
+class Connected(NamedTuple):
+    """An atom of logits is a sigmoid, with the tensor's own atom below it."""
+
+    kind: str
+    parameters: tuple[float, ...] = ()
+    is_settled: bool = False  # no logic above reads it anew
+    tag: str = "connected"
+
+    @property
+    def connective(self) -> connectives.Connective:
+        return connectives.CONNECTIVES[self.kind]
+
+
+class OwnConnected(NamedTuple):
+    """It binds an operator of the user's own."""
+
+    role: str
+    tag: str = "own connected"
+
+
+class Quantified(NamedTuple):
+    """Its children are the body and perhaps a guard. It binds p, or the user's own aggregator."""
+
+    is_universal: bool  # which says only what no groundings give
+    bound: Names
+    aggregator: Aggregator | None
+    tag: str = "quantified"
+
+
+class Clausal(NamedTuple):
+    """Its children are a table of labels, and the relation (clause, label, negated, literal)."""
+
+    disjunction: Connected
+    negation: Connected
+    tag: str = "clausal"
+
+
+class Renamed(NamedTuple):
+    """Its child with other names for the free variables."""
+
+    names: Names
+    tag: str = "renamed"
+
+
+class Under(NamedTuple):
+    """Its child in a logic. It binds those of the logic's operators that are the user's own."""
+
+    meanings: tuple[Connected | OwnConnected, ...]
+    tag: str = "under"
+
+
+class Sliced(NamedTuple):
+    """A window on its first child. The others are the extents of the shortened dimensions."""
+
+    names: Names  # of the window's dimensions
+    window: Window
+    tag: str = "sliced"
+
+
+class Lookup(NamedTuple):
+    """Its first child, read at terms. The other children are those of the axes with no name."""
+
+    names: tuple[str | None, ...]
+    tag: str = "lookup"
+
+
+class Outside(NamedTuple):
+    """Whether its second child, a term, leaves the first, an extent."""
+
+    tag: str = "outside"
+
+
+class Count(NamedTuple):
+    """A variable as a term. Its child is its extent."""
+
+    tag: str = "count"
+
+
+class Integer(NamedTuple):
+    number: int
+    tag: str = "integer"
+
+
+class Arithmetic(NamedTuple):
+    operator: str
+    tag: str = "arithmetic"
+
+
+class Comparison(NamedTuple):
+    operator: str
+    tag: str = "comparison"
+
+
+class Several(NamedTuple):
+    """Closed rules, along the variable RULE."""
+
+    tag: str = "several"
+
+
+class Total(NamedTuple):
+    """An aggregator over the variable RULE of its first child. Any others are faults to report.
+
+    It binds p or the user's own aggregator, and then perhaps a tensor of weights.
+    """
+
+    aggregator: Aggregator | None
+    weights: tuple[float, ...] | None = None  # for a p-mean whose p is a number from 1 up
+    binds_weights: bool = False
+    tag: str = "total"
+
+
+class Least(NamedTuple):
+    """The least truths of a body under a guard, at its tuples and these variables."""
+
+    kept: Names
+    tag: str = "least"
+
+
+class Picked(NamedTuple):
+    """A row for each rule: a whole tensor, or what is left of one at fixed indices."""
+
+    names: Names
+    dtype: torch.dtype
+    in_range: bool
+    pool: tuple[object, ...]  # the same for all whose rows can lie in one table
+    fixed_dims: tuple[int, ...]
+    rows: tuple[tuple[int, tuple[int, ...]], ...]  # the number of a tensor, and the indices
+    tag: str = "picked"
+
+
+Label = (
+    Atom
+    | Relation
+    | Graph
+    | Connected
+    | OwnConnected
+    | Quantified
+    | Clausal
+    | Renamed
+    | Under
+    | Sliced
+    | Lookup
+    | Outside
+    | Count
+    | Integer
+    | Arithmetic
+    | Comparison
+    | Several
+    | Total
+    | Least
+    | Picked
+)
+# The variables of their first child are its own affair.
+INDEXING = (Sliced, Lookup, Outside)
+RELATIONS = (Relation, Graph)
+NEGATION = Connected(connectives.NOT)
+
+
+def role_of(label: Label) -> str | None:
+    if isinstance(label, Connected):
+        return label.connective.role
+    return label.role if isinstance(label, OwnConnected) else None
+
+
+def extents_of(label: Label, children: Sequence[int]) -> Sequence[int]:
+    """Those of its children that only give a size."""
+    if isinstance(label, (Relation, Count)):
+        return children
+    if isinstance(label, (Graph, Outside)):
+        return children[:-1]
+    return children[1:] if isinstance(label, Sliced) else ()
+
+
+def bound_by(label: Label, children: Sequence[Names]) -> Names:
+    """Given the variables of each child."""
+    if isinstance(label, Clausal):
+        _, (_clause, *others) = children
+        return tuple(others)
+    if isinstance(label, Total):
+        return (RULE,)
+    return label.bound if isinstance(label, Quantified) else ()
+
+
+def variables_of(label: Label, children: Sequence[Names]) -> Names:
+    """The free ones in order of first appearance, given those of each child."""
+    found: Sequence[Sequence[str]] = children
+    if isinstance(label, (Atom, Renamed, Sliced, Picked)):
+        found = [label.names]
+    elif isinstance(label, Lookup):
+        terms = iter(children[1:])
+        found = [next(terms) if name is None else [name] for name in label.names]
+    elif isinstance(label, Outside):
+        found = children[1:]
+    elif isinstance(label, Clausal):
+        table, (clause, of_labels, *_) = children
+        found = [[clause if name == of_labels else name for name in table]]
+    elif isinstance(label, (Several, Total)):
+        found = [[RULE]] if isinstance(label, Several) else []
+    bound = label.bound if isinstance(label, Quantified) else ()
+    return tuple(dict.fromkeys([name for names in found for name in names if name not in bound]))

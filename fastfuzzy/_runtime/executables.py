@@ -1,0 +1,163 @@
+"""A routine made ready for tensors of known layouts. The caches of the runtime are here.
+
+The first is by the exact layouts, and a warm call ends there. The second is by the sizes' orders of
+magnitude, so that a new size only binds a tape that has been recorded already.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._backends import selection
+from fastfuzzy._base import caches
+from fastfuzzy._base.modes import Signature
+from fastfuzzy._compile import guards, routines, stacking
+from fastfuzzy._compile.instructions import OwnCall, Routine, Stage
+from fastfuzzy._compile.routines import Subject
+from fastfuzzy._ir.program import Program
+from fastfuzzy._logic import labels
+from fastfuzzy._plan import planner
+from fastfuzzy._runtime.engines import Immediate
+from fastfuzzy._runtime.prepared import exponent_kind, prepare
+from fastfuzzy._runtime.recorder import Recorder, UnrecordableError
+from fastfuzzy._runtime.recording import Recording, Replay
+from fastfuzzy._runtime.stepwise import Stepwise
+
+# Going through every point of so small a grid is quicker than a launch on a relation's tuples.
+_SMALL_GRID = 2**14
+
+
+class Application(NamedTuple):
+    """One program. Its bindings are its inputs and then p."""
+
+    program: Program
+    with_state: bool
+
+
+Work = Subject | Application
+
+
+class Template(NamedTuple):
+    """All that sizes of one order of magnitude have in common."""
+
+    work: Work
+    routine: Routine
+    engine: Immediate
+    stepwise: Stepwise
+    recording: Recording | None
+    is_stepwise: bool  # torch must differentiate it
+
+
+class Executable:
+    __slots__ = ("backwards", "is_stepwise", "parameters", "replay", "signature", "template")
+
+    def __init__(
+        self, template: Template, signature: Signature, parameters: tuple[Any, ...]
+    ) -> None:
+        self.template, self.signature, self.parameters = template, signature, parameters
+        self.is_stepwise, recording = template.is_stepwise, template.recording
+        self.replay: Replay | None = recording and recording.tape.bind(
+            signature, parameters, recording.keeps_arena
+        )
+        # By the layouts that backward finds: its replay, and what puts its results in order.
+        self.backwards: dict[Any, tuple[Replay, Callable[..., Any]]] = {}
+
+
+def signature_of(tensors: Sequence[Tensor]) -> Signature:
+    """With whether each needs a gradient."""
+    is_learning = torch.is_grad_enabled()
+    return tuple(
+        [(t.shape, t.stride(), t.dtype, t.device, is_learning and t.requires_grad) for t in tensors]
+    )
+
+
+def size_class(signature: Signature) -> tuple[Any, ...]:
+    """The orders of magnitude of the sizes and strides, and which sizes are equal."""
+    sizes: list[int] = []
+    strides: list[int] = []
+    kinds = []
+    for shape, own_strides, dtype, device, needs_grad in signature:
+        sizes += shape
+        strides += own_strides
+        kinds.append((len(shape), dtype, device, needs_grad))
+    return *kinds, *map(sizes.index, sizes), *map(int.bit_length, sizes + strides)
+
+
+_executables: caches.Table[Executable] = caches.Table(2**15)
+_templates: caches.Table[Template] = caches.Table(2**16)
+known = _executables.get  # given the work, the signature, the parameters and the back end
+
+
+def executable_for(
+    work: Work, signature: Signature, parameters: tuple[Any, ...], request: str, apply: Any
+) -> Executable:
+    """`apply` runs one program under autograd."""
+    exponents = [(exponent_kind(p), planner.whole_exponent(p)) for p in parameters]
+    key = work, size_class(signature), request, *exponents
+    template = _templates.get(key)
+    found = template and Executable(template, signature, parameters)
+    if found is None or (found.template.recording and not found.replay):
+        template = _template(work, signature, parameters, request, apply)
+        found = Executable(template, signature, parameters)
+        if template.recording is None or template.recording.serves_other_sizes:
+            _templates.keep(key, template, weight_of(found))
+    if isinstance(work, Application) and parameters and not found.replay:
+        layouts = tuple([each[:-1] for each in signature])
+        ready = prepare(work.program, layouts, exponent_kind(parameters[0]), request)
+        found.is_stepwise = not ready.is_fused
+    if all(type(p) is float for p in parameters):  # the user's operators must not be kept
+        _executables.keep((work, signature, parameters, request), found, weight_of(found))
+    return found
+
+
+def weight_of(executable: Executable) -> int:
+    return len(executable.signature) + len(executable.template.routine.instructions)
+
+
+def _template(
+    work: Work, signature: Signature, parameters: tuple[Any, ...], request: str, apply: Any
+) -> Template:
+    # A p may lie on the host while all else is on a GPU.
+    devices = [device for _, _, _, device, _ in signature]
+    device = next((each for each in devices if each.type != "cpu"), devices[0])
+    strategy = work.strategy if isinstance(work, Subject) else None
+    engine, stepwise = (
+        Immediate(device, request, strategy),
+        Stepwise(device, apply, request, strategy),
+    )
+    backend, needs = selection.resolve(request, device), [each[-1] for each in signature]
+    is_recordable = backend.name == "cpu" and all(type(p) is float for p in parameters)
+    if isinstance(work, Application):
+        program = work.program
+        stage = Stage(
+            (*range(len(program.inputs) + 1),), program, True, keeps_state=work.with_state
+        )
+        outputs = len(program.outputs) + (work.with_state and program.reducer.has_state)
+        usual = Routine((stage,), tuple([len(stage.sources) + n for n in range(outputs)]))
+        is_recordable &= not (work.with_state or any(spec.is_state for spec in program.inputs))
+        candidates = [(usual, math.inf)]
+    else:
+        shapes = (
+            stacking.rough([s for s, *_ in signature]) if routines.has_rules(work.node) else None
+        )
+        usual = routines.routine_for(work, guards.listing_on(device), shapes)
+        is_recordable &= not isinstance(work.node.label, labels.Least)
+        candidates = [(usual, math.inf)]
+        has_guards = any(not dtype.is_floating_point for _, _, dtype, _, _ in signature)
+        if is_recordable and has_guards and isinstance(work.node.label, labels.Total):
+            candidates.append((routines.routine_for(work, guards.SMALL, shapes), _SMALL_GRID))
+    for routine, most_guarded in candidates if is_recordable else ():
+        with contextlib.suppress(UnrecordableError):
+            recorder = Recorder(backend.kernels.new_tape(), request, strategy, most_guarded)  # type: ignore[union-attr]
+            recording = Recording(routine, recorder, stepwise, signature, needs, parameters)
+            return Template(work, routine, engine, stepwise, recording, False)
+    is_stepwise = isinstance(work, Subject) and (
+        backend.kernels is None
+        or isinstance(work.node.label, labels.Least)
+        or any(isinstance(each, OwnCall) for each in usual.instructions)
+    )
+    return Template(work, usual, engine, stepwise, None, is_stepwise)

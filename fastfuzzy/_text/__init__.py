@@ -1,0 +1,1 @@
+"""Rules as text: their syntax trees, the parser and the printer. It knows nothing of tensors."""
