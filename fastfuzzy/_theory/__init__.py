@@ -1,0 +1,1 @@
+"""Theories: rules as text, bound to symbols, and compiled once."""

@@ -1,0 +1,54 @@
+"""All of a theory that never changes: its rules, and the symbols that they need."""
+
+from collections.abc import Collection, Hashable
+
+from fastfuzzy._base import caches
+from fastfuzzy._theory import uses
+from fastfuzzy._theory.rule import parsed
+
+
+class Book:
+    def __init__(
+        self,
+        keys: tuple[Hashable, ...],
+        texts: tuple[str, ...],
+        weights: tuple[float, ...] | None,
+        check: bool,
+    ) -> None:
+        """The weights are given if all of them are numbers."""
+        self.keys, self.weights, self.check = keys, weights, check
+        self.rules = [
+            parsed(text, f"the rule {key!r}") for key, text in zip(keys, texts, strict=True)
+        ]
+        found = [(rule, use) for rule in self.rules for use in uses.uses_in(rule.tree)]
+        self._first_uses = {use.name: (rule, use) for rule, use in found[::-1]}
+        self.names = frozenset(self._first_uses)
+        self.symbols = tuple({use.name: None for _, use in found if not use.is_exponent})
+        self.exponents = tuple({use.name: None for _, use in found if use.is_exponent})
+        self.in_ranges = frozenset([use.name for _, use in found if use.is_in_a_range])
+
+    def refuse_unused(self, given: Collection[str]) -> None:
+        for name in given:
+            if name not in self.names:
+                raise uses.unused(name, self.names)
+
+    def refuse_missing(self, given: Collection[str]) -> None:
+        for name in (*self.symbols, *self.exponents):
+            if name not in given:
+                spare = [each for each in given if each not in self.names]
+                # A misspelling in one rule is near a name that the others use.
+                raise uses.missing(*self._first_uses[name], spare or given)
+
+
+_books: caches.Table[Book] = caches.Table(2**16)
+
+
+def book_of(
+    keys: tuple[Hashable, ...],
+    texts: tuple[str, ...],
+    weights: tuple[float, ...] | None,
+    check: bool,
+) -> Book:
+    """Equal theories get the same one, and so share all that has been compiled."""
+    key = tuple(map(repr, keys)), keys, texts, weights, check
+    return _books.get(key) or _books.keep(key, Book(keys, texts, weights, check), len(texts))

@@ -1,0 +1,153 @@
+"""The symbols that stay bound to a theory."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfuzzy import _checks
+from fastfuzzy._base.torch_internals import making_constants
+from fastfuzzy._formula import relations, storage
+from fastfuzzy._formula.bound import Binding, Bound, Own
+from fastfuzzy._logic import labels
+from fastfuzzy._logic.form import flatten
+from fastfuzzy._logic.nodes import Node
+from fastfuzzy._sparse import operators
+from fastfuzzy._theory import symbols
+
+
+def hold(module: torch.nn.Module, name: str, tensor: Tensor) -> None:
+    if isinstance(tensor, torch.nn.Parameter):
+        module.register_parameter(name, tensor)
+    else:
+        module.register_buffer(name, tensor)
+
+
+# Pickles name this class, its attributes and the kinds of slot.
+class HeldSymbols(torch.nn.Module):
+    """Tensors are its buffers and parameters. A relation's tuples are not, since they never change:
+    loading replaces them, and DDP has no need to send them at each step."""
+
+    def __init__(self, given: Mapping[str, Any], exponents: tuple[str, ...]) -> None:
+        super().__init__()
+        self._numbers: dict[str, Any] = {}
+        self._tensors: dict[str, str] = {}  # the attribute of each
+        self._formulas: dict[str, _Formula] = {}
+        for name, value in given.items():
+            if name in exponents:
+                symbols.checked_exponent(name, value, torch.device("cpu"))
+            else:
+                value = symbols.checked(name, value)
+            if isinstance(value, Bound):
+                self._formulas[name] = self._held(f"of_{name}", value)
+            elif isinstance(value, Tensor):
+                self._tensors[name] = f"of_{name}"  # a symbol may have the name of a method
+                hold(self, f"of_{name}", value)
+            else:
+                self._numbers[name] = value
+
+    def _held(self, prefix: str, formula: Bound) -> "_Formula":
+        form, extents, relations = flatten(formula.node), set(), {}
+        for label, children, bindings, _ in form:
+            if isinstance(label, labels.Relation):
+                relations[bindings[0]] = [form[child].bindings[0] for child in children]
+            extents.update(
+                [form[child].bindings[0] for child in labels.extents_of(label, children)]
+            )
+        slots = []
+        for number, binding in enumerate(formula.bindings):
+            key = prefix if number == len(formula.bindings) - 1 else f"{prefix}:{number}"
+            slot = {"kind": "fixed", "value": binding.value, "name": binding.name}
+            if number in relations:
+                sizes = [len(formula.bindings[extent].value) for extent in relations[number]]
+                slot.update(kind="tuples", key=key, sizes=sizes)
+            elif isinstance(binding.value, Own):
+                slot.update(kind="operator", value=binding.value.operator)
+            elif isinstance(binding.value, Tensor) and number not in extents:
+                is_exponent = binding.source is not None
+                hold(self, key, binding.source if is_exponent else binding.value)
+                slot.update(kind="exponent" if is_exponent else "table", key=key, value=None)
+            slots.append(slot)
+        return _Formula(formula.node, slots)
+
+    def values(self) -> dict[str, Any]:
+        found = {name: getattr(self, key) for name, key in self._tensors.items()}
+        for name, (node, slots) in self._formulas.items():
+            bindings: list[Binding] = []
+            for slot in slots:
+                kind, value = slot["kind"], slot["value"]
+                if kind == "operator":
+                    value = Own(value)
+                elif kind == "table":
+                    value = getattr(self, slot["key"])
+                elif kind == "exponent":
+                    value = _checks.exponent_for(
+                        getattr(self, slot["key"]), bindings[0].value.device
+                    )
+                bindings.append(Binding(value, slot["name"]))
+            found[name] = Bound(node, tuple(bindings), {}, bindings[0].value.device)
+        return {**found, **self._numbers}
+
+    def _slots(self, *kinds: str) -> list[dict[str, Any]]:
+        return [s for _, slots in self._formulas.values() for s in slots if s["kind"] in kinds]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HeldSymbols":
+        """`.to()` and its kin end here."""
+        with making_constants():
+            for slot in self._slots("fixed", "tuples"):
+                if isinstance(value := slot["value"], Tensor):
+                    slot["value"] = _moved(value, fn(value.new_empty(0)).device)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for slot in self._slots("tuples"):
+            destination[prefix + slot["key"]] = slot["value"].clone()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        *lists: Any,
+    ) -> None:
+        others = dict(state_dict)
+        for slot in self._slots("tuples"):
+            if (key := prefix + slot["key"]) not in others:
+                missing_keys.append(key)
+                continue
+            names = tuple([f"axis {axis} of {key}" for axis in range(len(slot["sizes"]))])
+            loaded = relations.of_indices(
+                others.pop(key).to(slot["value"].device), names, slot["sizes"]
+            )
+            slot["value"] = loaded.bindings[-1].value
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *lists)
+
+    def __getstate__(self) -> dict[str, Any]:
+        stored = {
+            n: (storage.node_records(node), slots) for n, (node, slots) in self._formulas.items()
+        }
+        return {**super().__getstate__(), "_formulas": stored}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored = state["_formulas"].items()
+        formulas = {
+            n: _Formula(storage.node_from(records), slots) for n, (records, slots) in stored
+        }
+        super().__setstate__({**state, "_formulas": formulas})
+
+    def extra_repr(self) -> str:
+        return ", ".join([*self._tensors, *self._formulas, *self._numbers])
+
+
+class _Formula(NamedTuple):
+    node: Node
+    slots: list[dict[str, Any]]
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    is_extent = tensor.dtype == torch.bool and tensor.stride() == (0,)
+    return operators.extent(len(tensor), device) if is_extent else tensor.to(device)

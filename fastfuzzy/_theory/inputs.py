@@ -1,0 +1,162 @@
+"""All that one call of a theory is given, packed so that it is quick to look up.
+
+Its tensors and parameters lie in two lists, and its *structure* says how to read them again.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfuzzy import _checks, _stock
+from fastfuzzy._formula import bound, logics
+from fastfuzzy._formula.bound import Binding, Bound, Own
+from fastfuzzy._formula.quantifiers import Choice
+from fastfuzzy._logic import aggregators, labels
+from fastfuzzy._logic.nodes import Node
+from fastfuzzy._theory import symbols
+from fastfuzzy._theory.book import Book
+from fastfuzzy._theory.reading import Choices
+from fastfuzzy._theory.scope import Symbol
+
+TENSOR, PARAMETER = "tensor", "parameter"  # which list holds a value
+
+
+class Inputs(NamedTuple):
+    # An entry for each of the book's symbols and exponents, for the aggregator of the rules, and
+    # then any `Setting`s.
+    structure: tuple[Any, ...]
+    tensors: list[Tensor]
+    parameters: tuple[Any, ...]
+
+
+class _Read(NamedTuple):
+    """A tensor whose values give a range."""
+
+    values: tuple[int, ...]
+
+
+class _Formula(NamedTuple):
+    node: Node
+    kinds: tuple[str, ...]  # of each binding
+    names: tuple[str | None, ...]
+
+
+class _Mean(NamedTuple):
+    family: str | None  # None for the user's own
+    eps: float
+    kind: str  # of its p, or of that operator
+
+
+class Setting(NamedTuple):
+    name: str  # forall, exists, logic or weights
+    entry: Any
+
+
+# The aggregator of the rules, for a p that is a number. Its shift is `_checks.default_eps()`.
+USUAL_MEAN = "usual mean"
+
+
+class Packer:
+    def __init__(self, structure: list[Any], tensors: list[Tensor]) -> None:
+        self.structure, self.tensors = structure, tensors
+        self.parameters: list[Any] = []
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device if self.tensors else torch.device("cpu")
+
+    def value(self, value: Any) -> str:
+        (self.tensors if isinstance(value, Tensor) else self.parameters).append(value)
+        return TENSOR if isinstance(value, Tensor) else PARAMETER
+
+    def symbol(self, name: str, given: Any, is_in_a_range: bool) -> Any:
+        symbol = symbols.checked(name, given)
+        if isinstance(symbol, Bound):
+            kinds = tuple([self.value(binding.value) for binding in symbol.bindings])
+            return _Formula(symbol.node, kinds, tuple([each.name for each in symbol.bindings]))
+        if isinstance(symbol, int):
+            return symbol
+        self.tensors.append(symbol)
+        return _Read(tuple(symbol.flatten().tolist())) if is_in_a_range else TENSOR
+
+    def exponent(self, name: str, given: Any) -> str:
+        return self.value(symbols.checked_exponent(name, given, self.device))
+
+    def mean(self, p: Any) -> _Mean:
+        kind = self.value(_checks.exponent_for(p, self.device))
+        return _Mean(aggregators.PMEAN_ERROR.operator, _checks.default_eps(), kind)
+
+    def aggregator(self, operator: Any) -> _Mean:
+        if (stock := _stock.identify(operator)) is None:
+            return _Mean(None, 0.0, self.value(Own(operator)))
+        kind = self.value(_checks.exponent_for(stock.exponent(operator), self.device))
+        return _Mean(stock.name, stock.shift(operator), kind)
+
+    def logic(self, logic: logics.Logic) -> tuple[Any, ...]:
+        meanings, own = logics.meanings_of(logic)
+        self.parameters += map(Own, own)
+        return meanings
+
+
+class Unpacked:
+    """With a binding for each tensor and parameter."""
+
+    def __init__(self, book: Book, inputs: Inputs) -> None:
+        self.tensors = [Binding(tensor) for tensor in inputs.tensors]
+        self.parameters = [Binding(parameter) for parameter in inputs.parameters]
+        self._unread = {TENSOR: iter(self.tensors), PARAMETER: iter(self.parameters)}
+        entries: Iterator[Any] = iter(inputs.structure)
+        self.symbols = {name: self._symbol(name, next(entries)) for name in book.symbols}
+        self.device = symbols.common_device(
+            {
+                name: (symbol.value if isinstance(symbol, Binding) else symbol).device
+                for name, symbol in self.symbols.items()
+                if not isinstance(symbol, int)
+            }
+        )
+        exponents = {name: self._next(next(entries)) for name in book.exponents}
+        self.total = self._choice(next(entries))
+        eps, two = _checks.default_eps(), Binding(2.0)
+        means = {
+            "forall": Choice(aggregators.PMEAN_ERROR.member(2.0, eps), two),
+            "exists": Choice(aggregators.PMEAN.member(2.0, eps), two),
+        }
+        self.meanings: tuple[Any, ...] = ()
+        self.operators: Sequence[Binding] = ()  # those of the logic that are the user's own
+        self.weights: Binding | None = None
+        for name, entry in entries:
+            if name == "logic":
+                own = [each for each in entry if isinstance(each, labels.OwnConnected)]
+                self.meanings, self.operators = entry, [self._next(PARAMETER) for _ in own]
+            elif name == "weights":
+                self.weights = self._next(entry)
+            else:
+                means[name] = self._choice(entry)
+        self.choices = Choices(means["forall"], means["exists"], exponents)
+
+    def _next(self, kind: str) -> Binding:
+        return next(self._unread[kind])
+
+    def _symbol(self, name: str, entry: Any) -> Symbol:
+        if isinstance(entry, _Formula):
+            bindings = tuple([self._next(kind) for kind in entry.kinds])
+            for binding, own_name in zip(bindings, entry.names, strict=True):
+                is_alone = isinstance(entry.node.label, labels.Relation) or len(bindings) == 1
+                binding.name = own_name or (name if is_alone else None)
+            stale = Bound(entry.node, bindings, {}, bindings[0].value.device)
+            return bound.taken_apart(stale).bound  # which finds the sizes and dtypes anew
+        if isinstance(entry, int):
+            return entry
+        binding = self._next(TENSOR)
+        binding.name, binding.value = name, symbols.checked(name, binding.value)
+        return binding
+
+    def _choice(self, entry: Any) -> Choice:
+        if entry == USUAL_MEAN:
+            entry = _Mean(aggregators.PMEAN_ERROR.operator, _checks.default_eps(), PARAMETER)
+        binding = self._next(entry.kind)
+        if entry.family is None:
+            return Choice(None, binding)
+        return Choice(aggregators.FAMILIES[entry.family].member(binding.value, entry.eps), binding)

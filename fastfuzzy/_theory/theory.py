@@ -1,0 +1,199 @@
+"""The public face of theories."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy import _checks, fuzzy_ops
+from fastfuzzy._base.protocols import HasValue
+from fastfuzzy._compile.instructions import RuleOrder
+from fastfuzzy._formula import logics, quantifiers, tables
+from fastfuzzy._formula.api import Formula
+from fastfuzzy._formula.weights import Weights
+from fastfuzzy._runtime.machines import constant
+from fastfuzzy._text import printer
+from fastfuzzy._theory import calls
+from fastfuzzy._theory.book import Book, book_of
+from fastfuzzy._theory.held import HeldSymbols, hold
+from fastfuzzy._theory.inputs import TENSOR, USUAL_MEAN, Inputs, Packer, Setting, Unpacked
+from fastfuzzy._theory.statement import Rules
+
+
+class Evaluation(HasValue):
+    """What a theory gives for one call's symbols."""
+
+    __slots__ = ("_book", "_inputs", "_order", "_results")
+
+    def __init__(
+        self, book: Book, inputs: Inputs, results: Sequence[Tensor], order: RuleOrder
+    ) -> None:
+        self._book, self._inputs, self._results, self._order = book, inputs, results, order
+
+    @property
+    def value(self) -> Tensor:
+        """The truth of all the rules together."""
+        return self._results[0]
+
+    @property
+    def loss(self) -> Tensor:
+        """1 - `value`, but accurate where that rounds to 0."""
+        return self._results[1]
+
+    @property
+    def truths(self) -> dict[Any, Tensor]:
+        """Each rule's truth, by its name or its position."""
+        value, _, stored = self._results
+        is_falsity = constant(self._order.is_falsity, torch.bool, stored.device)
+        found = torch.where(is_falsity, 1 - stored, stored).to(value.dtype).unbind()
+        pairs = zip(self._book.keys, self._order.positions, strict=True)
+        return {key: found[position] for key, position in pairs}
+
+    @property
+    def rules(self) -> dict[Any, Formula]:
+        """Each rule as a formula over this call's symbols, for `explain` and `violations`."""
+        formulas = Rules(self._book, self._inputs).formulas
+        return {key: Formula(each) for key, each in zip(self._book.keys, formulas, strict=True)}
+
+    def __float__(self) -> float:
+        return float(self.value.detach())
+
+    def __repr__(self) -> str:
+        book, learnt = self._book, Unpacked(self._book, self._inputs).weights
+        weights = learnt.value.tolist() if learnt else [*(book.weights or [1.0] * len(book.keys))]
+        truths = torch.stack([*self.truths.values()]).tolist()
+        texts = [printer.text_of(rule.tree) for rule in book.rules]
+        return tables.of_rules(book.keys, truths, weights, texts, float(self))
+
+
+# Pickles and state dicts name this class and its attributes.
+class Theory(torch.nn.Module):
+    """Closed rules as text, by name or in a list. Call it with the symbols that it does not hold.
+
+    `weights` and `p` are a knowledge base's, and `aggregator` replaces `p`. `forall` and `exists`
+    serve the quantifiers that name no aggregator. With `check=False` no call waits for a GPU.
+    """
+
+    def __init__(
+        self,
+        rules: Mapping[Any, str] | Sequence[str],
+        weights: Mapping[Any, float | Tensor] | Sequence[float | Tensor] | Tensor | None = None,
+        p: float | Tensor = 2,
+        *,
+        symbols: Mapping[str, Any] | None = None,
+        logic: logics.Logic | str = "product",
+        forall: fuzzy_ops.AggregationOperator | None = None,
+        exists: fuzzy_ops.AggregationOperator | None = None,
+        aggregator: fuzzy_ops.AggregationOperator | None = None,
+        check: bool = True,
+    ) -> None:
+        super().__init__()
+        self._texts, self._check = _checked_rules(rules), bool(check)
+        self._hold_weights(None if weights is None else Weights(weights, [*self._texts]))
+        _checks.exponent_for(p, torch.device("cpu"))
+        if isinstance(p, Tensor):
+            hold(self, "p", p)
+        else:
+            self.p = p
+        given = {"aggregator": aggregator, "forall": forall, "exists": exists}
+        self._settings: dict[str, Any] = {n: each for n, each in given.items() if each is not None}
+        for name, operator in self._settings.items():
+            quantifiers.check_aggregator(operator, p if name == "aggregator" else 2, name)
+        if logics.checked(logic) is not logics.checked("product"):
+            self._settings["logic"] = logics.checked(logic)
+        self._book = self._open_book()
+        if not isinstance(symbols, Mapping | None):
+            raise TypeError(f"symbols must be a dict, not {type(symbols).__name__}")
+        self._book.refuse_unused(symbols or ())
+        self._holds_symbols = bool(symbols)
+        if symbols:
+            self.symbols = HeldSymbols(symbols, self._book.exponents)
+
+    def _hold_weights(self, weights: Weights | None) -> None:
+        """Each is a number, or the name of the attribute that holds its tensor."""
+        self._weights: str | list[float | str] | None = None
+        if weights is not None and isinstance(weights.in_order, Tensor):
+            hold(self, "weights", weights.in_order)
+            self._weights = "weights"
+        elif weights is not None:
+            self._weights = [*weights.in_order]
+            for position, weight in enumerate(weights.in_order):
+                if isinstance(weight, Tensor):
+                    hold(self, name := f"weight_{position}", weight)
+                    self._weights[position] = name
+
+    def _open_book(self) -> Book:
+        weights, numbers = self._weights, None
+        if isinstance(weights, list) and not any(isinstance(each, str) for each in weights):
+            numbers = tuple(map(float, weights))
+        return book_of((*self._texts,), (*self._texts.values(),), numbers, self._check)
+
+    def forward(self, /, **symbols: Any) -> Evaluation:
+        book = self._book
+        if self._holds_symbols:
+            symbols = {**self.symbols.values(), **symbols}
+        if symbols.keys() != book.names:
+            book.refuse_missing(symbols)
+            book.refuse_unused(symbols)
+        structure: list[Any] = []
+        packer, p = Packer(structure, tensors := []), self.p
+        for name in book.symbols:
+            value = symbols[name]
+            if type(value) is Tensor and not value.is_sparse and name not in book.in_ranges:
+                tensors.append(value)
+                structure.append(TENSOR)
+            else:
+                structure.append(packer.symbol(name, value, name in book.in_ranges))
+        for name in book.exponents:
+            structure.append(packer.exponent(name, symbols[name]))
+        if "aggregator" in self._settings:
+            structure.append(packer.aggregator(self._settings["aggregator"]))
+        elif type(p) is int and p > 0:
+            packer.parameters.append(float(p))
+            structure.append(USUAL_MEAN)
+        else:
+            structure.append(packer.mean(p))
+        if self._settings or (self._weights is not None and book.weights is None):
+            self._pack_settings(packer)
+        inputs = Inputs(tuple(structure), tensors, tuple(packer.parameters))
+        return Evaluation(book, inputs, *calls.run(book, inputs))
+
+    def _pack_settings(self, packer: Packer) -> None:
+        for name, setting in self._settings.items():
+            if name != "aggregator":
+                entry = packer.logic(setting) if name == "logic" else packer.aggregator(setting)
+                packer.structure.append(Setting(name, entry))
+        if self._weights is not None and self._book.weights is None:
+            held = self._weights
+            now = (
+                getattr(self, held)
+                if isinstance(held, str)
+                else [getattr(self, each) if isinstance(each, str) else each for each in held]
+            )
+            vector = Weights(now, [*self._texts], is_checked_later=True).on(packer.device)
+            packer.structure.append(Setting("weights", packer.value(vector)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: item for name, item in super().__getstate__().items() if name != "_book"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._book = self._open_book()
+
+    def extra_repr(self) -> str:
+        pairs = zip(self._book.keys, self._book.rules, strict=True)
+        return "\n".join([f"{key}: {printer.text_of(rule.tree)}" for key, rule in pairs])
+
+
+def _checked_rules(rules: Any) -> dict[Hashable, str]:
+    if not isinstance(rules, (Mapping, list, tuple)):
+        raise TypeError(f"rules must be a dict or a list of strings, not {type(rules).__name__}")
+    found = dict(rules) if isinstance(rules, Mapping) else dict(enumerate(rules))
+    if not found:
+        raise ValueError("a theory needs at least one rule")
+    for key, text in found.items():
+        if not isinstance(text, str):
+            hint = ". Give a Formula as a symbol" if isinstance(text, Formula) else ""
+            raise TypeError(f"the rule {key!r} must be a string, not {type(text).__name__}{hint}")
+    return found

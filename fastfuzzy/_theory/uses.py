@@ -1,0 +1,74 @@
+"""Which names a rule uses, and how."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from fastfuzzy._text import messages, syntax
+from fastfuzzy._text.syntax import Application, Name, Proposition, Quantifier, Term
+
+
+class Rule(NamedTuple):
+    title: str  # for messages
+    text: str
+    tree: Proposition
+
+    def located(self, at: int, problem: str) -> str:
+        return messages.located(self.title, self.text, at, problem)
+
+
+class Use(NamedTuple):
+    name: str
+    at: int
+    is_bare_term: bool = False  # so it may be meant as a variable
+    is_exponent: bool = False
+    is_in_a_range: bool = False
+
+
+def uses_in(tree: Proposition) -> list[Use]:
+    """Of the names that no quantifier binds, in the order of the text."""
+    found: list[Use] = []
+
+    def visit(
+        part: Term | Proposition, bound: Collection[str], is_term: bool, is_in_a_range: bool
+    ) -> None:
+        if isinstance(part, (Name, Application)) and part.name not in bound:
+            is_bare = is_term and isinstance(part, Name)
+            found.append(Use(part.name, part.at, is_bare, False, is_in_a_range))
+        if isinstance(part, Quantifier):
+            if isinstance(part.p, Name):
+                found.append(Use(part.p.name, part.p.at, is_exponent=True))
+            bound = {*bound, *[variable.name for variable in part.variables]}
+            for variable in part.variables:
+                if variable.limit is not None:
+                    visit(variable.limit, bound, True, True)
+        has_terms = not isinstance(part, (syntax.Connection, Quantifier))
+        for child in syntax.children_of(part):
+            visit(child, bound, has_terms, is_in_a_range)
+
+    visit(tree, (), False, False)
+    return found
+
+
+def missing(rule: Rule, use: Use, offered: Collection[str]) -> ValueError:
+    remedy = "Quantify it, or give it as a symbol." if use.is_bare_term else "Give it as a symbol."
+    hint = messages.suggestion(use.name, offered) or f" {remedy}"
+    return ValueError(rule.located(use.at, f"the symbol {use.name!r} is missing.{hint}"))
+
+
+def unused(name: str, used: Collection[str]) -> ValueError:
+    return ValueError(f"no rule uses the symbol {name!r}.{messages.suggestion(name, used)}")
+
+
+def places_of(variable: str, tree: Term | Proposition) -> list[tuple[Application, int]]:
+    """Each application that has the variable as an argument by itself, and which argument."""
+    found, pending = [], [tree]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Quantifier) and variable in [each.name for each in part.variables]:
+            continue
+        if isinstance(part, Application):
+            for axis, argument in enumerate(part.arguments):
+                if isinstance(argument, Name) and argument.name == variable:
+                    found.append((part, axis))
+        pending += syntax.children_of(part)[::-1]
+    return found
