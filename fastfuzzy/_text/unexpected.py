@@ -1,0 +1,145 @@
+"""The words for a token that the grammar does not take: what was expected, and the likely fix."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from fastfuzzy._text.lexer import END, UNKNOWN, Token
+from fastfuzzy._text.messages import Mistake, quoted, suggestion
+from fastfuzzy._text.spellings import ADVICE, KEYWORDS, OPERAND_ENDS, QUANTIFIERS
+
+# What a token stands in.
+_RULE, _GROUP, _ARGUMENTS, _OPTIONS, _VARIABLES, _GUARD = range(6)
+_AFTER_AN_OPERAND = {
+    _RULE: "an operator or the end of the rule",
+    _GROUP: "an operator or ')'",
+    _ARGUMENTS: "',' or ')'",
+    _OPTIONS: "']'",
+    _VARIABLES: "',', 'where' or ':'",
+    _GUARD: "an operator or ':'",
+}
+_COMPARISONS = {"EQUAL", "LESS", "COMPARE"}
+_BEFORE_A_TERM = {*_COMPARISONS, "PLUS", "MINUS", "TIMES"}
+_STOPS = {"_DOT", "_SEMICOLON"}
+_NOTHING = Token("", "", 0, 0)
+# LaTeX in a string that is not raw, where Python has read the first letter as an escape.
+_ESCAPED_LATEX = re.compile("(\forall|\neg|\to|\rightarrow|\vee)" + r"\b")
+
+
+def mistake(text: str, tokens: Sequence[Token], index: int) -> Mistake:
+    """The one at this index. The grammar took all the tokens before it."""
+    token, previous = tokens[index], tokens[index - 1] if index else _NOTHING
+    place, opener = _innermost(tokens[:index])
+    if latex := _escaped_latex(text, tokens[max(index - 1, 0) : index + 1]):
+        return latex
+    if token.type == END and not index:
+        return Mistake(0, "the rule is empty. Expected a proposition, such as 'forall x: A(x)'.")
+    if token.type == END and opener.type in ("_OPEN", "_OPEN_BRACKET") and _is_complete(previous):
+        return Mistake(opener.at, f"this {opener.value!r} is never closed.")
+    if token.type == "_CLOSE" and place == _RULE and _is_complete(previous):
+        return Mistake(token.at, "this ')' closes nothing.")
+    if previous.type in _STOPS and opener is not previous:
+        advice = "Join propositions with '&', or give each as a rule of its own."
+        if previous.type == "_DOT" and previous.end == token.at:
+            advice = "A name has no dots."
+        return Mistake(previous.at, f"{previous.value!r} ends the rule, but more follows. {advice}")
+    if token.type == "_COLON" and text.startswith("-", token.end):
+        token = Token(UNKNOWN, ":-", token.at, token.end + 1)
+    problem = f"expected {_expected(place, previous)}, but found {_found(text, token)}."
+    return Mistake(token.at, f"{problem} {_advice(place, previous, token)}".rstrip())
+
+
+def _innermost(tokens: Sequence[Token]) -> tuple[int, Token]:
+    """What is open after these tokens, and the token that opened it or that began its body."""
+    stack, previous = [(_RULE, _NOTHING)], _NOTHING
+    for token in tokens:
+        if token.type == "_OPEN":
+            stack.append((_ARGUMENTS if previous.type == "NAME" else _GROUP, token))
+        elif token.type == "_OPEN_BRACKET":
+            stack.append((_OPTIONS, token))
+        elif token.type in QUANTIFIERS:
+            stack.append((_VARIABLES, token))
+        elif token.type == "_WHERE":
+            stack[-1] = _GUARD, token
+        elif token.type in ("_CLOSE", "_CLOSE_BRACKET", "_COLON", "_DOT") and len(stack) > 1:
+            stack.pop()
+            if token.type == "_DOT" and token is tokens[-1]:
+                return stack[-1][0], token
+        previous = token
+    return stack[-1]
+
+
+def _escaped_latex(text: str, tokens: Sequence[Token]) -> Mistake | None:
+    for token in tokens:
+        if token.at and (match := _ESCAPED_LATEX.match(text, token.at - 1)):
+            command = repr(match.group())[1:-1].replace("x0c", "f").replace("x0b", "v")
+            return Mistake(token.at, f"{quoted(command)} is LaTeX. {ADVICE[command]}")
+    return None
+
+
+def _is_complete(previous: Token) -> bool:
+    return previous.type in OPERAND_ENDS
+
+
+def _expected(place: int, previous: Token) -> str:
+    if _is_complete(previous):
+        return _AFTER_AN_OPERAND[place]
+    if place == _OPTIONS:
+        return (
+            "a number or a symbol" if previous.type in _BEFORE_A_TERM else "'p=' or an aggregator"
+        )
+    if previous.type in _BEFORE_A_TERM or place == _ARGUMENTS:
+        return "a term"
+    return "a variable" if place == _VARIABLES else "a proposition"
+
+
+def _found(text: str, token: Token) -> str:
+    if token.type == END:
+        return "the end of the rule"
+    written = text[token.at : token.end]
+    if token.type != UNKNOWN or (written.isascii() and written.isprintable()):
+        return quoted(written)
+    # It may look like one that would do, or like nothing.
+    code = f"U+{ord(written[0]):04X} {unicodedata.name(written[0], '')}".rstrip()
+    return f"{quoted(written)} ({code})"
+
+
+def _advice(place: int, previous: Token, token: Token) -> str:
+    if place == _OPTIONS:
+        return "Write the like of '[p=0.5]' or '[min]'."
+    if advice := ADVICE.get(token.value) or ADVICE.get(token.value.lower()):
+        return advice
+    if token.value.startswith("\\"):
+        return ADVICE["\\"]
+    if token.type == UNKNOWN:
+        return ""
+    if _is_complete(previous):
+        return _advice_after_an_operand(place, previous, token)
+    if token.type == "_CLOSE" and previous.type == "_OPEN" and place == _ARGUMENTS:
+        return "A symbol with no arguments has no parentheses."
+    if token.value in KEYWORDS:
+        return "A keyword cannot be a name."
+    if token.type == "_OPEN" and place == _VARIABLES:
+        return "Write the like of 'forall x, y:' or 'forall[p=2] x:'."
+    return "A comment starts with '#'." if token.value in ("//", "%") else ""
+
+
+def _advice_after_an_operand(place: int, previous: Token, token: Token) -> str:
+    if previous.type == "NUMBER" and token.type == "NAME" and previous.end == token.at:
+        return "A name cannot start with a digit, and a product needs '*'."
+    if place == _VARIABLES:
+        if token.type in _COMPARISONS:
+            return "A range is written 'x < n', and any other condition goes after 'where'."
+        return "Put commas between the variables, and a colon before the body."
+    if token.type in _COMPARISONS:
+        return "Comparisons do not chain: write 'a < b & b < c'."
+    if token.type == "_COMMA":
+        return "For a conjunction write '&'."
+    if token.type in ("_COLON", "_WHERE"):
+        return "It belongs to a quantifier, as in 'forall x where A(x): B(x)'."
+    if place == _GUARD:
+        return "Put a colon between the guard and the body."
+    if previous.type == "NAME" and place != _ARGUMENTS:
+        word = "forall" if (previous.value, token.value) == ("for", "all") else previous.value
+        return ADVICE.get(word.lower(), "") or suggestion(word, ["forall", "exists"]).strip()
+    return ""
