@@ -19,6 +19,8 @@ from fastfuzzy._functional import (
     pmean_error,
 )
 from fastfuzzy._ltn.patch import patch_ltn, unpatch_ltn
+from fastfuzzy._theory.rule import rule
+from fastfuzzy._theory.theory import Theory
 from fastfuzzy._version import __version__
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
     "Formula",
     "KnowledgeBase",
     "Logic",
+    "Theory",
     "__version__",
     "and_prod",
     "atom",
@@ -44,6 +47,7 @@ __all__ = [
     "pmean",
     "pmean_error",
     "relation",
+    "rule",
     "unpatch_ltn",
     "use_backend",
     "violations",

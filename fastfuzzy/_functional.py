@@ -47,7 +47,7 @@ def aggregate(
     family: Family, x: Any, p: Any, dim: Any, keepdim: bool, mask: Any, stable: bool, eps: Any
 ) -> Tensor:
     if family.reducer in _EXTREMES and mask is None and _is_left_to_torch(x, dim):
-        return _EXTREMES[family.reducer](x, dim, bool(keepdim))
+        return _EXTREMES[family.reducer](x, _checks.reduced_dims(dim, x.dim()), bool(keepdim))
     return executor.apply(*checked_aggregation(family, x, p, dim, keepdim, mask, stable, eps))[0]
 
 

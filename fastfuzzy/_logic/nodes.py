@@ -68,9 +68,15 @@ def interned(
 
 
 def _dtype(label: Label, children: tuple[Node, ...]) -> torch.dtype:
-    own = [label.dtype] if isinstance(label, labels.Atom) else [c.dtype for c in children]
-    floats = [dtype for dtype in own if dtype.is_floating_point]
-    if not floats or isinstance(label, labels.Outside):
+    if isinstance(label, labels.Outside):
+        return torch.bool
+    return promoted([label.dtype] if isinstance(label, labels.Atom) else [c.dtype for c in children])
+
+
+def promoted(dtypes: list[torch.dtype]) -> torch.dtype:
+    """That of the floats among them, or else bool."""
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+    if not floats:
         return torch.bool
     if all(dtype == floats[0] for dtype in floats):
         return floats[0]

@@ -1,10 +1,15 @@
 """All of a theory that never changes: its rules, and the symbols that they need."""
 
+import hashlib
+import weakref
 from collections.abc import Collection, Hashable
 
-from fastfuzzy._base import caches
 from fastfuzzy._theory import uses
 from fastfuzzy._theory.rule import parsed
+
+
+def digest_of(data: object) -> str:
+    return hashlib.sha256(repr(data).encode()).hexdigest()[:32]
 
 
 class Book:
@@ -17,6 +22,7 @@ class Book:
     ) -> None:
         """The weights are given if all of them are numbers."""
         self.keys, self.weights, self.check = keys, weights, check
+        self.digest = digest_of((keys, texts, weights, check))  # by which a compiler knows it
         self.rules = [
             parsed(text, f"the rule {key!r}") for key, text in zip(keys, texts, strict=True)
         ]
@@ -40,7 +46,7 @@ class Book:
                 raise uses.missing(*self._first_uses[name], spare or given)
 
 
-_books: caches.Table[Book] = caches.Table(2**16)
+by_digest: weakref.WeakValueDictionary[str, Book] = weakref.WeakValueDictionary()
 
 
 def book_of(
@@ -50,5 +56,8 @@ def book_of(
     check: bool,
 ) -> Book:
     """Equal theories get the same one, and so share all that has been compiled."""
-    key = tuple(map(repr, keys)), keys, texts, weights, check
-    return _books.get(key) or _books.keep(key, Book(keys, texts, weights, check), len(texts))
+    found = by_digest.get(digest_of((keys, texts, weights, check)))
+    if found is None or found.keys != keys:
+        found = Book(keys, texts, weights, check)
+        by_digest[found.digest] = found
+    return found

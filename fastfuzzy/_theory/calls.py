@@ -14,6 +14,7 @@ from fastfuzzy._base.torch_internals import is_eager, is_plain, making_constants
 from fastfuzzy._compile.instructions import OutOfRangeError, RuleOrder
 from fastfuzzy._runtime import executor
 from fastfuzzy._runtime.executables import Executable, signature_of, size_class, weight_of
+from fastfuzzy._runtime.machines import constant
 from fastfuzzy._theory.book import Book
 from fastfuzzy._theory.inputs import Inputs
 from fastfuzzy._theory.statement import Rules, Statement, statement_of
@@ -30,16 +31,19 @@ _calls: caches.Table[_Call] = caches.Table(2**15)
 _statements: caches.Table[Statement] = caches.Table(2**17)
 
 
-def run(book: Book, inputs: Inputs) -> tuple[Sequence[Tensor], RuleOrder | None]:
+def run(
+    book: Book, inputs: Inputs, verifies: bool = True
+) -> tuple[Sequence[Tensor], RuleOrder | None]:
     """The truth, the falsity and the rules' results, and the order of those."""
-    structure, tensors, parameters = inputs
+    structure, tensors, integers, parameters = inputs
     try:
         if not (is_eager() and all(map(is_plain, tensors))):
             return _stepwise(book, inputs)
-        key = book, structure, signature_of(tensors), parameters, requested()
+        setting = book, structure, integers, book.in_ranges and (*inputs.ranges(),), verifies
+        key = setting, signature_of(tensors), parameters, requested()
         call = _calls.get(key)
         if call is None or (call.dtype and call.dtype != call.statement.subject().dtype):
-            call = _prepared(book, inputs, key)
+            call = _prepared(book, inputs, verifies, key)
         executable, constants = call.executable, call.constants
         if constants and constants[0].is_cuda:
             for each in constants:
@@ -50,6 +54,14 @@ def run(book: Book, inputs: Inputs) -> tuple[Sequence[Tensor], RuleOrder | None]
     Rules(book, inputs).name_the_cause()
 
 
+def in_order(stored: Tensor, order: RuleOrder) -> Tensor:
+    """The rules' truths, from the last of the results."""
+    if any(order.is_falsity):
+        is_falsity = constant(order.is_falsity, torch.bool, stored.device)
+        stored = torch.where(is_falsity, 1 - stored, stored)
+    return stored[constant(order.positions, torch.int64, stored.device)]
+
+
 def _stepwise(book: Book, inputs: Inputs) -> tuple[Sequence[Tensor], RuleOrder | None]:
     statement = statement_of(book, inputs, None)
     tensors = [*inputs.tensors, *statement.constants_for(())]
@@ -58,17 +70,18 @@ def _stepwise(book: Book, inputs: Inputs) -> tuple[Sequence[Tensor], RuleOrder |
     return results, routine.rules
 
 
-def _prepared(book: Book, inputs: Inputs, key: tuple[Any, ...]) -> _Call:
+def _prepared(book: Book, inputs: Inputs, verifies: bool, key: tuple[Any, ...]) -> _Call:
     signature: Signature
-    _, structure, signature, parameters, request = key
+    setting, signature, parameters, request = key
     sizes = [size for shape, *_ in signature for size in shape]
     # An infinite p has another reducer, and one below 1 another way to weigh.
     kinds = [type(p) is float and (p if math.isinf(p) else p >= 1) for p in parameters]
-    rough = book, structure, size_class(signature), *kinds
+    rough = setting, size_class(signature), *kinds
     statement = _statements.get(rough)
     if statement is None or not statement.serves(sizes):
         with making_constants():
             statement = statement_of(book, inputs, sizes)
+        statement = statement if verifies else statement._replace(verified=None)
         _statements.keep(rough, statement, len(statement.numbers) + len(book.rules))
     subject, constants = statement.subject(), statement.constants_for(sizes)
     signature += signature_of(constants) if constants else ()

@@ -1,6 +1,6 @@
 """All that one call of a theory is given, packed so that it is quick to look up.
 
-Its tensors and parameters lie in two lists, and its *structure* says how to read them again.
+Its tensors, integers and parameters lie in three lists, and its *structure* says how to read them again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from fastfuzzy._theory.book import Book
 from fastfuzzy._theory.reading import Choices
 from fastfuzzy._theory.scope import Symbol
 
-TENSOR, PARAMETER = "tensor", "parameter"  # which list holds a value
+TENSOR, INTEGER, PARAMETER = "tensor", "integer", "parameter"  # which list holds a value
 
 
 class Inputs(NamedTuple):
@@ -28,17 +28,21 @@ class Inputs(NamedTuple):
     # then any `Setting`s.
     structure: tuple[Any, ...]
     tensors: list[Tensor]
-    parameters: tuple[Any, ...]
+    integers: tuple[int, ...]
+    parameters: tuple[Any, ...]  # each is a p that is a number, or an operator of the user's own
+
+    def ranges(self) -> list[tuple[int, ...]]:
+        """The values of the tensors that give a range."""
+        read = [self.tensors[each.position] for each in self.structure if type(each) is _InARange]
+        return [tuple(tensor.flatten().tolist()) for tensor in read]
 
 
-class _Read(NamedTuple):
-    """A tensor whose values give a range."""
-
-    values: tuple[int, ...]
+class _InARange(NamedTuple):
+    position: int  # among the tensors
 
 
-class _Formula(NamedTuple):
-    node: Node
+class FormulaEntry(NamedTuple):
+    node: Node | Any  # or its plain records, on the way through a compiler
     kinds: tuple[str, ...]  # of each binding
     names: tuple[str | None, ...]
 
@@ -61,6 +65,7 @@ USUAL_MEAN = "usual mean"
 class Packer:
     def __init__(self, structure: list[Any], tensors: list[Tensor]) -> None:
         self.structure, self.tensors = structure, tensors
+        self.integers: list[int] = []
         self.parameters: list[Any] = []
 
     @property
@@ -75,11 +80,12 @@ class Packer:
         symbol = symbols.checked(name, given)
         if isinstance(symbol, Bound):
             kinds = tuple([self.value(binding.value) for binding in symbol.bindings])
-            return _Formula(symbol.node, kinds, tuple([each.name for each in symbol.bindings]))
-        if isinstance(symbol, int):
-            return symbol
+            return FormulaEntry(symbol.node, kinds, tuple([each.name for each in symbol.bindings]))
+        if not isinstance(symbol, Tensor):
+            self.integers.append(symbol)
+            return INTEGER
         self.tensors.append(symbol)
-        return _Read(tuple(symbol.flatten().tolist())) if is_in_a_range else TENSOR
+        return _InARange(len(self.tensors) - 1) if is_in_a_range else TENSOR
 
     def exponent(self, name: str, given: Any) -> str:
         return self.value(symbols.checked_exponent(name, given, self.device))
@@ -107,6 +113,7 @@ class Unpacked:
         self.tensors = [Binding(tensor) for tensor in inputs.tensors]
         self.parameters = [Binding(parameter) for parameter in inputs.parameters]
         self._unread = {TENSOR: iter(self.tensors), PARAMETER: iter(self.parameters)}
+        self._integers = iter(inputs.integers)
         entries: Iterator[Any] = iter(inputs.structure)
         self.symbols = {name: self._symbol(name, next(entries)) for name in book.symbols}
         self.device = symbols.common_device(
@@ -140,15 +147,15 @@ class Unpacked:
         return next(self._unread[kind])
 
     def _symbol(self, name: str, entry: Any) -> Symbol:
-        if isinstance(entry, _Formula):
+        if isinstance(entry, FormulaEntry):
             bindings = tuple([self._next(kind) for kind in entry.kinds])
             for binding, own_name in zip(bindings, entry.names, strict=True):
                 is_alone = isinstance(entry.node.label, labels.Relation) or len(bindings) == 1
                 binding.name = own_name or (name if is_alone else None)
             stale = Bound(entry.node, bindings, {}, bindings[0].value.device)
             return bound.taken_apart(stale).bound  # which finds the sizes and dtypes anew
-        if isinstance(entry, int):
-            return entry
+        if entry == INTEGER:
+            return next(self._integers)
         binding = self._next(TENSOR)
         binding.name, binding.value = name, symbols.checked(name, binding.value)
         return binding

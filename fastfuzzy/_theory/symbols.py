@@ -28,6 +28,8 @@ def checked(name: str, given: Any) -> Tensor | int | Bound:
         return given._bound
     if isinstance(given, Bound):
         return given
+    if isinstance(given, (int, torch.SymInt)) and not isinstance(given, bool):
+        return given  # type: ignore[return-value]
     if _checks.is_whole_number(given) and not hasattr(given, "__len__"):
         return operator.index(given)
     hint = (

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy import _checks, fuzzy_ops
 from fastfuzzy._base.protocols import HasValue
@@ -12,9 +13,8 @@ from fastfuzzy._compile.instructions import RuleOrder
 from fastfuzzy._formula import logics, quantifiers, tables
 from fastfuzzy._formula.api import Formula
 from fastfuzzy._formula.weights import Weights
-from fastfuzzy._runtime.machines import constant
 from fastfuzzy._text import printer
-from fastfuzzy._theory import calls
+from fastfuzzy._theory import calls, compiled
 from fastfuzzy._theory.book import Book, book_of
 from fastfuzzy._theory.held import HeldSymbols, hold
 from fastfuzzy._theory.inputs import TENSOR, USUAL_MEAN, Inputs, Packer, Setting, Unpacked
@@ -27,8 +27,9 @@ class Evaluation(HasValue):
     __slots__ = ("_book", "_inputs", "_order", "_results")
 
     def __init__(
-        self, book: Book, inputs: Inputs, results: Sequence[Tensor], order: RuleOrder
+        self, book: Book, inputs: Inputs, results: Sequence[Tensor], order: RuleOrder | None
     ) -> None:
+        """With no order, the last result holds the rules' truths in the book's."""
         self._book, self._inputs, self._results, self._order = book, inputs, results, order
 
     @property
@@ -45,10 +46,8 @@ class Evaluation(HasValue):
     def truths(self) -> dict[Any, Tensor]:
         """Each rule's truth, by its name or its position."""
         value, _, stored = self._results
-        is_falsity = constant(self._order.is_falsity, torch.bool, stored.device)
-        found = torch.where(is_falsity, 1 - stored, stored).to(value.dtype).unbind()
-        pairs = zip(self._book.keys, self._order.positions, strict=True)
-        return {key: found[position] for key, position in pairs}
+        truths = stored if self._order is None else calls.in_order(stored, self._order)
+        return dict(zip(self._book.keys, truths.to(value.dtype).unbind(), strict=True))
 
     @property
     def rules(self) -> dict[Any, Formula]:
@@ -156,7 +155,9 @@ class Theory(torch.nn.Module):
             structure.append(packer.mean(p))
         if self._settings or (self._weights is not None and book.weights is None):
             self._pack_settings(packer)
-        inputs = Inputs(tuple(structure), tensors, tuple(packer.parameters))
+        inputs = Inputs(tuple(structure), tensors, (*packer.integers,), (*packer.parameters,))
+        if is_dynamo_compiling() and compiled.suits(inputs):
+            return Evaluation(book, inputs, compiled.run(book, inputs, symbols), None)
         return Evaluation(book, inputs, *calls.run(book, inputs))
 
     def _pack_settings(self, packer: Packer) -> None:

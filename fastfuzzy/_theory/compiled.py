@@ -1,0 +1,195 @@
+"""What `torch.compile` is shown of a theory: one operator, and one for its gradients.
+
+Their results' shapes do not depend on the tables', so one graph serves every batch size, and it
+compiles as quickly for a thousand rules as for one. Backward computes the rules again.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._backends import selection
+from fastfuzzy._base import modes, torch_internals
+from fastfuzzy._base.graphs import post_order
+from fastfuzzy._formula.api import Formula
+from fastfuzzy._formula.bound import Bound, Own
+from fastfuzzy._ir.program import arithmetic_dtype
+from fastfuzzy._logic.nodes import Node, interned, promoted
+from fastfuzzy._theory import book as books
+from fastfuzzy._theory import calls
+from fastfuzzy._theory.book import Book
+from fastfuzzy._theory.inputs import FormulaEntry, Inputs
+
+
+class _Setting(NamedTuple):
+    """All of a call that is a constant of its graph."""
+
+    book: Book
+    structure: tuple[Any, ...]
+    parameters: tuple[float, ...]
+    request: str
+    dtype: torch.dtype  # of the operator's results
+
+
+# No cache: a graph holds only the name, and may run for as long as the process does.
+_settings: dict[str, _Setting] = {}
+
+
+def suits(inputs: Inputs) -> bool:
+    """The user's own operators must be traced, since they may have weights and effects."""
+    has_own = any(isinstance(each, Own) for each in inputs.parameters)
+    return len(inputs.tensors) > 0 and modes.suits_the_operator(inputs.tensors) and not has_own
+
+
+def run(book: Book, inputs: Inputs, symbols: Mapping[str, Any]) -> list[Tensor]:
+    """The truth, the falsity and the rules' truths."""
+    dtype = promoted([_dtype_of(symbols[name]) for name in book.symbols])
+    dtype = torch.get_default_dtype() if dtype == torch.bool else dtype
+    structure = [
+        FormulaEntry(_records(each.node), each.kinds, each.names)
+        if isinstance(each, FormulaEntry)
+        else each
+        for each in inputs.structure
+    ]
+    name = _name_of(
+        book.digest, structure, inputs.parameters, selection.in_use(), arithmetic_dtype(dtype)
+    )
+    tensors = [
+        each.to(arithmetic_dtype(each.dtype)) if each.is_floating_point() else each
+        for each in inputs.tensors
+    ]
+    results = torch.ops.fastfuzzy.theory(name, tensors, [*inputs.integers])
+    return [each.to(modes.aggregate_dtype(dtype, each.device)) for each in results]
+
+
+def _dtype_of(symbol: Any) -> torch.dtype:
+    symbol = symbol._bound if isinstance(symbol, Formula) else symbol
+    if isinstance(symbol, Bound):
+        return symbol.node.dtype
+    return symbol.dtype if isinstance(symbol, Tensor) else torch.bool
+
+
+def _records(root: Node) -> list[tuple[Any, ...]]:
+    """A node that was made inside a graph can leave it only as constants."""
+    nodes = post_order(root, lambda node: node.children)
+    numbers = {node: number for number, node in enumerate(nodes)}
+    return [
+        (n.label, [numbers[child] for child in n.children], n.placings, n.own_slots, n.width)
+        for n in nodes
+    ]
+
+
+def _node_from(records: list[tuple[Any, ...]]) -> Node:
+    nodes: list[Node] = []
+    for label, children, *slots in records:
+        nodes.append(interned(label, tuple([nodes[number] for number in children]), *slots))
+    return nodes[-1]
+
+
+@torch_internals.constant_when_compiled
+def _name_of(book: str, structure: list[Any], *rest: Any) -> str:
+    """It says all that the graph depends on, since torch keeps graphs on disk by their text."""
+    entries = [
+        each._replace(node=_node_from(each.node)) if isinstance(each, FormulaEntry) else each
+        for each in structure
+    ]
+    name = books.digest_of((book, structure, rest))
+    _settings[name] = _Setting(books.by_digest[book], tuple(entries), *rest)
+    return name
+
+
+def _results(
+    name: str, tensors: list[Tensor], integers: Sequence[int], verifies: bool
+) -> list[Tensor]:
+    book, structure, parameters, request, dtype = _settings[name]
+    with selection.use_backend(request) if request else contextlib.nullcontext():
+        inputs = Inputs(structure, tensors, tuple(integers), parameters)
+        (value, loss, stored), order = calls.run(book, inputs, verifies)
+    assert order is not None
+    return [each.to(dtype) for each in (value, loss, calls.in_order(stored, order))]
+
+
+# A theory keeps constants and sorted tuples from call to call, so CUDA graphs must leave it out.
+@torch.library.custom_op("fastfuzzy::theory", mutates_args=(), tags=modes.NOT_FOR_GRAPHS)
+def _theory(name: str, tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
+    with torch.no_grad():
+        return _results(name, tensors, integers, True)
+
+
+@_theory.register_fake
+def _fake_results(name: str, tensors: list[Tensor], _: list[int]) -> list[Tensor]:
+    setting = _settings[name]
+    shapes = (), (), (len(setting.book.rules),)
+    return [tensors[0].new_empty(shape, dtype=setting.dtype) for shape in shapes]
+
+
+def _differentiated(
+    name: str,
+    tensors: list[Tensor],
+    integers: list[int],
+    wanted: list[bool],
+    incoming: list[Tensor | None],
+    is_recorded: bool,
+) -> Sequence[Tensor]:
+    results = _results(name, tensors, integers, False)
+    pairs = [(r, g) for r, g in zip(results, incoming, strict=True) if g is not None]
+    learnt = [*itertools.compress(tensors, wanted)]
+    if not (pairs := [(result, given) for result, given in pairs if result.requires_grad]):
+        return [*map(torch.zeros_like, learnt)]
+    outputs, given = zip(*pairs, strict=True)
+    return torch.autograd.grad(
+        outputs, learnt, given, create_graph=is_recorded, materialize_grads=True
+    )
+
+
+@torch.library.custom_op("fastfuzzy::theory_gradients", mutates_args=(), tags=modes.NOT_FOR_GRAPHS)
+def _gradients(
+    name: str,
+    tensors: list[Tensor],
+    integers: list[int],
+    wanted: list[bool],
+    incoming: list[Tensor | None],
+) -> list[Tensor]:
+    # An operator runs below autograd, and this mode switches that on again.
+    with torch.inference_mode(False), torch_internals.without_saved_tensor_hooks():
+        pairs = zip(tensors, wanted, strict=True)
+        leaves = [each.detach().requires_grad_() if needs else each for each, needs in pairs]
+        found = _differentiated(name, leaves, integers, wanted, incoming, False)
+    promised = _fake_gradients(name, tensors, integers, wanted)
+    return [
+        each if each.stride() == like.stride() and each._base is None else like.copy_(each)
+        for each, like in zip(found, promised, strict=True)
+    ]
+
+
+@_gradients.register_fake
+def _fake_gradients(
+    _name: str, tensors: list[Tensor], _integers: list[int], wanted: list[bool], *_: Any
+) -> list[Tensor]:
+    return [*map(torch.empty_like, itertools.compress(tensors, wanted))]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.name, tensors, ctx.integers = inputs
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, incoming: list[Tensor | None]) -> tuple[Any, ...]:
+    _, wanted, integers_wanted = ctx.needs_input_grad
+    tensors = [*ctx.saved_tensors]
+    if torch.is_grad_enabled():  # through views, so that a tensor given twice counts once each time
+        pairs = zip(tensors, wanted, strict=True)
+        aliases = [each.view_as(each) if needs else each for each, needs in pairs]
+        found = iter(_differentiated(ctx.name, aliases, ctx.integers, wanted, incoming, True))
+    else:
+        found = iter(_gradients(ctx.name, tensors, ctx.integers, wanted, incoming))
+    none_for_integers = [] if integers_wanted == [] else None
+    return None, [next(found) if needs else None for needs in wanted], none_for_integers
+
+
+_theory.register_autograd(_backward, setup_context=_remember)
