@@ -55,4 +55,4 @@ add_compile_options(${${FASTFUZZY_MODULE}_FLAGS})
 add_compile_definitions(FF_MODULE=_${FASTFUZZY_MODULE})
 Python_add_library(_${FASTFUZZY_MODULE} MODULE WITH_SOABI csrc/cpu/float32.cpp
                    csrc/cpu/float64.cpp csrc/cpu/module.cpp csrc/cpu/kernels.cpp
-                   csrc/cpu/tape.cpp csrc/cpu/tape_binding.cpp)
+                   csrc/cpu/conditions.cpp csrc/cpu/tape.cpp csrc/cpu/tape_binding.cpp)

@@ -149,7 +149,7 @@ class Folder {
   template <class Body>
   FF_INLINE void with_run(const Cursor& cursor, Body&& body) {
     const auto values = interpreter_.reduced_values(cursor);
-    const std::uint8_t* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), mask_);
+    const std::uint8_t* mask = interpreter_.mask(cursor, mask_);
     const bool is_ragged = !call_.walk.across && cursor.length() % kLanes<T>;
     if (!mask && is_ragged) mask = leading_ones(cursor.length());
     with_mask<T>(mask, [&](auto keep) {

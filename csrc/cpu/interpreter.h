@@ -31,6 +31,7 @@ class Interpreter {
         upcoming_(call.listing.steps),
         tiles_(call.walk.tile_depth ? call.operands.size() : 0) {
     for (const Instruction& line : call.listing.code) {
+      if (line.op == Op::kCrisp) continue;
       if (line.operand < 0 || !call.listing.streams[line.operand].is_tiled) continue;
       if (!tiles_[line.operand]) tiles_[line.operand].emplace(call.walk.tile_depth, call.walk.run);
     }
@@ -53,6 +54,18 @@ class Interpreter {
     const auto address = reinterpret_cast<std::uintptr_t>(run), upcoming = upcoming_[source.step];
     const auto own = reinterpret_cast<std::uintptr_t>(memory_.get());
     return {run, upcoming ? upcoming : address, address - own >= call_.listing.vectors * sizeof(V)};
+  }
+
+  // The mask of the run whose values were reduced last. A guard's lasts until the next run.
+  FF_INLINE const std::uint8_t* mask(const Cursor& cursor, std::uint8_t* buffer) const {
+    return mask_ ? mask_ : read_mask<T>(call_.operands[kMask], cursor.span(kMask), buffer);
+  }
+
+  // The same, but it lasts as long as the buffer.
+  FF_INLINE const std::uint8_t* lasting_mask(const Cursor& cursor, std::uint8_t* buffer) const {
+    if (!mask_) return mask(cursor, buffer);
+    std::memcpy(buffer, mask_, padded<T>(cursor.length()));
+    return buffer;
   }
 
   // If not null, the p-mean's argument is this input of a half type, which is left to the caller.
@@ -88,6 +101,8 @@ class Interpreter {
         emit(*line, cursor, span_of(*line));
       } else if (line->op == Op::kLoad) {
         values_[line->step] = fetch(*line, cursor, span_of(*line), out);
+      } else if (line->op == Op::kCrisp || line->op == Op::kGuard) {
+        values_[line->step] = static_cast<const T*>(crisp(*line, cursor, out));
       } else {
         if (line->operand >= 0 && !mask_) out = target_of(*line, cursor, span_of(*line), out);
         compute(*line, line->uniform ? 1 : run_length, out);
@@ -97,6 +112,29 @@ class Interpreter {
   }
 
   FF_NOINLINE void check_for_interruption() { call_.team.check(); }
+
+  FF_NOINLINE const void* crisp(const Instruction& line, const Cursor& cursor, void* out) {
+    const int length = line.uniform ? 1 : cursor.length();
+    const auto run = [&](Source source) {
+      return CrispRun{source.step < 0 ? nullptr : values_[source.step], source.uniform};
+    };
+    if (line.op == Op::kGuard) return mask_ = as_mask(line.sources[0], length, out);
+    if (line.crisp == Crisp::kRead) {
+      const Span span{cursor.offset(line.operand), line.run_stride, length};
+      return read_crisp(call_.operands[line.operand], span, out);
+    }
+    if (line.crisp == Crisp::kInteger) {
+      const Index value = Index(line.parameters[0]) * (Index{1} << 32) + Index(line.parameters[1]);
+      return std::memcpy(out, &value, sizeof value);
+    }
+    compute_crisp(line.crisp, run(line.sources[0]), run(line.sources[1]), length, out);
+    return out;
+  }
+
+  FF_NOINLINE const std::uint8_t* as_mask(Source truths, int length, void* buffer) const {
+    return read_mask<T>({const_cast<T*>(values_[truths.step]), DType::kBool},
+                        {0, !truths.uniform, length}, static_cast<std::uint8_t*>(buffer));
+  }
 
   FF_INLINE const T* fetch(const Instruction& line, const Cursor& cursor, Span span, T* buffer) {
     const Operand& operand = call_.operands[line.operand];
@@ -234,6 +272,13 @@ class Interpreter {
         return binary([](V x, V y) { return x / y; });
       case Op::kSelect:
         return ternary([](V condition, V x, V y) { return condition != T(0) ? x : y; });
+      case Op::kHolds:
+        return map_vectors(
+            out, length,
+            [=, truths = as_mask(line.sources[0], line.uniform ? kLanes<T> : length, scratch())](
+                int i) { return kept<T>(truths + i, one); });
+      case Op::kCrisp:
+      case Op::kGuard:
       case Op::kLoad:
       case Op::kEmit:
         break;

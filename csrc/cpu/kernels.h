@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "cpu/conditions.h"
 #include "cpu/team.h"
 #include "launch.h"
 
@@ -40,13 +41,17 @@ enum class Op {
   kMultiply,
   kDivide,
   kSelect,
-  kEmit,  // no op of a program: it delivers an output
+  kHolds,
+  kCrisp,  // a step of a condition
+  kGuard,  // it makes the run's mask from a condition
+  kEmit,   // no op of a program: it delivers an output
 };
 
 struct Step {
   Op op;
   std::vector<int> arguments;  // earlier steps
   std::vector<double> parameters;
+  Crisp crisp;
 };
 
 // fastfuzzy/_ir/program.py has the same Reducer.
@@ -60,6 +65,7 @@ struct Reducer {
 };
 
 // Its operands are the mask, the reducer's state, the outputs, and then one for each load.
+// The conditions' steps come first, and so do the operands that they read.
 struct Program {
   std::vector<Step> steps;
   std::vector<int> outputs;  // the step that each one reduces
@@ -69,6 +75,10 @@ struct Program {
 
   int first_output() const { return reducer.has_state() ? kResult : kMask + 1; }
   int first_load() const { return first_output() + static_cast<int>(outputs.size()); }
+  int first_float_load() const {
+    const auto reads = [](const Step& step) { return step.crisp == Crisp::kRead; };
+    return first_load() + static_cast<int>(std::count_if(steps.begin(), steps.end(), reads));
+  }
 };
 
 // A program on one grid. Several threads may run it at once.

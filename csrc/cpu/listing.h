@@ -27,6 +27,7 @@ struct Instruction {
   Index memory = 0;      // where its value goes, in vectors
   Index run_stride = 0;  // of its operand
   bool is_lone = false;  // one loop can do its work and its neighbours', with no buffer between
+  Crisp crisp = Crisp::kNone;
 };
 
 // Long programs take shorter runs, so that their buffers stay in the first cache.
@@ -47,6 +48,7 @@ class Listing {
  public:
   std::vector<Instruction> code;
   Source reduced;  // the argument of a reducer that has a state
+  int guard = -1;  // its step
   // The operands of the instructions that are lone, or -1.
   int lone_input = -1, lone_output = -1;
   int steps;
@@ -64,8 +66,9 @@ class Listing {
       line.run_stride = line.operand < 0 ? 0 : walk.steps[line.operand];
     std::stable_sort(code.begin(), code.end(),
                      [](const auto& a, const auto& b) { return a.level < b.level; });
+    const int fewest_lanes = program.steps.front().op == Op::kCrisp ? kLanes<Index> : lanes;
     // The spare cache lines keep the buffers from landing in one cache set.
-    assign_memory(ceil_div(std::min<Index>(walk.run, walk.run_axis_size), lanes) + 4);
+    assign_memory(ceil_div(std::min<Index>(walk.run, walk.run_axis_size), fewest_lanes) + 4);
     for (int operand = 0; operand < walk.operands; ++operand) {
       const bool is_large = walk.elements > kCachedElements && walk.is_stored(operand);
       const bool is_tiled = walk.tile_depth && walk.stride(innermost_, operand) == 1 &&
@@ -127,7 +130,10 @@ class Listing {
         line.level = std::max(line.level, level_of[argument]);
         line.uniform &= line.sources[i].uniform;
       }
-      if (step.op == Op::kLoad) {
+      line.crisp = step.crisp;
+      if (step.op == Op::kGuard) {
+        guard = number, line.level = innermost_, line.uniform = false;
+      } else if (step.op == Op::kLoad || step.crisp == Crisp::kRead) {
         line.operand = next_load++;
         line.level =
             innermost_axis(walk, [&](int axis) { return walk.stride(axis, line.operand); });
@@ -151,6 +157,7 @@ class Listing {
   void drop_unread() {
     std::vector<bool> read(steps);
     if (reduced.step >= 0) read[reduced.step] = true;
+    if (guard >= 0) read[guard] = true;
     for (auto line = code.rbegin(); line != code.rend(); ++line) {
       if (line->op != Op::kEmit && !read[line->step]) continue;
       for (const Source& source : line->sources) {
@@ -200,24 +207,29 @@ class Listing {
       }
     }
     if (reduced.step >= 0) last_reader[reduced.step] = nullptr;
+    if (guard >= 0) last_reader[writer[guard]->sources[0].step] = nullptr;
 
     std::vector<Index> spare;
     vectors = buffer_vectors;  // the interpreter's own scratch comes first
     for (Instruction& line : code) {
-      // An instruction may overwrite its own source, since it works lane by lane.
+      const auto take_memory = [&] {
+        if (line.uniform || spare.empty()) {
+          line.memory = vectors;
+          vectors += line.uniform ? 1 : buffer_vectors;
+        } else {
+          line.memory = spare.back();
+          spare.pop_back();
+        }
+      };
+      // An instruction may overwrite its own source, unless their lanes can differ in width.
+      const bool may_overwrite = line.op != Op::kCrisp && line.op != Op::kHolds;
+      if (!may_overwrite) take_memory();
       for (const Source& source : line.sources) {
         if (source.step < 0 || source.uniform || last_reader[source.step] != &line) continue;
         if (writer[source.step]->level == line.level) spare.push_back(writer[source.step]->memory);
         last_reader[source.step] = nullptr;
       }
-      if (line.op == Op::kEmit) continue;
-      if (line.uniform || spare.empty()) {
-        line.memory = vectors;
-        vectors += line.uniform ? 1 : buffer_vectors;
-      } else {
-        line.memory = spare.back();
-        spare.pop_back();
-      }
+      if (may_overwrite && line.op != Op::kEmit) take_memory();
     }
   }
 

@@ -10,6 +10,7 @@ namespace {
 struct OpSignature {
   Op op;
   std::size_t arguments, parameters;
+  Crisp crisp = Crisp::kNone;
 };
 
 const std::map<std::string, OpSignature> kOps = {
@@ -43,6 +44,23 @@ const std::map<std::string, OpSignature> kOps = {
     {"multiply", {Op::kMultiply, 2, 0}},
     {"divide", {Op::kDivide, 2, 0}},
     {"select", {Op::kSelect, 3, 0}},
+    {"as_float", {Op::kHolds, 1, 0}},
+    {"guard", {Op::kGuard, 1, 0}},
+    {"read", {Op::kCrisp, 0, 2, Crisp::kRead}},
+    {"integer", {Op::kCrisp, 0, 2, Crisp::kInteger}},  // as its high and low 32 bits
+    {"as_integer", {Op::kCrisp, 1, 0, Crisp::kAsInteger}},
+    {"+", {Op::kCrisp, 2, 0, Crisp::kPlus}},
+    {"-", {Op::kCrisp, 2, 0, Crisp::kMinus}},
+    {"*", {Op::kCrisp, 2, 0, Crisp::kTimes}},
+    {"//", {Op::kCrisp, 2, 0, Crisp::kQuotient}},
+    {"%", {Op::kCrisp, 2, 0, Crisp::kRemainder}},
+    {"==", {Op::kCrisp, 2, 0, Crisp::kEqual}},
+    {"!=", {Op::kCrisp, 2, 0, Crisp::kUnequal}},
+    {"<", {Op::kCrisp, 2, 0, Crisp::kLess}},
+    {"<=", {Op::kCrisp, 2, 0, Crisp::kAtMost}},
+    {"&", {Op::kCrisp, 2, 0, Crisp::kBoth}},
+    {"|", {Op::kCrisp, 2, 0, Crisp::kEither}},
+    {"~", {Op::kCrisp, 1, 0, Crisp::kOpposite}},
 };
 
 const std::map<std::string, Reducer::Kind> kReducers = {
@@ -68,7 +86,7 @@ Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
                     ("the cpu back end has no op '" + name + "'").c_str());
       throw py::error_already_set();
     }
-    program.steps.push_back({found->second.op, arguments, parameters});
+    program.steps.push_back({found->second.op, arguments, parameters, found->second.crisp});
   }
   return program;
 }
@@ -83,9 +101,15 @@ class Bindings {
            bool loads_flags)
       : bindings_(std::move(bindings)) {
     if (bindings_.size() != grid.strides.size()) throw py::value_error("operands do not match");
-    for (std::size_t operand = kMask + 1; operand < bindings_.size(); ++operand) {
+    const int first_read = program.first_load(), end_of_reads = program.first_float_load();
+    for (int operand = kMask + 1; operand < static_cast<int>(bindings_.size()); ++operand) {
       const auto dtype = static_cast<DType>(std::get<2>(bindings_[operand].value()));
-      if (dtype == DType::kBool ? !loads_flags : (dtype == DType::kFloat64) != program.in_double) {
+      const bool is_read = first_read <= operand && operand < end_of_reads;
+      const bool suits = dtype == DType::kBool ? is_read || loads_flags
+                         : dtype == DType::kInt64
+                             ? is_read
+                             : !is_read && (dtype == DType::kFloat64) == program.in_double;
+      if (!suits) {
         throw py::value_error("an operand's dtype does not suit the program's arithmetic");
       }
     }

@@ -83,7 +83,7 @@ class RowReducer {
                                          const Cursor& cursor, Moments<T>& total) {
     const PowerMean<T> mean = call_.mean;
     const int length = cursor.length(), end = padded<T>(length);
-    const std::uint8_t* mask = read_mask<T>(call_.operands[kMask], cursor.span(kMask), mask_);
+    const std::uint8_t* mask = interpreter_.mask(cursor, mask_);
     total.n += mask ? count_set(mask, length) : length;
     if (!mask && length % kLanes<T>) mask = leading_ones(length);
     bool is_added = false;
@@ -230,8 +230,7 @@ class ColumnReducer {
         map_vectors<T>(scratch_->copies[run], cursor.length(), values);
         values.values = scratch_->copies[run];
       }
-      const Operand& mask = call_.operands[kMask];
-      block.masks[run] = read_mask<T>(mask, cursor.span(kMask), scratch_->masks[run]);
+      block.masks[run] = interpreter_.lasting_mask(cursor, scratch_->masks[run]);
     }
     return block;
   }

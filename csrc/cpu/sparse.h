@@ -95,6 +95,7 @@ class SweepKernel : public SparseKernel {
       : sweep_(sweep),
         lines_(sweep.dense),
         first_load_(program.first_load()),
+        first_float_load_(program.first_float_load()),
         walk_(grid_of_buffers()),
         listing_(program, walk_, kLanes<T>) {}
 
@@ -196,6 +197,7 @@ class SweepKernel : public SparseKernel {
           tensors_(tensors),
           segments_(segments),
           memory_(new V[lines_.operands * kPitch / kLanes<T>]()),
+          integers_((kernel.first_float_load_ - kernel.first_load_) * kPitch),
           buffers_(buffers()),
           call_{kernel.walk_, kernel.listing_, buffers_, p, team},
           interpreter_(call_),
@@ -248,11 +250,13 @@ class SweepKernel : public SparseKernel {
 
     T* buffer(int operand) const { return reinterpret_cast<T*>(memory_.get()) + operand * kPitch; }
 
-    Operands buffers() const {
+    Operands buffers() {
       Operands found{{nullptr, DType::kBool}};
       const DType dtype = sizeof(T) == 8 ? DType::kFloat64 : DType::kFloat32;
       for (int operand = kFirstOutput; operand < lines_.operands; ++operand)
         found.push_back({buffer(operand), dtype});
+      for (int read = kernel_.first_load_; read < kernel_.first_float_load_; ++read)
+        found[read] = {&integers_[(read - kernel_.first_load_) * kPitch], tensors_[read].dtype};
       return found;
     }
 
@@ -309,6 +313,22 @@ class SweepKernel : public SparseKernel {
       const auto one_by_one = [=](const auto* data, Index offset, T* place) {
         for (int i = 0; i < width; ++i) place[i] = T(data[offset + i * step]);
       };
+      if (load < kernel_.first_float_load_) {
+        const auto unconverted = [&](auto* place) {
+          const auto* data = static_cast<decltype(place)>(tensors_[load].data);
+          if (width == 1) {
+            for (int line = 0; line < count; ++line) place[line] = data[offset_of(line)];
+            return;
+          }
+          for (int line = 0; line < count; ++line, place += width) {
+            const auto* source = data + offset_of(line);
+            for (int i = 0; i < width; ++i) place[i] = source[i * step];
+          }
+        };
+        const Operand& gathered = buffers_[load];
+        if (gathered.dtype == DType::kInt64) return unconverted(static_cast<Index*>(gathered.data));
+        return unconverted(static_cast<std::uint8_t*>(gathered.data));
+      }
       if (tensors_[load].dtype == DType::kBool) {
         return each_line(static_cast<const std::uint8_t*>(tensors_[load].data), one_by_one);
       }
@@ -375,6 +395,7 @@ class SweepKernel : public SparseKernel {
     const Operands& tensors_;
     const Segments& segments_;
     std::unique_ptr<V[]> memory_;
+    std::vector<Index> integers_;  // the buffers of what conditions read
     Operands buffers_;
     Call call_;
     Interpreter<T> interpreter_;
@@ -388,7 +409,7 @@ class SweepKernel : public SparseKernel {
 
   Sweep sweep_;
   Lines lines_;
-  int first_load_;
+  int first_load_, first_float_load_;
   Walk walk_;
   Listing listing_;
 };

@@ -25,7 +25,7 @@ _Block = tuple[range, ...]
 
 def points_per_block(program: Program, device: torch.device) -> int:
     values = _CPU_VALUES if device.type == "cpu" else _DEVICE_VALUES
-    return max(_FEWEST_POINTS, values // max(1, len(program.steps)))
+    return max(_FEWEST_POINTS, values // max(1, len(program.steps) + program.crisp_work))
 
 
 def prepare(job: Job) -> Launch:
@@ -61,7 +61,8 @@ def _evaluated(
     inputs = reference.on_the_grid(job.program, tensors[: len(job.inputs)])
     for block in _blocks(job):
         parts = [[_within(plane, block) for plane in planes] for planes in inputs]
-        yield block, tuple(map(len, block)), *reference.results_at_each_point(job.program, parts, p)
+        values, mask = reference.results_at_each_point(job.program, parts, p, job.device)
+        yield block, tuple(map(len, block)), values, mask
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
 from fastfuzzy._base import caches
 from fastfuzzy._base.modes import Signature
+from fastfuzzy._ir.conditions import inlined
 from fastfuzzy._ir.program import PEAK, SUM, Axes, Program
 from fastfuzzy._sparse.tuples import Ordering
 
@@ -51,16 +52,23 @@ def _keeps_ties(program: Program) -> bool:
 def _translated(module: Any, program: Program) -> Any:
     reducer = program.reducer
     result = (reducer.eps, reducer.offset, reducer.complemented, reducer.empty_result)
-    results = [output.value for output in program.outputs]
+    steps, results = inlined(program)
+    # Parameters travel as doubles, which hold half of an integer.
+    halved = [
+        step._replace(parameters=divmod(step.parameters[0], 2**32))
+        if step.op == "integer"
+        else step
+        for step in steps
+    ]
     in_double = program.dtype == torch.float64
     kind = SUM if reducer.kind == PEAK else reducer.kind
-    return module.Program(program.steps, results, kind, *result, in_double, _keeps_ties(program))
+    return module.Program(halved, results, kind, *result, in_double, _keeps_ties(program))
 
 
 def _operands(job: Job) -> list[Operand | None]:
     """In the order of a dense kernel's."""
     state = [] if job.state is None else [job.state]
-    return [job.mask, *state, *job.outputs, *job.loads(job.program.steps)]
+    return [job.mask, *state, *job.outputs, *job.loads(inlined(job.program).steps)]
 
 
 class Tape:

@@ -48,7 +48,7 @@ class _Call(NamedTuple):
 @caches.memo
 def _operator(program: Program) -> _Mean | _Connective | None:
     """The single operator that a program computes, or whose first gradient it does."""
-    if program.domain is not None:
+    if program.domain is not None or program.conditions:
         return None
     if program.derivation is not None:
         origin, _, p_wanted, given = program.derivation

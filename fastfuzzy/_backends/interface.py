@@ -56,9 +56,9 @@ class Job(NamedTuple):
         return None if self.program.mask is None else self.inputs[self.program.mask]
 
     def loads(self, steps: Sequence[Step]) -> list[Operand]:
-        """What each of the loads among these steps reads."""
+        """What each of the loads among these inlined steps reads."""
         found = []
-        for number, plane in [map(int, step.parameters) for step in steps if step.op == "load"]:
+        for number, plane in [map(int, s.parameters) for s in steps if s.op in ("load", "read")]:
             is_state = self.program.inputs[number].is_state
             found.append(self.inputs[number]._replace(plane=plane if is_state else None))
         return found

@@ -34,7 +34,7 @@ def longest_float32_sum(p: float) -> int:
 
 def terms_of(program: Program) -> list[list[_Term]]:
     """Each output as a sum of matrix products. Empty if one is anything else."""
-    if program.reducer.has_state or program.mask is not None or program.domain is not None:
+    if program.reducer.has_state or program.is_guarded or program.domain is not None:
         return []
     if any(step.op not in ("load", "multiply", "add") for step in program.steps):
         return []

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastfuzzy._backends import moments, products
 from fastfuzzy._backends.moments import Exponent, Moments
+from fastfuzzy._ir import conditions
 from fastfuzzy._ir.ops import OPS, lo
 from fastfuzzy._ir.program import (
     PLANES,
@@ -21,7 +22,6 @@ from fastfuzzy._ir.program import (
     Output,
     Program,
     Shape,
-    Step,
     widest_dtype,
 )
 
@@ -68,38 +68,40 @@ def on_the_grid(program: Program, tensors: Sequence[Tensor]) -> list[list[Tensor
     return [planes(tensor, spec) for tensor, spec in zip(tensors, program.inputs, strict=True)]
 
 
-def step_values(steps: Sequence[Step], load: Callable[..., Tensor], p: Exponent) -> list[Any]:
-    """`load` is given an input's number and a plane."""
+def results_at_each_point(
+    program: Program, inputs: Sequence[Sequence[Tensor]], p: Exponent, device: torch.device
+) -> tuple[list[Tensor], Tensor | None]:
+    """Each output's value before it is reduced, and the mask or the guard's truths."""
+    steps, p = program.steps, p.to(program.dtype) if isinstance(p, Tensor) else p
+    rank = 1 + program.rank - len(program.domain.axes) if program.domain else program.rank
+    truths = [conditions.truths(each, inputs, rank, device) for each in program.conditions]
+    mask = None if program.mask is None else inputs[program.mask][0]
+    mask = mask if program.guard is None else truths[program.guard]
     values: list[Any] = []
+
+    def load(number: int, plane: int) -> Tensor:
+        loaded = inputs[number][plane].to(program.dtype)
+        # A NaN that the mask hides would reach the other inputs' gradients, as NaN times zero.
+        is_safe = mask is None or program.inputs[number].in_range
+        return loaded if mask is None or is_safe else torch.where(mask, loaded, 0.5)
+
+    sources: dict[str, Callable[..., Any]] = {
+        "load": load,
+        "constant": lambda number: number,
+        "p": lambda: p,
+        "holds": lambda number: truths[number].to(program.dtype),
+    }
 
     def complement(value: int) -> Tensor:
         return values[steps[value].arguments[0]] if steps[value].op == "not" else 1 - values[value]
 
     for op, arguments, parameters in steps:
-        function = OPS[op].value
-        if function is None:
-            values.append(load(*parameters) if op == "load" else p if op == "p" else parameters[0])
-            continue
+        function = sources[op] if op in sources else OPS[op].value
+        assert function is not None
         operands = [values[argument] for argument in arguments]
         if OPS[op].reads_complements:
             operands += [complement(argument) for argument in arguments]
         values.append(function(*operands, *parameters))
-    return values
-
-
-def results_at_each_point(
-    program: Program, inputs: Sequence[Sequence[Tensor]], p: Exponent
-) -> tuple[list[Tensor], Tensor | None]:
-    """Each output's value before it is reduced, and the mask."""
-    mask = None if program.mask is None else inputs[program.mask][0]
-
-    def load(number: int, plane: int) -> Tensor:
-        values = inputs[number][plane].to(program.dtype)
-        # A NaN that the mask hides would reach the other inputs' gradients, as NaN times zero.
-        is_safe = mask is None or program.inputs[number].in_range
-        return values if mask is None or is_safe else torch.where(mask, values, 0.5)
-
-    values = step_values(program.steps, load, p.to(program.dtype) if isinstance(p, Tensor) else p)
     return [values[output.value] for output in program.outputs], mask
 
 
@@ -157,7 +159,7 @@ def run(
     if products.terms_of(program):
         return products.run(program, tensors)
     inputs, p = on_the_grid(program, tensors), moments.bounded(p)
-    values, mask = results_at_each_point(program, inputs, p)
+    values, mask = results_at_each_point(program, inputs, p, tensors[0].device)
     shapes = [tensor.shape for tensor in tensors]
     if program.reducer.has_state:
         total = moments_of(program, values[0], mask, program.sizes(shapes), p)

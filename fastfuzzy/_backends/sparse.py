@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastfuzzy._backends.grid import Grid
 from fastfuzzy._backends.interface import Job, Launch, Operand, check_groundings
-from fastfuzzy._ir.builder import pruned
+from fastfuzzy._ir.conditions import inlined
 from fastfuzzy._ir.program import NO_PEAK, PEAK, Program, Shape
 from fastfuzzy._sparse import algebra, programs
 from fastfuzzy._sparse.tuples import Ordering, Tuples
@@ -22,7 +22,7 @@ Start = Callable[[Sequence[Tensor], Ordering, float | Tensor], None]
 
 
 class Sweep(NamedTuple):
-    program: Program  # with just these outputs, and no mask
+    program: Program  # with just these outputs, and no mask or guard
     operands: list[Operand]  # the outputs, and then what each load reads
     dense: Grid  # the other axes. Its first operand is an absent mask
     gathers: list[list[tuple[int, int]]]  # for each operand: a column of the tuples, and its stride
@@ -53,18 +53,15 @@ def _sweeps(job: Job) -> list[Sweep]:
     dense_sizes = tuple([1 if axis in columns else size for axis, size in enumerate(job.sizes)])
 
     def sweep(summed: tuple[int, ...], numbers: list[int]) -> Sweep:
-        steps, values = pruned(program.steps, [program.outputs[n].value for n in numbers])
-        outputs = [
-            program.outputs[n]._replace(value=v) for n, v in zip(numbers, values, strict=True)
-        ]
-        operands = [*[job.outputs[n] for n in numbers], *job.loads(steps)]
+        own = dataclasses.replace(program, outputs=tuple([program.outputs[n] for n in numbers]))
+        operands = [*[job.outputs[n] for n in numbers], *job.loads(inlined(own).steps)]
         gathers = [
             [(column, each.strides[axis]) for axis, column in columns.items() if each.strides[axis]]
             for each in operands
         ]
         spans = [zip(job.sizes, each.strides, strict=True) for each in operands]
         return Sweep(
-            dataclasses.replace(program, steps=steps, outputs=tuple(outputs)),
+            own,
             operands,
             job._replace(sizes=dense_sizes).grid([None, *operands], summed),
             gathers,

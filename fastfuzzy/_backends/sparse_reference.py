@@ -66,8 +66,10 @@ class _Scatter:
         ]
         for tuples in [self.tuples] if block is None else self.tuples.split(block, dim=1):
             inputs = [[self._gathered(plane, tuples) for plane in each] for each in self.planes]
-            values, mask = reference.results_at_each_point(program, inputs, moments.bounded(p))
             sizes = (tuples.shape[1], *[self.sizes[axis] for axis in self.order[sparse_rank:]])
+            values, mask = reference.results_at_each_point(
+                program, inputs, moments.bounded(p), device
+            )
             for number, (value, shape) in enumerate(zip(values, shapes, strict=True)):
                 total, places = totals[number], self._places(shape, tuples)
                 value = torch.as_tensor(value, device=device).to(total.dtype)

@@ -189,4 +189,6 @@ def gradient(derivation: Derivation) -> Program:
         program.mask,
         derivation,
         program.domain,
+        program.conditions,
+        program.guard,
     )

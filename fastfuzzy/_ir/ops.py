@@ -182,6 +182,7 @@ OPS = {
     "load": Op(None, parameters=("input", "plane")),
     "constant": Op(None, parameters=("number",)),
     "p": Op(None),
+    "holds": Op(None, parameters=("condition",)),  # 1 or 0
     # Truth values
     "not": Op(lambda u: 1 - u, (lambda b, g, *_: b.negative(g),)),
     "lo": Op(lo, (lambda b, g, _, u, eps: b.scaled(g, 1 - eps),), ("eps",)),

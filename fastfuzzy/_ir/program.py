@@ -48,6 +48,9 @@ class Step(NamedTuple):
     parameters: tuple[float, ...] = ()
 
 
+Condition = tuple[Step, ...]  # conditions.py has their ops
+
+
 class Output(NamedTuple):
     """A value, reduced over the axes that it lacks. With none lacking it is simply stored."""
 
@@ -105,7 +108,7 @@ class Program:
     mask: int | None = None  # a bool input. Where it is false, reducers skip and stores write 0
     derivation: Derivation | None = None
     domain: Domain | None = None  # then only its tuples count. An output is 0 where there are none
-    conditions: tuple[tuple[Step, ...], ...] = ()
+    conditions: tuple[Condition, ...] = ()
     guard: int | None = None  # a condition, in the place of a mask
 
     def lacking(self, axes: Axes) -> tuple[int, ...]:
@@ -114,7 +117,16 @@ class Program:
     @property
     def work(self) -> int:
         """The steps that cost something at each point."""
-        return sum(step.op != "not" for step in self.steps)
+        return sum(step.op != "not" for step in self.steps) + self.crisp_work
+
+    @property
+    def crisp_work(self) -> int:
+        """The conditions' share of that."""
+        return sum(len(condition) for condition in self.conditions)
+
+    @property
+    def is_guarded(self) -> bool:
+        return self.mask is not None or self.guard is not None
 
     @property
     def compares(self) -> bool:
@@ -152,18 +164,24 @@ class Program:
         def named(axes: Axes) -> str:
             return ", ".join(["_" if axis is None else f"i{axis}" for axis in axes])
 
-        lines = []
-        for value, (op, arguments, parameters) in enumerate(self.steps):
+        def line(prefix: str, value: Value, step: Step) -> str:
+            op, arguments, parameters = step
             if op == "load":
-                number, plane = map(int, parameters)
-                spec = self.inputs[number]
-                suffix = "." + "msn"[plane] if spec.is_state else ""
-                lines.append(f"v{value} = input{number}{suffix}[{named(spec.axes)}]")
-            else:
-                listed = [*[f"v{argument}" for argument in arguments], *map(str, parameters)]
-                lines.append(f"v{value} = {op}({', '.join(listed)})")
+                spec = self.inputs[int(parameters[0])]
+                suffix = "." + "msn"[int(parameters[1])] if spec.is_state else ""
+                return f"{prefix}{value} = input{parameters[0]}{suffix}[{named(spec.axes)}]"
+            listed = [*[f"{prefix}{argument}" for argument in arguments], *map(str, parameters)]
+            return f"{prefix}{value} = {op}({', '.join(listed)})"
+
+        lines = [
+            f"condition{number}: " + "; ".join([line("c", *each) for each in enumerate(steps)])
+            for number, steps in enumerate(self.conditions)
+        ]
+        lines += [line("v", *each) for each in enumerate(self.steps)]
         sign = "1 - " if self.reducer.complemented else ""
         guard = "" if self.mask is None else f" where input{self.mask}"
+        if self.guard is not None:
+            guard += f" where condition{self.guard}"
         if self.domain is not None:
             guard += f" at the tuples of {named(self.domain.axes)}"
         for number, (value, axes, _, _) in enumerate(self.outputs):

@@ -31,6 +31,8 @@ def _fields(program: Program) -> tuple[Any, ...]:
         tuple(program.reducer),
         program.mask,
         program.domain and (program.domain.expression.as_data(), *program.domain[1:]),
+        tuple([tuple([tuple(step) for step in steps]) for steps in program.conditions]),
+        program.guard,
     )
 
 
@@ -48,7 +50,7 @@ def _program(kind: str, *fields: Any) -> Program:
     if kind == "gradient":
         origin, *choices = fields
         return gradient(Derivation(_program(*origin), *choices))
-    rank, dtype, inputs, steps, outputs, reducer, mask, sparse = fields
+    rank, dtype, inputs, steps, outputs, reducer, mask, sparse, conditions, guard = fields
     return Program(
         rank,
         _dtype(dtype),
@@ -58,4 +60,6 @@ def _program(kind: str, *fields: Any) -> Program:
         Reducer(*reducer),
         mask,
         domain=sparse and domain.Domain(domain.from_data(*sparse[0]), *sparse[1:]),
+        conditions=tuple([tuple([Step(*step) for step in steps]) for steps in conditions]),
+        guard=guard,
     )

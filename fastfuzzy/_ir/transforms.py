@@ -1,12 +1,14 @@
 """Programs made from other programs: with a batch axis, and with small subformulas taken out."""
 
 import dataclasses
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 
 from fastfuzzy._base import caches
 from fastfuzzy._ir.builder import Builder, pruned
+from fastfuzzy._ir.conditions import inputs_of
 from fastfuzzy._ir.domain import Domain
 from fastfuzzy._ir.program import Axes, Input, Output, Program, Reducer, Step, Value
 
@@ -38,12 +40,24 @@ def axis_set(axes: Axes) -> AxisSet:
     return frozenset([axis for axis in axes if axis is not None])
 
 
-def factors(b: Builder) -> dict[Value, AxisSet]:
-    """The values that are no larger than one of the inputs they read, each with its axes."""
+def condition_axes(program: Program) -> list[AxisSet]:
+    return [
+        axis_set(tuple([axis for n in inputs_of(steps) for axis in program.inputs[n].axes]))
+        for steps in program.conditions
+    ]
+
+
+def factors(b: Builder, conditions: Sequence[AxisSet] = ()) -> dict[Value, AxisSet]:
+    """The values that are no larger than one of the inputs they read, each with its axes.
+
+    Conditions count as inputs if their axes are given.
+    """
     found: dict[Value, AxisSet] = {}
     for value, (op, arguments, parameters) in enumerate(b.steps):
         if op == "load":
             found[value] = axis_set(b.inputs[int(parameters[0])].axes)
+        elif op == "holds" and conditions:
+            found[value] = conditions[int(parameters[0])]
         elif op == "constant":
             found[value] = frozenset()
         elif arguments and all(argument in found for argument in arguments):
@@ -81,8 +95,10 @@ def hoisted(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
         if value not in taken:
             pair, axes = (value, b.complement(value)), tuple(sorted(small[value]))
             part = _stored(program, b, pair, axes)
-            parts.append(part)
             in_range = all(program.inputs[number].in_range for number in part.operands)
+            if program.guard is not None and not in_range:  # only the grid shows what is hidden
+                continue
+            parts.append(part)
             truth, falsity = available, available + 1
             inputs.append(Input(axes, program.dtype, in_range, complement=falsity))
             inputs.append(Input(axes, program.dtype, in_range, complement=truth))
@@ -90,7 +106,8 @@ def hoisted(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
             available += 2
         steps[value] = Step("load", (), (taken[value], 0))
     rest = dataclasses.replace(program, inputs=tuple(inputs), steps=tuple(steps))
-    return (*parts, without_unread_inputs(rest))
+    extents = set(range(len(program.inputs))) - set(without_unread_inputs(program).operands)
+    return (*parts, without_unread_inputs(rest, extents))
 
 
 def _stored(program: Program, b: Builder, values: tuple[Value, ...], axes: tuple[int, ...]) -> Part:
@@ -106,23 +123,32 @@ def _stored(program: Program, b: Builder, values: tuple[Value, ...], axes: tuple
     return Part(masked, (*part.operands, program.mask))
 
 
-def without_unread_inputs(program: Program) -> Part:
+def without_unread_inputs(program: Program, spared: Collection[int] = ()) -> Part:
+    """Unread steps and conditions go too."""
     steps, values = pruned(program.steps, [output.value for output in program.outputs])
-    read = {int(step.parameters[0]) for step in steps if step.op == "load"}
+    tested = {int(step.parameters[0]) for step in steps if step.op == "holds"}
+    numbers = sorted(tested if program.guard is None else {*tested, program.guard})
+    conditions = [program.conditions[number] for number in numbers]
+    read = {*inputs_of(steps, *conditions), *spared}
     unread_but_needed = {program.mask, *[program.inputs[number].complement for number in read]}
     kept = sorted(read | {number for number in unread_but_needed if number is not None})
     moved: dict[float | None, int] = {old: new for new, old in enumerate(kept)}
 
-    def reloaded(step: Step) -> Step:
-        number, plane = step.parameters
-        return step._replace(parameters=(moved[number], plane))
+    def renumbered(step: Step) -> Step:
+        if step.op == "load":
+            return Step("load", (), (moved[step.parameters[0]], *step.parameters[1:]))
+        if step.op == "holds":
+            return Step("holds", (), (numbers.index(int(step.parameters[0])),))
+        return step
 
     inputs = [program.inputs[old] for old in kept]
     smaller = dataclasses.replace(
         program,
         inputs=tuple([spec._replace(complement=moved.get(spec.complement)) for spec in inputs]),
-        steps=tuple([reloaded(step) if step.op == "load" else step for step in steps]),
+        steps=tuple(map(renumbered, steps)),
         outputs=tuple([o._replace(value=v) for o, v in zip(program.outputs, values, strict=True)]),
         mask=moved.get(program.mask),
+        conditions=tuple([tuple(map(renumbered, condition)) for condition in conditions]),
+        guard=None if program.guard is None else numbers.index(program.guard),
     )
     return Part(smaller, tuple(kept))

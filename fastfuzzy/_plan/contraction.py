@@ -12,8 +12,9 @@ from fastfuzzy._backends import moments, reference
 from fastfuzzy._backends.moments import Moments
 from fastfuzzy._base import caches
 from fastfuzzy._ir.builder import Builder
+from fastfuzzy._ir.conditions import inputs_of
 from fastfuzzy._ir.program import POWER_MEAN, Axes, Input, Output, Program, Reducer, Value
-from fastfuzzy._ir.transforms import AxisSet, Part, without_unread_inputs
+from fastfuzzy._ir.transforms import AxisSet, Part, axis_set, condition_axes, without_unread_inputs
 from fastfuzzy._plan.elimination import Action, Operation, Schedule
 
 _ELEMENTWISE = (Action.FACTOR, Action.GUARD, Action.POWER, Action.TIMES)
@@ -32,6 +33,8 @@ class Contraction(NamedTuple):
     totals: tuple[Total, ...]
     constant: float  # the term that has no factor
     dtype: torch.dtype
+    converted: tuple[int, ...]  # the inputs that the parts read in that dtype
+    counts: Total | None  # of the points where a condition that is the guard holds
 
 
 def _turns(schedule: Schedule) -> list[dict[int, AxisSet]]:
@@ -61,7 +64,10 @@ def _turns(schedule: Schedule) -> list[dict[int, AxisSet]]:
 class _Writer:
     def __init__(self, program: Program, schedule: Schedule, dtype: torch.dtype) -> None:
         self.program, self.operations, self.dtype = program, schedule.operations, dtype
-        self.b = Builder([spec._replace(dtype=dtype) for spec in program.inputs], schedule.steps)
+        crisp, specs = inputs_of(*program.conditions), [*enumerate(program.inputs)]
+        self.converted = tuple([n for n, spec in specs if n not in crisp and not spec.is_index])
+        inputs = [spec._replace(dtype=dtype) if n in self.converted else spec for n, spec in specs]
+        self.b = Builder(inputs, schedule.steps)
         self.sources: dict[int, int] = {}  # of the operations that are stored so far
         self.parts: list[Part] = []
 
@@ -78,18 +84,32 @@ class _Writer:
             else:
                 passes.setdefault(number if is_product else grid, {})[number] = value
         for values in passes.values():
-            self._write_part(values)
+            sums = [(value, self.operations[number].axes) for number, value in values.items()]
+            self.sources.update(zip(values, self._write_part(sums, self.dtype), strict=True))
 
-    def _write_part(self, values: dict[int, Value]) -> None:
-        outputs = tuple(
-            Output(value, tuple(sorted(self.operations[number].axes)), self.dtype)
-            for number, value in values.items()
+    def write_count(self, guard: int) -> Total:
+        """In float64, where it is exact."""
+        axes, kept = condition_axes(self.program)[guard], self.program.outputs[0].axes
+        (source,) = self._write_part(
+            [(self.b("holds", guard), axes & axis_set(kept))], torch.float64
         )
-        inputs, steps = tuple(self.b.inputs), tuple(self.b.steps)
-        whole = Program(self.program.rank, self.dtype, inputs, steps, outputs, Reducer())
+        return Total(
+            source, self.b.inputs[source].axes, axis_set(self.program.lacking(kept)) - axes
+        )
+
+    def _write_part(self, sums: list[tuple[Value, AxisSet]], dtype: torch.dtype) -> list[int]:
+        """Sums each value down to its axes, and returns the sources of the results."""
+        outputs = tuple([Output(value, tuple(sorted(axes)), dtype) for value, axes in sums])
+        inputs, steps, conditions = (
+            tuple(self.b.inputs),
+            tuple(self.b.steps),
+            self.program.conditions,
+        )
+        whole = Program(
+            self.program.rank, dtype, inputs, steps, outputs, Reducer(), conditions=conditions
+        )
         self.parts.append(without_unread_inputs(whole))
-        for number, output in zip(values, outputs, strict=True):
-            self.sources[number] = self.b.add_input(Input(output.axes, self.dtype))
+        return [self.b.add_input(Input(output.axes, dtype)) for output in outputs]
 
     def _value(self, number: int) -> Value:
         """At one point of its grid, before any sum."""
@@ -103,8 +123,8 @@ class _Writer:
         if action is Action.FACTOR:
             return b("lo", detail.value, detail.eps) if detail.eps else detail.value
         if action is Action.GUARD:
-            assert self.program.mask is not None
-            return b.load(self.program.mask)
+            mask = self.program.mask
+            return b("holds", self.program.guard) if mask is None else b.load(mask)
         if action is Action.POWER:
             return self._power(arguments[0], detail)
         if action is Action.COMBINE:
@@ -128,7 +148,9 @@ def of(program: Program, schedule: Schedule, dtype: torch.dtype) -> Contraction:
     totals = [
         Total(source, writer.b.inputs[source].axes, absent) for absent, source in sources.items()
     ]
-    return Contraction(tuple(writer.parts), tuple(totals), schedule.constant, dtype)
+    count = None if program.guard is None else writer.write_count(program.guard)
+    parts = tuple(writer.parts)
+    return Contraction(parts, tuple(totals), schedule.constant, dtype, writer.converted, count)
 
 
 def run(
@@ -141,11 +163,9 @@ def run(
 ) -> list[Tensor]:
     """The state is for the kernels' use, and is not differentiable."""
     # One tensor often stands in several atoms.
-    read = [
-        tensor for tensor, spec in zip(tensors, program.inputs, strict=True) if not spec.is_index
-    ]
-    converted = {tensor: tensor.to(contraction.dtype) for tensor in dict.fromkeys(read)}
-    values = [converted.get(tensor, tensor) for tensor in tensors]
+    read = dict.fromkeys([tensors[number] for number in contraction.converted])
+    converted = {tensor: tensor.to(contraction.dtype) for tensor in read}
+    values = [converted[t] if n in contraction.converted else t for n, t in enumerate(tensors)]
     for part, numbers in contraction.parts:
         values += apply(part, [values[number] for number in numbers])
 
@@ -176,6 +196,11 @@ def _moments(
         summands = reference.aligned(values[source], axes, program.rank)
         total = total.add(summands.double(), alpha=points(absent))
     one, guard = total.new_ones(()), None
+    if contraction.counts is not None:
+        source, axes, absent = contraction.counts
+        return Moments(
+            one, total, reference.aligned(values[source], axes, program.rank) * points(absent)
+        )
     if program.mask is not None:
         spec = program.inputs[program.mask]
         guard = reference.aligned(values[program.mask].double(), spec.axes, program.rank)

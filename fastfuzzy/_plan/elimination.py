@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from fastfuzzy._base import caches
 from fastfuzzy._ir.builder import Builder, pruned
+from fastfuzzy._ir.conditions import inputs_of
 from fastfuzzy._ir.program import Program, Shape, Step, Value
-from fastfuzzy._ir.transforms import AxisSet, axis_set, factors
+from fastfuzzy._ir.transforms import AxisSet, axis_set, condition_axes, factors
 from fastfuzzy._plan import expansion
 from fastfuzzy._plan.expansion import Factor, NoContractionError, Polynomial
 
@@ -166,21 +167,29 @@ def _schedule(program: Program, p: int, order: tuple[int, ...]) -> Schedule:
 
 @caches.memo
 def _expanded(program: Program, p: int) -> _Expanded:
-    atoms = [spec for number, spec in enumerate(program.inputs) if number != program.mask]
-    if program.mask is not None and not all(spec.in_range for spec in atoms):
+    crisp, conditions = inputs_of(*program.conditions), condition_axes(program)
+    if not {program.mask, *inputs_of(program.steps)}.isdisjoint(crisp):
+        raise NoContractionError("a condition reads a mask that would be made a factor")
+    if not all(conditions):
+        raise NoContractionError("a condition has no variable")
+    atoms = [spec for n, spec in enumerate(program.inputs) if n != program.mask and n not in crisp]
+    if program.is_guarded and not all(spec.in_range for spec in atoms):
         raise NoContractionError("an unchecked atom might hold a NaN outside the guard")
     b = Builder(program.inputs, program.steps)
-    polynomial = expansion.expand(b, Factor(program.outputs[0].value, program.reducer.eps), p)
+    polynomial = expansion.expand(
+        b, Factor(program.outputs[0].value, program.reducer.eps), p, conditions
+    )
     if p > 1 and expansion.lower_bound(polynomial) < _SMALLEST_SAFE_TERM:
         raise NoContractionError("with so small a shift, its powers could underflow")
 
     used = sorted({factor.value for monomial in polynomial for factor, _ in monomial})
     steps, values = pruned(b.steps, used)
-    moved, axes = dict(zip(used, values, strict=True)), factors(b)
+    moved, axes = dict(zip(used, values, strict=True)), factors(b, conditions)
     renumbered = {
         tuple([(Factor(moved[value], eps), power) for (value, eps), power in monomial]): coefficient
         for monomial, coefficient in polynomial.items()
     }
     guard = None if program.mask is None else axis_set(program.inputs[program.mask].axes)
+    guard = guard if program.guard is None else conditions[program.guard]
     has_or = any(step.op == "or" for value, step in enumerate(program.steps) if value not in axes)
     return _Expanded(renumbered, steps, {moved[v]: axes[v] for v in used}, guard, has_or)

@@ -8,12 +8,12 @@ positive, so nothing in the value cancels however nearly the formula holds.
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastfuzzy._ir.builder import Builder
 from fastfuzzy._ir.program import Value
-from fastfuzzy._ir.transforms import factors
+from fastfuzzy._ir.transforms import AxisSet, factors
 
 # Past these, streaming wins on any grid that fits in time, and planning itself gets slow.
 MAX_TERMS = 128
@@ -58,12 +58,12 @@ def _times(a: Polynomial, b: Polynomial) -> Polynomial:
     )
 
 
-def expand(b: Builder, root: Factor, p: int) -> Polynomial:
-    """lo(root)^p. The builder gains the falsities that it needs."""
-    if len(b.steps) - len(factors(b)) > MAX_EXPANDED_STEPS:
+def expand(b: Builder, root: Factor, p: int, conditions: Sequence[AxisSet]) -> Polynomial:
+    """lo(root)^p, given each condition's axes. The builder gains the falsities that it needs."""
+    if len(b.steps) - len(factors(b, conditions)) > MAX_EXPANDED_STEPS:
         raise NoContractionError(_TOO_MANY_TERMS)
     b.complement(root.value)
-    is_factor = factors(b)
+    is_factor = factors(b, conditions)
 
     @functools.cache
     def lo(value: Value, eps: float) -> Polynomial:

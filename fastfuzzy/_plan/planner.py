@@ -125,7 +125,8 @@ def _sparse_plan(
     """Its time depends on the tuples, so `seconds_on_tuples` gives that."""
     assert program.domain is not None
     streaming = Plan(STREAMING, "the guard is sparse", 0.0)
-    if program.domain.numbering is None or program.mask is not None or forced == STREAMING:
+    is_plain = program.mask is None and not program.conditions  # a gather gives only floats
+    if program.domain.numbering is None or not is_plain or forced == STREAMING:
         return streaming
     sizes, gathering = program.sizes(shapes), programs.gathering(program)
     gathered = tuple(
@@ -184,7 +185,9 @@ def memory(plan: Plan, program: Program, shapes: tuple[Shape, ...], device: torc
     itemsize = (plan.contraction or program).dtype.itemsize
     # What is stored has a gradient too, and the CPU sums a reused atom's gradient in float64.
     reused = [
-        spec for spec in program.inputs if spec.dtype != torch.bool and program.lacking(spec.axes)
+        spec
+        for spec in program.inputs
+        if spec.dtype.is_floating_point and program.lacking(spec.axes)
     ]
     sums = (
         sum(_points(spec.axes, sizes) for spec in reused)
@@ -217,7 +220,9 @@ def _cheapest_contraction(
         is_narrow = device.type == "cpu" and _suits_float32(program, schedule, sizes, p)
         found = contraction.of(program, schedule, torch.float32 if is_narrow else torch.float64)
         rate = rates.of(device, found.dtype)
-        converted = [s for s in program.inputs if s.dtype != found.dtype and not s.is_index]
+        converted = [
+            program.inputs[n] for n in found.converted if program.inputs[n].dtype != found.dtype
+        ]
         stored = sum(_points(spec.axes, sizes) for spec in converted) + len(found.totals) * rows
         seconds = _FINISHING_PARTS * rate.part
         for part, _ in found.parts:

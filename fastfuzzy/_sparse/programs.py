@@ -100,7 +100,12 @@ def reduce_in_passes(
     reducer, dtype = program.reducer, program.dtype
     number = float(p.detach() if isinstance(p, Tensor) else p) if program.reads_p else 1.0
     is_mean = reducer.kind == POWER_MEAN
-    if is_mean and not is_recorded and program.mask is None and needs_no_scale(reducer.eps, number):
+    if (
+        is_mean
+        and not is_recorded
+        and not program.is_guarded
+        and needs_no_scale(reducer.eps, number)
+    ):
         return _plain_mean(run, program, tensors, number)
     if is_mean and number < 1:  # the root magnifies rounding
         dtype = torch.promote_types(dtype, widest_dtype(tensors[0].device))
@@ -179,14 +184,17 @@ def with_its_weights_ahead(program: Program) -> tuple[Part, Program] | None:
 
 @caches.memo
 def unmasked(program: Program) -> Program:
-    """With the mask as one more load, since the sparse kernels have no other use for one."""
-    if program.mask is None:
+    """With the mask or the guard as one more step, since that is all the sparse kernels need."""
+    if not program.is_guarded:
         return program
     b = Builder(program.inputs, program.steps)
     neutral = b("constant", NO_PEAK if program.reducer.kind == PEAK else 0)
-    values = [b("select", b.load(program.mask), each.value, neutral) for each in program.outputs]
+    counts = b("holds", program.guard) if program.mask is None else b.load(program.mask)
+    values = [b("select", counts, each.value, neutral) for each in program.outputs]
     outputs = [each._replace(value=v) for each, v in zip(program.outputs, values, strict=True)]
-    return dataclasses.replace(program, steps=tuple(b.steps), outputs=tuple(outputs), mask=None)
+    return dataclasses.replace(
+        program, steps=tuple(b.steps), outputs=tuple(outputs), mask=None, guard=None
+    )
 
 
 @caches.memo

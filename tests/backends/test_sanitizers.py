@@ -88,7 +88,9 @@ def test_cpu_kernels_under_asan_and_ubsan(tmp_path, instruction_set):
     module, flags = cpu.MODULES[instruction_set], INSTRUCTION_FLAGS[instruction_set]
     units = [["csrc/cpu/module.cpp", UNCHECKED, f"-DFF_MODULE={module}"]]
     units += [["csrc/cpu/tape_binding.cpp", UNCHECKED]]
-    units += [[f"csrc/cpu/{name}.cpp"] for name in ("kernels", "float32", "float64", "tape")]
+    units += [
+        [f"csrc/cpu/{name}.cpp"] for name in ("conditions", "kernels", "float32", "float64", "tape")
+    ]
     build(tmp_path / f"{module}.so", MEMORY, units, "-std=c++17", "-fopenmp", *flags)
     label = "cpu" if instruction_set == available[0] else f"cpu-{instruction_set}"
     run_tests(tmp_path, runtime, f"--backends={label}", PATHS, *SPARSE_AND_FOLDS)

@@ -86,6 +86,8 @@ def _tile_pointers(
 def converted(values, DTYPE: tl.constexpr):
     if values.dtype.is_floating():
         return values.to(DTYPE)
+    elif values.dtype == tl.int64:
+        return values
     else:
         return values != 0
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fastfuzzy._backends.triton import maths
 from fastfuzzy._base import caches
-from fastfuzzy._ir.builder import pruned
+from fastfuzzy._ir.conditions import inlined
 from fastfuzzy._ir.ops import OPS
 from fastfuzzy._ir.program import Program, Step
 
@@ -46,11 +46,24 @@ _LINES = {
     "multiply": "{0} * {1}",
     "divide": "maths.divide({0}, {1})",
     "select": "tl.where({0} != 0, {1}, {2})",
+    # Conditions
+    "read": "tiles[{tile}]",
+    "integer": "tl.full((1, 1), {parameters[0]}, tl.int64)",
+    "as_integer": "{0}.to(tl.int64)",
+    "as_float": "{0}.to(DTYPE)",
+    "guard": "{0}",
+    "//": "maths.floor_divided({0}, {1})[0]",
+    "%": "maths.floor_divided({0}, {1})[1]",
+    "~": "{0} == 0",
+    **{op: f"{{0}} {op} {{1}}" for op in ("+", "-", "*", "==", "!=", "<", "<=", "&", "|")},
 }
 
 
 class Body(NamedTuple):
-    """Its tiles are the mask, and then what each load among the steps reads."""
+    """Its tiles are the mask, and then what each load among the steps reads.
+
+    For a reducer that has a state it returns the value, and then which points count.
+    """
 
     function: Any
     steps: tuple[Step, ...]
@@ -60,13 +73,16 @@ class Body(NamedTuple):
 @caches.memo
 def body_for(program: Program, outputs: tuple[int, ...]) -> Body:
     """Computes these of the program's outputs."""
-    steps, results = pruned(program.steps, [program.outputs[number].value for number in outputs])
+    steps, results = inlined(program, outputs)
     lines, tile, passed_eps = ["shift = maths.shift_of(eps, DTYPE)"], 0, None
+    counts = "tiles[0]"
     for value, (op, arguments, parameters) in enumerate(steps):
         if op not in _LINES:
             raise NotImplementedError(f"the Triton back end has no op {op!r}")
-        fields: dict[str, Any] = dict(zip(OPS[op].parameters, parameters, strict=True))
-        tile += op == "load"
+        named = zip(OPS[op].parameters, parameters, strict=True) if op in OPS else ()
+        fields: dict[str, Any] = dict(named, parameters=parameters)
+        tile += op in ("load", "read")
+        counts = f"v{value}" if op == "guard" else counts
         if (eps := fields.get("eps")) is not None:
             passed_eps = passed_eps or eps or None
             written = f"(tl.full((), {eps!r}, DTYPE), tl.full((), {1 - eps!r}, DTYPE))"
@@ -74,8 +90,10 @@ def body_for(program: Program, outputs: tuple[int, ...]) -> Body:
         fields["factor"] = f"tl.full((), {fields.get('sign')!r}, DTYPE)"
         names = [f"v{argument}" for argument in arguments]
         lines.append(f"v{value} = {_LINES[op].format(*names, tile=tile, **fields)}")
-    is_masked = program.mask is not None and not program.reducer.has_state
-    result = "tl.where(tiles[0], v{}, 0), " if is_masked else "v{}, "
+    if program.reducer.has_state:
+        result = f"v{{}}, {counts}"
+    else:
+        result = f"tl.where({counts}, v{{}}, 0), " if program.is_guarded else "v{}, "
     lines.append(f"return ({''.join(map(result.format, results))})")
     return Body(_define("".join(f"    {line}\n" for line in lines)), steps, passed_eps or 0.0)
 

@@ -134,7 +134,7 @@ def pmean_kernel(
     row_count, col_count, row_tiles, col_tiles, splits, tiles_per_split,
     p_pointer, p: tl.float64, eps: tl.float64,
     term_eps: tl.float64, complemented, empty: tl.float32,
-    GENTLE: tl.constexpr, FOLD: tl.constexpr, ONE_CHAIN: tl.constexpr,
+    GENTLE: tl.constexpr, FOLD: tl.constexpr, ONE_CHAIN: tl.constexpr, GUARDED: tl.constexpr,
     BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr,
     COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
@@ -154,7 +154,7 @@ def pmean_kernel(
         return
     WIDE: tl.constexpr = tl.float64 if GENTLE else DTYPE
     ALONG: tl.constexpr = 0 if ACROSS else 1
-    IS_COUNTED: tl.constexpr = len(inputs[0]) > 0
+    IS_COUNTED: tl.constexpr = GUARDED or len(inputs[0]) > 0
     # Nearer to 0 the mean moves by less than the root would magnify float64's rounding.
     exponent = tl.cast(tl.where(tl.abs(p) < 1e-8, 1e-8, tl.abs(p)) if GENTLE else p, WIDE)
     shift = maths.shift_of(tl.full((), term_eps, tl.float64), DTYPE)
@@ -184,8 +184,9 @@ def pmean_kernel(
                     counts += _folded(part_n, FOLD, ACROSS)
                 else:
                     tiles = access.load(inputs, held, rows, cols, DTYPE, ACROSS, PACK, PACKED)
-                    counted = tiles[0] & cols[1]
-                    t = maths.lo(BODY(tiles, p, eps, DTYPE)[0], shift).to(WIDE)
+                    value, counted = BODY(tiles, p, eps, DTYPE)
+                    counted &= cols[1]
+                    t = maths.lo(value, shift).to(WIDE)
                     if GENTLE:
                         t = _inverted_if_negative(t, p)
                     t = tl.where(counted, t, 0)
@@ -301,7 +302,8 @@ def fold_kernel(
                 part_m, part_s, weight = tiles
                 value = part_m if EXTREME else part_s
             else:
-                value, weight = BODY(tiles, p, eps, DTYPE)[0], (tiles[0] & cols[1]).to(DTYPE)
+                value, counted = BODY(tiles, p, eps, DTYPE)
+                weight = (counted & cols[1]).to(DTYPE)
             value = tl.where(weight == 0, START, value * sign if EXTREME else value)
             values, counts = _merged(values, counts, value, weight, EXTREME)
             tile += 1

@@ -20,6 +20,7 @@ from fastfuzzy._ir.program import EXP_OF_MEAN, MINIMUM, PLANES, POWER_MEAN, SUM,
 
 # Larger bodies spill registers and take long to compile.
 MAX_STEPS = 48
+MAX_CRISP_STEPS = 128  # of conditions, whose truths take few registers
 _LARGEST_AREA = 2048
 _SHORT_BODY, _LONG_BODY = 16, 40  # in steps
 
@@ -120,7 +121,7 @@ def _is_a_mean_of_halves(program: Program) -> bool:
     origin = program if program.derivation is None else program.derivation.program
     is_usual = program.derivation is None or not program.derivation.p_wanted
     ops = [step.op for step in origin.steps if step.op != "not"]
-    is_mean = origin.reducer.kind == POWER_MEAN and ops == ["load"]
+    is_mean = origin.reducer.kind == POWER_MEAN and ops == ["load"] and not origin.conditions
     return is_usual and is_mean and origin.inputs[0].dtype in (torch.float16, torch.bfloat16)
 
 
@@ -192,7 +193,8 @@ class TritonKernels:
     def accepts(self, program: Program, p_on_device: bool) -> bool:
         if program.derivation is not None:
             return self.accepts(program.derivation.program, p_on_device)
-        return program.work <= MAX_STEPS
+        crisp_work = program.crisp_work
+        return program.work - crisp_work <= MAX_STEPS and crisp_work <= MAX_CRISP_STEPS
 
     def prepare(self, job: Job) -> Launch:
         start = _dense(job) if job.program.domain is None else sparse.prepare(job, SweepLaunch)
@@ -247,6 +249,8 @@ def _reduction(job: Job) -> Callable[[float | Tensor], list[_Work]]:
         sign = -1.0 if reducer.kind == MINIMUM else 1.0
         works = [work(sign=sign, offset=reducer.offset, EXTREME=reducer.kind != EXP_OF_MEAN)]
         return lambda p: works
+    guarded = job.program.guard is not None
     return lambda p: [
-        work(GENTLE=gentle) for gentle in ((False, True) if isinstance(p, Tensor) else (p < 1,))
+        work(GENTLE=gentle, GUARDED=guarded)
+        for gentle in ((False, True) if isinstance(p, Tensor) else (p < 1,))
     ]

@@ -29,6 +29,18 @@ def divide(a, b):
 
 
 @triton.jit
+def floor_divided(a, b):
+    """Python's quotient and remainder. A divisor of 0 counts as 1, and -1 must not overflow."""
+    a, b = tl.broadcast(a, b)
+    divisor = tl.where((b == 0) | (b == -1), 1, b)
+    quotient = a // divisor  # rounded towards 0
+    rest = a - quotient * divisor
+    is_over = (rest != 0) & ((rest ^ divisor) < 0)
+    quotient = tl.where(b == -1, 0 - a, quotient - is_over.to(tl.int64))
+    return quotient, tl.where(is_over, rest + divisor, rest)
+
+
+@triton.jit
 def lo(u, shift):
     eps, slope = shift
     return slope * u + eps
