@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._text import printer, syntax
-from fastfuzzy._text.lexer import Token
 from fastfuzzy._text.messages import Mistake, quoted, suggestion
 from fastfuzzy._text.spellings import KEYWORDS, MARKS
 
@@ -72,7 +71,7 @@ class _Part(NamedTuple):
 
 
 class _Option(NamedTuple):
-    key: Token | None
+    key: syntax.Name | None
     value: _Part
 
 
@@ -81,7 +80,7 @@ def too_deep(at: int) -> Mistake:
 
 
 class Builder:
-    """Lark calls each method with the children of the production that has its name."""
+    """Lark calls each method with the tokens and parts of the production that has its name."""
 
     def start(self, children: list[_Part]) -> syntax.Proposition:
         return _proposition(children[0])
@@ -89,53 +88,60 @@ class Builder:
     def connection(self, children: list[Any]) -> _Part:
         operator, parts = children[1], children[::2]
         operands = tuple([_proposition(part) for part in parts])
-        return _over(parts, syntax.Connection(_ROLES[operator.type], operands, operator.at))
+        return _over(parts, syntax.Connection(_ROLES[operator.type], operands, operator.start_pos))
 
     def negation(self, children: list[Any]) -> _Part:
         operator, part = children
         operands = (_proposition(part),)
-        return _over([part], syntax.Connection(connectives.NEGATION, operands, operator.at))
+        return _over([part], syntax.Connection(connectives.NEGATION, operands, operator.start_pos))
 
     def comparison(self, children: list[Any]) -> _Part:
         left, operator, right = children
         advice = " For an equivalence write '<->'." if operator.type == "EQUAL" else ""
         sides = _term(left, advice), _term(right, advice)
-        return _over([left, right], syntax.Comparison(operator.value, *sides, operator.at))
+        return _over([left, right], syntax.Comparison(operator.value, *sides, operator.start_pos))
 
     def arithmetic(self, children: list[Any]) -> _Part:
         left, operator, right = children
         sides = _term(left, _MEANT[operator.value]), _term(right, _MEANT[operator.value])
-        return _over([left, right], syntax.Arithmetic(operator.value, *sides, operator.at))
+        return _over([left, right], syntax.Arithmetic(operator.value, *sides, operator.start_pos))
 
     def negative(self, children: list[Any]) -> _Part:
         operator, part = children
         if isinstance(part.tree, _Number):
-            return _Part(_Number(part.tree.digits, -part.tree.sign, operator.at))
-        return self.arithmetic([_Part(syntax.Integer(0, operator.at)), operator, part])
+            return _Part(_Number(part.tree.digits, -part.tree.sign, operator.start_pos))
+        return self.arithmetic([_Part(syntax.Integer(0, operator.start_pos)), operator, part])
 
-    def name(self, children: list[Token]) -> _Part:
-        return _Part(syntax.Name(children[0].value, children[0].at))
+    def name(self, children: list[Any]) -> _Part:
+        return _Part(_name(children[0]))
 
-    def number(self, children: list[Token]) -> _Part:
-        return _Part(_Number(children[0].value.replace("_", ""), 1, children[0].at))
+    def number(self, children: list[Any]) -> _Part:
+        return _Part(_Number(children[0].value.replace("_", ""), 1, children[0].start_pos))
 
     def application(self, children: list[Any]) -> _Part:
         name, *parts = children
         advice = suggestion(name.value, ()) if name.value.lower() in KEYWORDS else ""
         arguments = tuple([_term(part, advice) for part in parts])
-        return _over(parts, syntax.Application(name.value, arguments, name.at))
+        return _over(parts, syntax.Application(name.value, arguments, name.start_pos))
 
     def quantifier(self, children: list[Any]) -> _Part:
         word, options, (variables, limits), guard, body = children
         p, keyword = options or (None, None)
         condition = None if guard is None else _proposition(guard)
         tree = syntax.Quantifier(
-            word.type == "FORALL", variables, p, keyword, condition, _proposition(body), word.at
+            word.type == "FORALL",
+            variables,
+            p,
+            keyword,
+            condition,
+            _proposition(body),
+            word.start_pos,
         )
         return _over([*limits, body] if guard is None else [*limits, guard, body], tree)
 
     def option(self, children: list[Any]) -> _Option:
-        return _Option(children[0], children[-1])
+        key, value = children[0], children[-1]
+        return _Option(None if key is None else _name(key), value)
 
     def options(self, children: list[_Option]) -> tuple[float | syntax.Name | None, str | None]:
         first, *others = [_aggregator(option) for option in children]
@@ -144,18 +150,22 @@ class Builder:
             raise Mistake((key or value.tree).at, "a quantifier takes one aggregator, not two.")
         return first
 
-    def variable(self, children: list[Any]) -> tuple[Token, _Part | None]:
-        return children[0], children[-1]
+    def variable(self, children: list[Any]) -> tuple[syntax.Name, _Part | None]:
+        return _name(children[0]), children[-1]
 
     def variables(
-        self, children: list[tuple[Token, _Part | None]]
+        self, children: list[tuple[syntax.Name, _Part | None]]
     ) -> tuple[tuple[syntax.Variable, ...], list[_Part]]:
         found = {}
-        for (_, name, at, _), limit in children:
+        for (name, at), limit in children:
             if name in found:
                 raise Mistake(at, f"the variable {quoted(name)} is listed twice.")
             found[name] = syntax.Variable(name, None if limit is None else _term(limit), at)
         return tuple(found.values()), [limit for _, limit in children if limit is not None]
+
+
+def _name(token: Any) -> syntax.Name:
+    return syntax.Name(token.value, token.start_pos)
 
 
 def _over(parts: Sequence[_Part], tree: syntax.Term | syntax.Proposition) -> _Part:
@@ -202,13 +212,13 @@ def _integer(number: _Number) -> syntax.Integer:
 def _aggregator(option: _Option) -> tuple[float | syntax.Name | None, str | None]:
     """Its p, or else its keyword."""
     key, (tree, _) = option
-    if key is not None and key.value == "p":
+    if key is not None and key.name == "p":
         return _exponent(tree), None
     keywords = sorted(each.keyword for each in aggregators.FAMILIES.values() if each.keyword)
     expected = f"expected 'p=' or one of {', '.join(map(repr, keywords))}"
     if key is not None:
-        advice = suggestion(key.value, ["p"])
-        raise Mistake(key.at, f"{expected}, but found {quoted(key.value + '=')}.{advice}")
+        advice = suggestion(key.name, ["p"])
+        raise Mistake(key.at, f"{expected}, but found {quoted(key.name + '=')}.{advice}")
     if not isinstance(tree, syntax.Name):
         raise Mistake(tree.at, f"{expected}, as in 'forall[p=2] x'.")
     if tree.name not in keywords:

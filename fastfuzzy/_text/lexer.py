@@ -16,7 +16,7 @@ from fastfuzzy._text.spellings import (
 
 
 class Token(NamedTuple):
-    type: str  # its name in the grammar, in the attribute where Lark looks for it
+    type: str  # its name in the grammar
     value: str  # its usual spelling
     at: int
     end: int
@@ -88,7 +88,10 @@ def _is_keyword(word: Token, follows_an_operand: bool, following: Token) -> bool
     if keyword in _INFIX_WORDS:
         return follows_an_operand
     if following.type == "NAME":
-        return following.value.lower() not in _INFIX_WORDS
+        if following.value.lower() in _INFIX_WORDS:  # `NOT Or(x)`, or `Not OR (x)`
+            either = f"either {quoted(word.value)} or {quoted(following.value)}"
+            raise Mistake(word.at, f"{either} could be the keyword. Write it in lower case.")
+        return True
     if KEYWORDS[keyword] in QUANTIFIERS:
         return following.type == "_OPEN_BRACKET"
     if following.type == "_OPEN" and following.at > word.end:

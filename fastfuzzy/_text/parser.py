@@ -25,7 +25,7 @@ def parse(text: str, title: str) -> Proposition:
 
 
 def _tree_of(text: str) -> Proposition:
-    from lark import UnexpectedToken
+    from lark import Token, UnexpectedToken
 
     if len(text) > MAX_LENGTH:
         problem = f"it has {len(text):,} characters, and the limit is {MAX_LENGTH:,}."
@@ -36,7 +36,7 @@ def _tree_of(text: str) -> Proposition:
         if depth > MAX_DEPTH:
             raise grammar.too_deep(token.at)
         try:
-            tree = parser.feed_token(token)
+            tree = parser.feed_token(Token(token.type, token.value, start_pos=token.at))
         except UnexpectedToken:
             raise unexpected.mistake(text, tokens, index) from None
     return tree

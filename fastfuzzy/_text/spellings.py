@@ -62,7 +62,7 @@ _REPLACEMENTS = {
     "exists": r"\exists",
     "~": r"\neg \lnot \sim",
     "&": r"\land \wedge ⋀",
-    "|": r"\lor \vee ⋁ v",
+    "|": r"\lor \vee ⋁",
     "->": r"\to \rightarrow \Rightarrow \implies implies then ⊃ >>",
     "<->": r"\leftrightarrow \Leftrightarrow \iff iff ≡",
     "!=": r"\neq \ne <> ~= /= =/= !==",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fastfuzzy._text.lexer import END, UNKNOWN, Token
 from fastfuzzy._text.messages import Mistake, quoted, suggestion
-from fastfuzzy._text.spellings import ADVICE, KEYWORDS, OPERAND_ENDS, QUANTIFIERS
+from fastfuzzy._text.spellings import ADVICE, KEYWORDS, MARKS, OPERAND_ENDS, QUANTIFIERS
 
 # What a token stands in.
 _RULE, _GROUP, _ARGUMENTS, _OPTIONS, _VARIABLES, _GUARD = range(6)
@@ -21,6 +21,8 @@ _AFTER_AN_OPERAND = {
 _COMPARISONS = {"EQUAL", "LESS", "COMPARE"}
 _BEFORE_A_TERM = {*_COMPARISONS, "PLUS", "MINUS", "TIMES"}
 _STOPS = {"_DOT", "_SEMICOLON"}
+_NO_DOTS = "A name has no dots."
+_JOIN_THEM = "Join propositions with '&', or give each as a rule of its own."
 _NOTHING = Token("", "", 0, 0)
 # LaTeX in a string that is not raw, where Python has read the first letter as an escape.
 _ESCAPED_LATEX = re.compile("(\forall|\neg|\to|\rightarrow|\vee)" + r"\b")
@@ -38,19 +40,23 @@ def mistake(text: str, tokens: Sequence[Token], index: int) -> Mistake:
         return Mistake(opener.at, f"this {opener.value!r} is never closed.")
     if token.type == "_CLOSE" and place == _RULE and _is_complete(previous):
         return Mistake(token.at, "this ')' closes nothing.")
-    if previous.type in _STOPS and opener is not previous:
-        advice = "Join propositions with '&', or give each as a rule of its own."
-        if previous.type == "_DOT" and previous.end == token.at:
-            advice = "A name has no dots."
+    if previous.type in _STOPS and _innermost(tokens[: index - 1])[0] == _RULE:
+        advice = _NO_DOTS if _has_a_dotted_name(tokens[index - 2 : index + 1]) else _JOIN_THEM
         return Mistake(previous.at, f"{previous.value!r} ends the rule, but more follows. {advice}")
     if token.type == "_COLON" and text.startswith("-", token.end):
         token = Token(UNKNOWN, ":-", token.at, token.end + 1)
     problem = f"expected {_expected(place, previous)}, but found {_found(text, token)}."
-    return Mistake(token.at, f"{problem} {_advice(place, previous, token)}".rstrip())
+    advice = _advice(place, previous, token)
+    if token.type == "_COLON" and _has_a_dotted_name(tokens[:index]):
+        advice = _NO_DOTS  # the dot of `forall t < data.n:` was taken for the colon
+    halves = [text[each.at : each.end] for each in (previous, token)]
+    if all(halves) and "".join(halves) in MARKS:
+        advice = f"Write {quoted(''.join(halves))} with no space."
+    return Mistake(token.at, f"{problem} {advice}".rstrip())
 
 
 def _innermost(tokens: Sequence[Token]) -> tuple[int, Token]:
-    """What is open after these tokens, and the token that opened it or that began its body."""
+    """What is open after these tokens, and the token that opened it."""
     stack, previous = [(_RULE, _NOTHING)], _NOTHING
     for token in tokens:
         if token.type == "_OPEN":
@@ -63,8 +69,6 @@ def _innermost(tokens: Sequence[Token]) -> tuple[int, Token]:
             stack[-1] = _GUARD, token
         elif token.type in ("_CLOSE", "_CLOSE_BRACKET", "_COLON", "_DOT") and len(stack) > 1:
             stack.pop()
-            if token.type == "_DOT" and token is tokens[-1]:
-                return stack[-1][0], token
         previous = token
     return stack[-1]
 
@@ -75,6 +79,13 @@ def _escaped_latex(text: str, tokens: Sequence[Token]) -> Mistake | None:
             command = repr(match.group())[1:-1].replace("x0c", "f").replace("x0b", "v")
             return Mistake(token.at, f"{quoted(command)} is LaTeX. {ADVICE[command]}")
     return None
+
+
+def _has_a_dotted_name(tokens: Sequence[Token]) -> bool:
+    return any(
+        (left.type, dot.type, right.type) == ("NAME", "_DOT", "NAME") and right.at == left.end + 1
+        for left, dot, right in zip(tokens, tokens[1:], tokens[2:], strict=False)
+    )
 
 
 def _is_complete(previous: Token) -> bool:
@@ -128,7 +139,7 @@ def _advice_after_an_operand(place: int, previous: Token, token: Token) -> str:
     if previous.type == "NUMBER" and token.type == "NAME" and previous.end == token.at:
         return "A name cannot start with a digit, and a product needs '*'."
     if place == _VARIABLES:
-        if token.type in _COMPARISONS:
+        if token.type in (*_COMPARISONS, "OR"):
             return "A range is written 'x < n', and any other condition goes after 'where'."
         return "Put commas between the variables, and a colon before the body."
     if token.type in _COMPARISONS:
@@ -139,7 +150,9 @@ def _advice_after_an_operand(place: int, previous: Token, token: Token) -> str:
         return "It belongs to a quantifier, as in 'forall x where A(x): B(x)'."
     if place == _GUARD:
         return "Put a colon between the guard and the body."
-    if previous.type == "NAME" and place != _ARGUMENTS:
+    if place == _ARGUMENTS:
+        return ""
+    if previous.type == "NAME":
         word = "forall" if (previous.value, token.value) == ("for", "all") else previous.value
         return ADVICE.get(word.lower(), "") or suggestion(word, ["forall", "exists"]).strip()
-    return ""
+    return _JOIN_THEM if token.type in ("NAME", "NOT", "_OPEN", *QUANTIFIERS) else ""
