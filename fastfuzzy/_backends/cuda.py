@@ -12,6 +12,7 @@ from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
 from fastfuzzy._base import caches, torch_internals
 from fastfuzzy._ir.gradient import usually_given
+from fastfuzzy._ir.ops import OPS
 from fastfuzzy._ir.program import POWER_MEAN, Program
 from fastfuzzy._logic import connectives
 
@@ -64,7 +65,9 @@ def _operator(program: Program) -> _Mean | _Connective | None:
     dtypes = [*[spec.dtype for spec in program.inputs], output.dtype]
     if reducer.has_state or others or program.lacking(output.axes) or dtypes != [dtype] * 3:
         return None
-    shifts = [step.parameters[0] for step in program.steps if step.op in ("goguen", "and", "or")]
+    shifts = [
+        step.parameters[0] for step in program.steps if OPS[step.op].parameters[:1] == ("eps",)
+    ]
     for eps in shifts[:1]:
         for number, kind in enumerate(_CONNECTIVES):
             if connectives.connective_program(kind, eps, dtype, 0, 0).steps == program.steps:

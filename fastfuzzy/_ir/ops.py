@@ -4,20 +4,29 @@ A partial is written in ops of this same table, so a gradient is a program, to a
 differentiates the values without looking at the partials, which lets each check the other.
 """
 
+import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from fastfuzzy._ir.program import Value
-
-if TYPE_CHECKING:
-    from fastfuzzy._ir.builder import Builder
+Value = int  # the number of the step that computes it
 
 
-class Op(NamedTuple):
+class Writer(Protocol):
+    """As much of a `Builder` as the named partials need."""
+
+    def __call__(self, op: str, *operands: Any) -> Value: ...
+    def scaled(self, value: Value, factor: float) -> Value: ...
+    def negative(self, value: Value) -> Value: ...
+    def unless_zero(self, condition: Value, value: Value) -> Value: ...
+    def divisor(self, value: Value) -> Value: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
     """`value` is given the arguments and then the parameters.
 
     There is a partial for each argument, or None where no gradient flows. It is given a builder,
@@ -31,6 +40,8 @@ class Op(NamedTuple):
     parameters: tuple[str, ...] = ()
     complement: Callable[..., Value] | None = None
     reads_complements: bool = False  # `value` is also given 1 - each argument
+    # Whether ties among its arguments matter. Forward and backward must then round them alike.
+    compares: bool = dataclasses.field(kw_only=True)
 
 
 def lo(u: Tensor, eps: float) -> Tensor:
@@ -81,6 +92,7 @@ def _extremum(choose: Callable[..., Tensor], dual: str) -> Op:
             None,
         ),
         complement=lambda b, x, y, *claims: b(dual, b.complement(x), b.complement(y), *claims),
+        compares=True,
     )
 
 
@@ -108,7 +120,7 @@ def _goguen(u: Tensor, v: Tensor, eps: float, is_falsity: int) -> Tensor:
 
 
 def _goguen_by_u(
-    b: "Builder", g: Value, result: Value, u: Value, v: Value, eps: float, is_falsity: int
+    b: Writer, g: Value, result: Value, u: Value, v: Value, eps: float, is_falsity: int
 ) -> Value:
     by_v = b("goguen_pull", g, u, v, eps, -1 if is_falsity else 1)
     return b("pull", by_v, b("not", result) if is_falsity else result, 0.0, eps - 1)
@@ -119,7 +131,7 @@ def _log(u: Tensor, eps: float) -> Tensor:
     return torch.where(t == 0, -torch.inf, torch.where(t == 0, 1.0, t).log())
 
 
-def _log_by_u(b: "Builder", g: Value, _: Value, u: Value, eps: float) -> Value:
+def _log_by_u(b: Writer, g: Value, _: Value, u: Value, eps: float) -> Value:
     if eps:
         return b("divide", b.scaled(g, 1 - eps), b("lo", u, eps))
     return b.unless_zero(u, b("divide", g, b.divisor(u)))
@@ -144,13 +156,13 @@ def _log_ratio(u: Tensor, m: Tensor, eps: float) -> Tensor:
     return torch.where(t == 0, 1.0, t / divisor(m)).log()
 
 
-def _log_ratio_by_u(b: "Builder", g: Value, _: Value, u: Value, m: Value, eps: float) -> Value:
+def _log_ratio_by_u(b: Writer, g: Value, _: Value, u: Value, m: Value, eps: float) -> Value:
     t = b("lo", u, eps)
     return b.unless_zero(t, b("divide", b.scaled(g, 1 - eps), b.divisor(t)))
 
 
 def _power_by_u(
-    b: "Builder", g: Value, _: Value, w: Value, u: Value, m: Value, p: Value, eps: float, order: int
+    b: Writer, g: Value, _: Value, w: Value, u: Value, m: Value, p: Value, eps: float, order: int
 ) -> Value:
     exponent = b("add", p, b("constant", -order))
     factor = b("divide", b("multiply", w, b.scaled(exponent, 1 - eps)), b.divisor(m))
@@ -159,33 +171,33 @@ def _power_by_u(
 
 
 def _power_by_p(
-    b: "Builder", g: Value, power: Value, w: Value, u: Value, m: Value, p: Value, eps: float, _: int
+    b: Writer, g: Value, power: Value, w: Value, u: Value, m: Value, p: Value, eps: float, _: int
 ) -> Value:
     return b("multiply", b("multiply", g, power), b("log_ratio", u, m, eps))
 
 
 def _weight_by_s(
-    b: "Builder", g: Value, weight: Value, w: Value, s: Value, n: Value, p: Value, *_: float
+    b: Writer, g: Value, weight: Value, w: Value, s: Value, n: Value, p: Value, *_: float
 ) -> Value:
     exponent = b("add", b("divide", b("constant", 1), p), b("constant", -1))
     return b("multiply", g, b("divide", b("multiply", weight, exponent), b.divisor(s)))
 
 
 def _weight_by_p(
-    b: "Builder", g: Value, weight: Value, w: Value, s: Value, n: Value, p: Value, *_: float
+    b: Writer, g: Value, weight: Value, w: Value, s: Value, n: Value, p: Value, *_: float
 ) -> Value:
     log_root = b("divide", b("log_ratio", s, n, 0.0), p)
     return b("multiply", g, b.negative(b("divide", b("multiply", weight, log_root), p)))
 
 
 OPS = {
-    "load": Op(None, parameters=("input", "plane")),
-    "constant": Op(None, parameters=("number",)),
-    "p": Op(None),
-    "holds": Op(None, parameters=("condition",)),  # 1 or 0
+    "load": Op(None, parameters=("input", "plane"), compares=False),
+    "constant": Op(None, parameters=("number",), compares=False),
+    "p": Op(None, compares=False),
+    "holds": Op(None, parameters=("condition",), compares=False),  # 1 or 0
     # Truth values
-    "not": Op(lambda u: 1 - u, (lambda b, g, *_: b.negative(g),)),
-    "lo": Op(lo, (lambda b, g, _, u, eps: b.scaled(g, 1 - eps),), ("eps",)),
+    "not": Op(lambda u: 1 - u, (lambda b, g, *_: b.negative(g),), compares=False),
+    "lo": Op(lo, (lambda b, g, _, u, eps: b.scaled(g, 1 - eps),), ("eps",), compares=False),
     "and": Op(
         lambda u, v, eps: lo(u, eps) * lo(v, eps),
         (
@@ -194,6 +206,7 @@ OPS = {
         ),
         ("eps",),
         _dual("or"),
+        compares=False,
     ),
     "or": Op(
         _disjunction,
@@ -204,6 +217,7 @@ OPS = {
         ("eps",),
         _dual("and"),
         reads_complements=True,
+        compares=False,
     ),
     # The gradient w, pulled back through an `and` whose other argument is u.
     "pull": Op(
@@ -213,6 +227,7 @@ OPS = {
             lambda b, g, _, w, u, eps, sign: b.scaled(b("multiply", g, w), sign * (1 - eps) ** 2),
         ),
         ("eps", "sign"),
+        compares=False,
     ),
     "minimum": _extremum(torch.minimum, "maximum"),
     "maximum": _extremum(torch.maximum, "minimum"),
@@ -222,23 +237,32 @@ OPS = {
         (None, None, lambda b, g, _, u, v, *rest: b("gate", g, u, v, 0.0, 1)),
         ("held",),
         lambda b, u, v, otherwise, held: b("residuum", u, v, b.complement(otherwise), 1 - held),
+        compares=True,
     ),
     # The gradient w where x > y, the share `tie` of it where they are equal, and else 0.
-    "gate": Op(_gate, (lambda b, g, _, w, *rest: b("gate", g, *rest), None, None), ("tie", "sign")),
+    "gate": Op(
+        _gate,
+        (lambda b, g, _, w, *rest: b("gate", g, *rest), None, None),
+        ("tie", "sign"),
+        compares=True,
+    ),
     # These two round exactly as the classes do, and so meet their kinks at the same points.
     "and_luk": Op(
         lambda u, v: (u + v - 1).maximum(u.new_zeros(())),
         (lambda b, g, _, u, v: b("sum_gate", g, u, v, 1, 1),) * 2,
+        compares=True,
     ),
     "or_luk": Op(
         lambda u, v: (u + v).minimum(u.new_ones(())),
         (lambda b, g, _, u, v: b("sum_gate", g, u, v, -1, 1),) * 2,
+        compares=True,
     ),
     # The gradient w where u + v is on this side of 1, half of it at 1, and else 0.
     "sum_gate": Op(
         lambda w, u, v, side, sign: _gate(w, side * (u + v), side, 0.5, sign),
         (lambda b, g, _, w, *rest: b("sum_gate", g, *rest), None, None),
         ("side", "sign"),
+        compares=True,
     ),
     "goguen": Op(
         _goguen,
@@ -248,6 +272,7 @@ OPS = {
         ),
         ("eps", "is_falsity"),
         lambda b, u, v, eps, is_falsity: b("goguen", u, v, eps, 1 - is_falsity),
+        compares=False,
     ),
     # The gradient w, pulled back to the conclusion v of Goguen's implication.
     "goguen_pull": Op(
@@ -260,6 +285,7 @@ OPS = {
             None,
         ),
         ("eps", "sign"),
+        compares=False,
     ),
     # Logits. A side of -1 gives the falsity.
     "sigmoid": Op(
@@ -271,14 +297,16 @@ OPS = {
         ),
         ("side",),
         lambda b, z, side: b("sigmoid", z, -side),
+        compares=False,
     ),
     "log_sigmoid": Op(
         lambda z, side: logsigmoid(side * z),
         (lambda b, g, _, z, side: b("pull", g, b("sigmoid", z, -side), 0.0, side),),
         ("side",),
+        compares=False,
     ),
     # log(lo(u)). It passes no gradient where that is minus infinity.
-    "log": Op(_log, (_log_by_u,), ("eps",)),
+    "log": Op(_log, (_log_by_u,), ("eps",), compares=False),
     # The same, given also v = 1 - u. It reads the smaller of the two, which has more digits.
     "log_of_pair": Op(
         _log_of_pair,
@@ -289,35 +317,41 @@ OPS = {
             ),
         ),
         ("eps",),
+        compares=False,
     ),
     "exp": Op(
         torch.exp,
         (lambda b, g, result, x: b("multiply", g, result),),
         complement=lambda b, x: b("not_exp", x),
+        compares=False,
     ),
     "not_exp": Op(
         _not_exp,
         (lambda b, g, _, x: b("pull", g, b("exp", x), 0.0, -1),),
         complement=lambda b, x: b("exp", x),
+        compares=False,
     ),
     # A power mean's derivative is a `weight` for the row, times a `power` of the term.
     "weight": Op(
         lambda w, s, n, p, eps, sign: w * (sign * (1 - eps)) * (s / n) ** (1 / p - 1) / n,
         (lambda b, g, _, w, *rest: b("weight", g, *rest), _weight_by_s, None, _weight_by_p),
         ("eps", "sign"),
+        compares=False,
     ),
     "power": Op(
         lambda w, u, m, p, eps, order: w * (lo(u, eps) / divisor(m)) ** (p - order),
         (lambda b, g, _, w, *rest: b("power", g, *rest), _power_by_u, None, _power_by_p),
         ("eps", "order"),
+        compares=False,
     ),
     # log(lo(u) / m), and 0 where lo(u) is 0.
-    "log_ratio": Op(_log_ratio, (_log_ratio_by_u, None), ("eps",)),
+    "log_ratio": Op(_log_ratio, (_log_ratio_by_u, None), ("eps",), compares=False),
     # Arithmetic
-    "add": Op(lambda x, y: x + y, (lambda b, g, *_: g, lambda b, g, *_: g)),
+    "add": Op(lambda x, y: x + y, (lambda b, g, *_: g, lambda b, g, *_: g), compares=False),
     "multiply": Op(
         lambda x, y: x * y,
         (lambda b, g, _, x, y: b("multiply", g, y), lambda b, g, _, x, y: b("multiply", g, x)),
+        compares=False,
     ),
     "divide": Op(
         lambda x, y: x / y,
@@ -325,6 +359,7 @@ OPS = {
             lambda b, g, _, x, y: b("divide", g, y),
             lambda b, g, quotient, x, y: b.negative(b("multiply", b("divide", g, y), quotient)),
         ),
+        compares=False,
     ),
     "select": Op(
         _select,
@@ -336,5 +371,6 @@ OPS = {
         complement=lambda b, condition, x, y: b(
             "select", condition, b.complement(x), b.complement(y)
         ),
+        compares=False,
     ),
 }

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import torch
 
 from fastfuzzy._ir.domain import Domain
+from fastfuzzy._ir.ops import OPS
+from fastfuzzy._ir.ops import Value as Value
 
 # The CUDA kernels take their geometry as a fixed-size argument.
 MAX_AXES = 16
 
-Value = int  # the number of the step that computes it
 # The grid's axis for each dimension of a tensor, or None for a dimension that `keepdim` left.
 Axes = tuple[int | None, ...]
 Shape = tuple[int, ...]
@@ -25,8 +26,6 @@ SUM, POWER_MEAN, MAXIMUM, MINIMUM = "sum", "power mean", "maximum", "minimum"
 EXP_OF_MEAN = "exp of the mean"
 PEAK = "peak"  # the largest value, with no state and no gradient. Only a sparse domain has it
 NO_PEAK = -(2.0**127)  # of a row with no points
-
-_COMPARISONS = {"minimum", "maximum", "residuum", "gate", "and_luk", "or_luk", "sum_gate"}
 
 
 class Input(NamedTuple):
@@ -132,7 +131,7 @@ class Program:
     def compares(self) -> bool:
         """Whether ties among its values matter."""
         is_extreme = self.reducer.kind in (MAXIMUM, MINIMUM)
-        return is_extreme or any(step.op in _COMPARISONS for step in self.steps)
+        return is_extreme or any(OPS[step.op].compares for step in self.steps)
 
     @property
     def reads_p(self) -> bool:
