@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from fastfuzzy import _checks, _functional, fuzzy_ops
-from fastfuzzy._backends import moments
 from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._base.protocols import Sharded
+from fastfuzzy._ir import moments
 from fastfuzzy._ir.program import Program, Reducer, widest_dtype
 from fastfuzzy._logic.aggregators import PMEAN, PMEAN_ERROR
 from fastfuzzy._runtime import executor

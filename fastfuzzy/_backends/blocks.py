@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends import moments, reference
+from fastfuzzy._backends import reference
 from fastfuzzy._backends.interface import Job, Launch
-from fastfuzzy._backends.moments import Exponent, Moments
+from fastfuzzy._ir import moments
+from fastfuzzy._ir.moments import Exponent, Moments
 from fastfuzzy._ir.program import PLANES, Program, Shape, widest_dtype
 
 # Values alive at once. The CPU gains from its cache, and other devices from fewer launches.
@@ -30,6 +31,8 @@ def points_per_block(program: Program, device: torch.device) -> int:
 
 def prepare(job: Job) -> Launch:
     """The grid may be empty."""
+    if job.program.domain is not None:
+        return functools.partial(_scatter, job, job.program.domain.axes)
     return functools.partial(_reduce if job.program.reducer.has_state else _sum, job)
 
 
@@ -96,6 +99,15 @@ def _sum(job: Job, tensors: Sequence[Tensor], p: Exponent) -> None:
             part.add_(reference.summed(value, mask, sizes, part.shape))
     for target, total in zip(targets, totals, strict=True):
         target.copy_(total)
+
+
+@torch.no_grad()
+def _scatter(job: Job, sparse: tuple[int, ...], tensors: Sequence[Tensor], p: Exponent) -> None:
+    per_tuple = math.prod([size for axis, size in enumerate(job.sizes) if axis not in sparse])
+    block = max(1, points_per_block(job.program, job.device) // max(1, per_tuple))
+    found = reference.Scatter(job.program, tensors[: len(job.inputs)]).outputs(p, block)
+    for output, values in zip(job.outputs, found, strict=True):
+        tensors[output.tensor].copy_(values)
 
 
 def _summing_dtype(job: Job) -> torch.dtype:

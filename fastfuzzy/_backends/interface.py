@@ -9,8 +9,6 @@ from torch import Tensor
 from fastfuzzy._backends.grid import Grid, Strides, make_grid
 from fastfuzzy._ir.program import Program, Shape, Step
 
-# Below this, raising a float32 mean to 1/p magnifies its rounding too much.
-MIN_KERNEL_P = 0.1
 # More than a day's work on any machine.
 MAX_STREAMED_GROUNDINGS = 2**48
 
@@ -85,7 +83,7 @@ class Kernels(Protocol):
     description: str
 
     def accepts(self, program: Program, p_on_device: bool) -> bool:
-        """A p on the host is at least MIN_KERNEL_P. One on the device may be anything."""
+        """A p on the host is at least `MIN_KERNEL_P`. One on the device may be anything."""
 
     def prepare(self, job: Job) -> Launch:
         """Does all that does not depend on the tensors' addresses or on p."""

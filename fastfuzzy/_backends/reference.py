@@ -4,17 +4,20 @@ Tracers and tensor subclasses see every operation, and autograd can differentiat
 checks the kernels and the hand-written partials.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends import moments, products
-from fastfuzzy._backends.moments import Exponent, Moments
-from fastfuzzy._ir import conditions
+from fastfuzzy._backends import products, sparse
+from fastfuzzy._ir import conditions, domain, moments
+from fastfuzzy._ir.moments import Exponent, Moments
 from fastfuzzy._ir.ops import OPS, lo
 from fastfuzzy._ir.program import (
+    NO_PEAK,
+    PEAK,
     PLANES,
     POWER_MEAN,
     Axes,
@@ -24,6 +27,7 @@ from fastfuzzy._ir.program import (
     Shape,
     widest_dtype,
 )
+from fastfuzzy._sparse import programs
 
 
 def aligned(tensor: Tensor, axes: Axes, rank: int) -> Tensor:
@@ -151,11 +155,11 @@ def result_and_state(
 def run(
     program: Program, tensors: Sequence[Tensor], p: Exponent, with_state: bool = False
 ) -> list[Tensor]:
+    if program.domain is not None and program.reducer.has_state:
+        found = programs.reduce_in_passes(run, program, tensors, p, is_recorded=True)
+        return found if with_state else found[:1]
     if program.domain is not None:
-        from fastfuzzy._backends import sparse_reference  # which imports this module
-
-        found = sparse_reference.run(program, tensors, p)
-        return found if with_state else found[: len(program.outputs)]
+        return Scatter(program, tensors).outputs(p, None)
     if products.terms_of(program):
         return products.run(program, tensors)
     inputs, p = on_the_grid(program, tensors), moments.bounded(p)
@@ -181,3 +185,82 @@ def run(
         return value.to(output.dtype, copy=is_an_input)
 
     return [delivered(*pair) for pair in zip(values, program.outputs, strict=True)]
+
+
+class Scatter:
+    """The sums or peaks of a program with a sparse domain: it gathers, computes and scatters.
+
+    Its tensors have the tuples as their first dimension, and then the dense axes.
+    """
+
+    def __init__(self, program: Program, tensors: Sequence[Tensor]) -> None:
+        assert program.domain is not None
+        self.program, self.sizes = program, program.sizes([tensor.shape for tensor in tensors])
+        self.columns, expression = program.domain.columns, program.domain.expression
+        self.order = [*self.columns, *[a for a in range(program.rank) if a not in self.columns]]
+        self.planes = on_the_grid(program, tensors)
+        if expression.kind == domain.DISTINCT:  # a tracer can follow this
+            self.tuples = tensors[expression.source]
+        else:
+            self.tuples = sparse.checked_tuples(program, tensors, self.sizes).columns
+
+    def outputs(self, p: Exponent, block: int | None) -> list[Tensor]:
+        program, is_peak = self.program, self.program.reducer.kind == PEAK
+        shapes, device = [self._shape(output) for output in program.outputs], self.tuples.device
+        sparse_rank, wide = len(self.columns), widest_dtype(device)
+        totals = [
+            torch.full(
+                (math.prod(shape[:sparse_rank]), *shape[sparse_rank:]),
+                NO_PEAK if is_peak else 0.0,
+                dtype=torch.promote_types(program.dtype, wide),
+                device=device,
+            )
+            for shape in shapes
+        ]
+        for tuples in [self.tuples] if block is None else self.tuples.split(block, dim=1):
+            inputs = [[self._gathered(plane, tuples) for plane in each] for each in self.planes]
+            sizes = (tuples.shape[1], *[self.sizes[axis] for axis in self.order[sparse_rank:]])
+            values, mask = results_at_each_point(program, inputs, moments.bounded(p), device)
+            for number, (value, shape) in enumerate(zip(values, shapes, strict=True)):
+                total, places = totals[number], self._places(shape, tuples)
+                value = torch.as_tensor(value, device=device).to(total.dtype)
+                if is_peak:
+                    _raise_peaks(total, places, value.detach(), mask, sizes)
+                else:
+                    part = summed(value, mask, sizes, (sizes[0], *total.shape[1:]))
+                    add = total.index_put if block is None else total.index_put_
+                    totals[number] = add((places,), part, accumulate=True)
+        restored = [self.order.index(axis) for axis in range(program.rank)]
+        return [
+            unaligned(total.reshape(shape).permute(restored), output.axes).to(output.dtype)
+            for total, shape, output in zip(totals, shapes, program.outputs, strict=True)
+        ]
+
+    def _shape(self, output: Output) -> Shape:
+        return tuple([self.sizes[axis] if axis in output.axes else 1 for axis in self.order])
+
+    def _gathered(self, plane: Tensor, tuples: Tensor) -> Tensor:
+        if not self.columns:
+            return plane[None]
+        index = [
+            tuples[column] if plane.shape[axis] != 1 else tuples.new_zeros(1)
+            for axis, column in self.columns.items()
+        ]
+        return plane.permute(self.order)[tuple(index)]
+
+    def _places(self, shape: Shape, tuples: Tensor) -> Tensor:
+        places = tuples.new_zeros(tuples.shape[1], dtype=torch.int64)
+        for size, column in zip(shape, self.columns.values(), strict=False):
+            places = places * size + tuples[column] if size != 1 else places
+        return places
+
+
+def _raise_peaks(
+    peaks: Tensor, places: Tensor, value: Tensor, mask: Tensor | None, sizes: Shape
+) -> None:
+    counted = (value if mask is None else torch.where(mask, value, NO_PEAK)).expand(sizes)
+    if counted.numel():
+        dims = [dim for dim in range(1, len(sizes)) if peaks.shape[dim] != sizes[dim]]
+        counted = counted.amax(dims, keepdim=True) if dims else counted
+        index = places.reshape(-1, *[1] * (len(sizes) - 1)).expand_as(counted)
+        peaks.scatter_reduce_(0, index, counted, "amax")

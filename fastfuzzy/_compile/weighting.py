@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends import moments
+from fastfuzzy._ir import moments
 from fastfuzzy._ir.ops import lo
 from fastfuzzy._ir.program import EXP_OF_MEAN, MINIMUM, POWER_MEAN
 from fastfuzzy._logic.aggregators import Aggregator

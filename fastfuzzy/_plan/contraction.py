@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends import moments, reference
-from fastfuzzy._backends.moments import Moments
+from fastfuzzy._backends import reference
 from fastfuzzy._base import caches
+from fastfuzzy._ir import moments
 from fastfuzzy._ir.builder import Builder
 from fastfuzzy._ir.conditions import inputs_of
+from fastfuzzy._ir.moments import Moments
 from fastfuzzy._ir.program import POWER_MEAN, Axes, Input, Output, Program, Reducer, Value
 from fastfuzzy._ir.transforms import AxisSet, Part, axis_set, condition_axes, without_unread_inputs
 from fastfuzzy._plan.elimination import Action, Operation, Schedule

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fastfuzzy._backends import blocks, products, selection, sparse_reference
-from fastfuzzy._backends.interface import MIN_KERNEL_P, Job, Launch, check_groundings
+from fastfuzzy._backends import blocks, products, selection
+from fastfuzzy._backends.interface import Job, Launch, check_groundings
 from fastfuzzy._backends.selection import SERVED_P, UNREAD_P, UNSERVED_P
 from fastfuzzy._base import caches, modes
 from fastfuzzy._base.exponents import exponent
 from fastfuzzy._base.modes import Signature
+from fastfuzzy._ir.moments import MIN_KERNEL_P
 from fastfuzzy._ir.program import Program
 from fastfuzzy._plan import layout
 from fastfuzzy._plan.layout import Layout
@@ -60,7 +61,7 @@ class Prepared:
         elif kernels is not None:
             self.job, self._launch = job, kernels.prepare(job)
         else:
-            self._launch = (blocks if program.domain is None else sparse_reference).prepare(job)
+            self._launch = blocks.prepare(job)
         tensors = (*layouts, *self.allocations[: len(program.outputs)])
         stored = max([math.prod(tensor.shape) for tensor in tensors])
         # Where blocks would save no memory, autograd differentiates the reference.

@@ -7,13 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends import moments
-from fastfuzzy._backends.interface import MIN_KERNEL_P
-from fastfuzzy._backends.moments import Exponent, Moments
 from fastfuzzy._base import caches, modes, torch_internals
-from fastfuzzy._ir import domain
+from fastfuzzy._ir import domain, moments
 from fastfuzzy._ir.builder import Builder, pruned
 from fastfuzzy._ir.domain import Domain, Expression
+from fastfuzzy._ir.moments import MIN_KERNEL_P, Exponent, Moments
 from fastfuzzy._ir.program import (
     EXP_OF_MEAN,
     MINIMUM,

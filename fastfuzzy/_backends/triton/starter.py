@@ -10,9 +10,9 @@ import torch
 import triton
 from torch import Tensor
 
-from fastfuzzy._backends import moments
 from fastfuzzy._backends.triton import tiling
 from fastfuzzy._base import torch_internals
+from fastfuzzy._ir import moments
 
 # Its tensor's place in a launch's list, and the rest of an operand. None for an absent one.
 Argument = tuple[int, tuple[Any, ...]] | None

@@ -7,7 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastfuzzy._backends import blocks, sparse_reference
+from fastfuzzy._backends import blocks
 from fastfuzzy._backends.cpu import CpuKernels
 from fastfuzzy._backends.cuda import CudaKernels
 from fastfuzzy._backends.triton.launch import TritonKernels
@@ -43,9 +43,8 @@ class _CudaModule:
 def _with_values(prepare):
     def prepare_both(kernels, job):
         start = prepare(kernels, job)
-        reference = blocks if job.program.domain is None else sparse_reference
         on_the_host = job._replace(device=card.HOST)
-        by_number, by_tensor = _CPU_KERNELS.prepare(on_the_host), reference.prepare(on_the_host)
+        by_number, by_tensor = _CPU_KERNELS.prepare(on_the_host), blocks.prepare(on_the_host)
 
         def compute(tensors, p):
             with card.hidden(), torch._C._DisableTorchDispatch():

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends.interface import MIN_KERNEL_P
 from fastfuzzy._ir.ops import divisor
 from fastfuzzy._ir.program import EXP_OF_MEAN, MAXIMUM, MINIMUM, POWER_MEAN, Reducer
 
 Exponent = float | Tensor
+# Below this, raising a float32 mean to 1/p magnifies its rounding too much.
+MIN_KERNEL_P = 0.1
 # Past these a power mean is the geometric mean, or an extreme, to every digit.
 _SMALLEST_P, LARGEST_P = 1e-20, 1e30
 
