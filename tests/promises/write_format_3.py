@@ -81,7 +81,8 @@ def formulas(leaves):
     with torch.no_grad():
         assert read.value > read_without_gradients.value
     with mock.patch.object(ops, "eps", 0.01):
-        shifted = ff.forall("x", mixed | ff.exists("clause", ff.Clauses(CLAUSES)(r, "y")))
+        body = (mixed | clauses).under(ff.Logic())
+        shifted = ff.forall("x", body, aggregator=ops.AggregPMeanError())
     aggregators = [
         *[ops.AggregMin(), ops.AggregMax(), ops.AggregMean(), MeanSquare()],
         *[ops.AggregGeometricMean(), ops.AggregGeometricMean(False)],
