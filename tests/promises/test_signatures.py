@@ -74,3 +74,16 @@ def test_fields_of_a_diagnosis():
     flags = {"vanishing", "single_passing", "exploding"}
     figures = {"no_gradient_share", "effective_individuals", "largest_gradient"}
     assert {*flags, *figures, "advice"} <= set(vars(report))
+
+
+def test_fields_of_violations():
+    found = ff.violations(ff.forall("x", ff.atom(torch.tensor([0.75, 0.25]), "x")), 1)
+    assert (found.truths.tolist(), found.groundings["x"].tolist()) == ([0.25], [1])
+
+
+def test_members_of_an_ltn_object():
+    """signatures.json leaves them out, since the class may be LTNtorch's."""
+    value = torch.rand(3)
+    made = ff.fuzzy_ops.LTNObject(value=value, var_labels=["x"])
+    assert made.value is value
+    assert (made.free_vars, made.shape()) == (["x"], (3,))
