@@ -106,7 +106,7 @@ def test_nearly_satisfied_formulas_keep_each_atoms_gradient(backend, strategy, c
     world = World({"x": 20, "y": 33}, backend.device)
     a, b = (world.atom(name, world.tensor(name, 1 - 2e-4, 1)) for name in "xy")
     inner = world.quantify(True, "y", world.connect(connective, a, b), 2)
-    world.check(world.quantify(True, "x", inner, 3), strategy, each=True)
+    world.check(world.quantify(True, "x", inner, 3), strategy)
 
 
 @pytest.mark.parametrize("bound", ["x", "y", "xy", "xc", "xyc"])
@@ -313,7 +313,7 @@ def test_subformulas_that_are_computed_ahead(backend, guard, monkeypatch):
     body = world.connect("iff", world.connect("__and__", a, b), world.connect("implies", c, d))
     rule = world.quantify(True, "xy", body, 2.5, world.guard(guard) if guard else None)
     assert "computed ahead: 2" in ff.explain(rule[0])
-    world.check(rule, planner.STREAMING, each=True)
+    world.check(rule, planner.STREAMING)
     if backend.name != "reference":
         (on_the_grid,) = [program for program in backend.programs if program.reducer.has_state]
         assert sum(step.op in ("and", "or") for step in on_the_grid.steps) == 3

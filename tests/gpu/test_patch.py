@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.support.both_ways import assert_same
+from tests.support.both_ways import assert_same, by_layer
 from tests.support.gpu import captured, needs_a_gpu, waits_of
 
 ltn = pytest.importorskip("ltn")
@@ -26,7 +26,7 @@ def step_of(name):
 
     def step():
         value = satisfaction()
-        return value.detach(), torch.autograd.grad(value, [*model.parameters()])
+        return value.detach(), by_layer(model, torch.autograd.grad(value, [*model.parameters()]))
 
     return step
 

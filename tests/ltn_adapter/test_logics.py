@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.support.both_ways import assert_same
+from tests.support.both_ways import assert_alike, assert_same
 
 ltn = pytest.importorskip("ltn")
 ops = ltn.fuzzy_ops
@@ -27,9 +27,10 @@ def _on_the_cpu(monkeypatch):
     monkeypatch.setattr(ltn, "device", torch.device("cpu"))
 
 
-def world(steps=4):
+def world(steps=4, dtype=torch.float32):
     """Two variables, a truth of each, and the tensors behind those."""
-    leaves = [(torch.rand(size) * steps).round().div(steps).requires_grad_() for size in (9, 13)]
+    truths = [(torch.rand(size) * steps).round().div(steps) for size in (9, 13)]
+    leaves = [each.to(dtype).requires_grad_() for each in truths]
     pairs = list(zip("xy", leaves, strict=True))
     variables = [ltn.Variable(name, torch.arange(len(leaf))) for name, leaf in pairs]
     return variables, [ltn.LTNObject(leaf, [name]) for name, leaf in pairs], leaves
@@ -50,12 +51,18 @@ def assert_one_launch_each_way(backend, program):
 @pytest.mark.parametrize("op", BINARY, ids=repr)
 @pytest.mark.parametrize("negation", [ops.NotStandard(), ops.NotGodel()], ids=repr)
 def test_each_connective(backend, op, negation):
-    def program():
-        variables, (a, b), leaves = world()
+    def program(dtype=torch.float32):
+        torch.manual_seed(0)
+        variables, (a, b), leaves = world(dtype=dtype)
         body = And(ltn.Connective(op)(a, b), ltn.Connective(negation)(a))
         return outcome(Forall(variables, body), leaves)
 
-    assert_same(program)
+    # In float32, LTNtorch's own rounding is up to 2e-4 of a small gradient here.
+    exact_value, exact_gradients = program(torch.float64)
+    with ff.patch_ltn():
+        value, gradients = program()
+    assert_alike(value, exact_value.float(), terms=1)  # it is 1 less a mean of errors
+    assert_alike(gradients, [each if each is None else each.float() for each in exact_gradients])
     assert_one_launch_each_way(backend, program)
 
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fastfuzzy as ff
-from tests.support.both_ways import assert_same, both_ways
+from tests.support.both_ways import assert_alike, assert_same, both_ways, by_layer
 
 ltn = pytest.importorskip("ltn")
 from fastfuzzy._ltn import repeated, rowwise, sparing  # noqa: E402
@@ -298,7 +298,8 @@ def outcome(seed, parts):
 @pytest.mark.parametrize("seed", range(200))
 def test_random_networks(seed):
     plain, patched = both_ways(lambda: outcome(seed, ROW_WISE + OTHERS), seed)
-    torch.testing.assert_close(patched, plain, rtol=1e-4, atol=1e-5)
+    # Where a normalisation removes a leaf's effect, its gradient is terms near 1 that cancel.
+    assert_alike(patched, plain, terms=1, rtol=1e-4, atol=1e-5)
 
 
 def through(part):
@@ -310,7 +311,7 @@ def through(part):
         x, d = ltn.Variable("x", torch.randn(5, 3)), ltn.Variable("d", torch.arange(4))
         value = predicate(x, d).value
         (value * torch.rand(5, 4)).sum().backward()
-        gradients = [leaf.grad for leaf in network.parameters() if leaf.grad is not None]
+        gradients = by_layer(network, [leaf.grad for leaf in network.parameters()])
         return value, gradients, [*network.buffers()], torch.rand(1)
 
     return program
@@ -560,7 +561,7 @@ def test_odd_calls_end_as_in_ltntorch(kind, model, arguments):
 
     (plain_ending, plain), (ending, patched) = both_ways(program)
     assert ending == plain_ending
-    torch.testing.assert_close(patched, plain, equal_nan=True)
+    assert_alike(patched, plain, equal_nan=True)
 
 
 def clamp_unseen(h):

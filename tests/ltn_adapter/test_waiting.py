@@ -57,7 +57,8 @@ def test_a_long_subformula_that_many_rules_share_is_computed_once(backend, other
         truth = Sat(*[Forall([x, y], Implies(reusable(shared), atom(x)[0])) for _ in range(40)])
         return truth, torch.autograd.grad(truth, weights)
 
-    assert_same(program)
+    # A gradient is a product along the chain, to which each gate adds a few roundings.
+    assert_same(program, share=4 * length * 2**-24)
     assert (
         steps_run(backend) < 60 * length + 1000
     )  # computing it in each rule takes 360 times the length

@@ -90,7 +90,7 @@ class World:
         formula = quantifier(list(names), body[0], p, where=guard and guard[0])
         return formula, (1 - root if universal else root).expand_as(mask)
 
-    def check(self, pair, strategy, value_tolerance=1e-6, gradient_tolerance=1e-5, each=False):
+    def check(self, pair, strategy, value_tolerance=1e-6, gradient_tolerance=1e-5):
         formula, grid = pair
         free = [name for name in self.sizes if name in formula.variables]
         expected = grid[tuple(slice(None) if name in free else 0 for name in self.sizes)]
@@ -103,9 +103,8 @@ class World:
         options = {"materialize_grads": True, "retain_graph": True}
         found = torch.autograd.grad(value, self.leaves, weights.to(self.device), **options)
         wanted = torch.autograd.grad(expected, self.exact_leaves, weights.double(), **options)
-        largest = max(gradient.abs().max() for gradient in wanted)
         for ours, exact in zip(found, wanted, strict=True):
-            bound = gradient_tolerance * (exact.abs().max() if each else largest)
+            bound = gradient_tolerance * exact.abs().max()
             torch.testing.assert_close(ours.cpu().double(), exact, atol=bound.item(), rtol=0)
 
 

@@ -119,7 +119,7 @@ class MixedWorld(World):
         return formula, grid.expand_as(body[1])
 
     def check_exactly(self, pair):
-        # The anchor gives every formula a gradient, and the tolerance a scale.
+        # The anchor gives every formula a gradient.
         anchored = self.join("and_op", ops.AndProd(), pair, self.atom("", self.tensor("", 0.5, 1)))
         self.check(anchored, planner.STREAMING, 1e-11, 1e-9)
 
