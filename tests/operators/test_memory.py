@@ -76,7 +76,10 @@ def test_only_the_inputs_and_three_values_a_row_are_saved(fused):
     results = ff.pmean(x, dim=1, mask=mask), ff.and_prod(x, x[0])
     saved = [tensor for result in results for tensor in result.grad_fn.saved_tensors]
     inputs = x.data_ptr(), mask.data_ptr()
-    assert [tensor.numel() for tensor in saved if tensor.data_ptr() not in inputs] == [300]
+    others = [tensor for tensor in saved if tensor.data_ptr() not in inputs]
+    # A tape keeps them in an arena of bytes, which it rounds up to a cache line.
+    beyond = sum(tensor.untyped_storage().nbytes() for tensor in others) - 3 * size_of(x[:, 0])
+    assert 0 <= beyond < 64
 
 
 def test_one_kernel_call_each_way(fused):

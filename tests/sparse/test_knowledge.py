@@ -54,11 +54,14 @@ def test_rules_of_one_form_share_their_launches(backend):
 
 
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
-def test_a_shared_subformula_is_computed_once(backend):
+@pytest.mark.parametrize(("exponents", "launches"), [((2, 2, 2), 1), ((2, 3, 4), 3)])
+def test_a_shared_subformula_is_computed_once(backend, exponents, launches):
     popular = ff.exists("y", ff.atom(torch.rand(5, 5), "x y"))
-    rules = [ff.forall("x", popular.implies(ff.atom(torch.rand(5), "x"))) for _ in range(3)]
+    rules = [ff.forall("x", popular.implies(ff.atom(torch.rand(5), "x")), p) for p in exponents]
     float(ff.KnowledgeBase(rules))
-    assert backend.calls["reduction"] == 1 + 3 + 1
+    assert backend.calls["reduction"] == 1 + launches + 1  # rules that are alike share a launch
+    # Computing it for each of those would be one launch too, but over a third axis.
+    assert backend.programs[0].rank == 2
 
 
 @pytest.mark.parametrize("p", [1, 2, 3.5, 30, -2])
