@@ -1,7 +1,5 @@
 """Learns to read handwritten digits from three labels of each, and a rule over the other images.
 
-    forall x, y, digit : [near(x, y)]  Is(x, digit) implies Is(y, digit)
-
 The images are the UCI optical digits (Alpaydin and Kaynak), which scikit-learn ships.
 """
 
@@ -14,27 +12,19 @@ from torch import Tensor, nn
 import fastfuzzy as ff
 
 LABELS_PER_DIGIT, NEIGHBOURS = 3, 5
-GEOMETRIC = ff.fuzzy_ops.AggregGeometricMean()
+RULES = {
+    "labels": "forall[geometric] x, digit where labelled(x, digit): Is(x, digit)",
+    "neighbours": "forall x, y, digit where near(x, y) | near(y, x): Is(x, digit) -> Is(y, digit)",
+    # Or the neighbours would soon agree that all images are one digit.
+    "balance": "forall[geometric] digit: exists[p=1] x: Is(x, digit)",
+}
 
 
 def nearest_neighbours(images: Tensor) -> ff.Formula:
     distances = torch.cdist(images, images).fill_diagonal_(torch.inf)
     nearest = distances.topk(NEIGHBOURS, largest=False).indices
     owners = torch.arange(len(images), device=images.device).repeat_interleave(NEIGHBOURS)
-    near = ff.relation(torch.stack([owners, nearest.flatten()]), "x y", len(images))
-    return near | near("y x")
-
-
-def rules_for(
-    probabilities: Tensor, labelled: ff.Formula, near: ff.Formula
-) -> dict[str, ff.Formula]:
-    reads = ff.atom(probabilities, "x digit", check=False, name="Is")
-    return {
-        "labels": ff.forall("x digit", reads, where=labelled, aggregator=GEOMETRIC),
-        "neighbours": ff.forall("x y digit", reads.implies(reads("y digit")), where=near),
-        # Or the neighbours would soon agree that all images are one digit.
-        "balance": ff.forall("digit", ff.exists("x", reads, p=1), aggregator=GEOMETRIC),
-    }
+    return ff.relation(torch.stack([owners, nearest.flatten()]), "x y", len(images))
 
 
 def main() -> None:
@@ -55,7 +45,7 @@ def main() -> None:
     order = torch.randperm(len(images), generator=generator).to(device)
     known = torch.cat([order[digits[order] == digit][:LABELS_PER_DIGIT] for digit in range(10)])
     labelled = ff.relation(torch.stack([known, digits[known]]), "x digit", (len(images), 10))
-    near = nearest_neighbours(images)
+    symbols = {"labelled": labelled, "near": nearest_neighbours(images)}
     is_unknown = ~torch.isin(torch.arange(len(images), device=device), known)
 
     for title, strength in (("Without the rule", 0), ("With the rule", 1)):
@@ -63,18 +53,17 @@ def main() -> None:
         network = nn.Sequential(nn.Linear(64, 128), nn.ELU(), nn.Linear(128, 10), nn.Softmax(-1))
         network.to(device)
         optimizer = torch.optim.Adam(network.parameters(), lr=0.01)
-        weights = {"neighbours": 3 * strength}
+        theory = ff.Theory(RULES, {"neighbours": 3 * strength}, p=1, symbols=symbols, check=False)
         for _ in range(options.steps):
-            knowledge = ff.KnowledgeBase(rules_for(network(images), labelled, near), weights, p=1)
             optimizer.zero_grad()
-            (1 - knowledge.value).backward()
+            theory(Is=network(images)).loss.backward()
             optimizer.step()
         is_right = network(images).argmax(-1) == digits
         print(f"{title}: {is_right[is_unknown].float().mean():.1%} of the unlabelled images")
 
-    rules = rules_for(network(images), labelled, near)
-    print(f"\n{ff.KnowledgeBase(rules, weights, p=1)}\n")
-    worst = ff.violations(rules["neighbours"], k=5)
+    result = theory(Is=network(images))
+    print(f"\n{result}\n")
+    worst = ff.violations(result.rules["neighbours"], k=5)
     print(f"The worst violations:\n{worst}")
     print(
         "The true digits of x and y:",

@@ -1,13 +1,10 @@
 """Learns to read handwritten digits from the sums of pairs alone.
 
-    forall pair  exists d1, d2 : [d1 + d2 = sum]  Digit(x, d1) and Digit(y, d2)
-
 Run it with `python`, or with `torchrun --standalone --nproc-per-node 2` to shard the pairs.
 The images are the UCI optical digits (Alpaydin and Kaynak), which scikit-learn ships.
 """
 
 import argparse
-import functools
 import math
 import os
 import statistics
@@ -17,10 +14,14 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 from sklearn.datasets import load_digits
-from torch import Tensor, nn
+from torch import nn
 
 import fastfuzzy as ff
 
+RULE = """
+    forall pair: exists a, b where a + b == total(pair):
+        Digit(left(pair), a) & Digit(right(pair), b)
+"""
 P_SCHEDULE = (1, 2, 4, 6)
 TRAINING_IMAGES = 1400
 ops = ff.fuzzy_ops
@@ -29,27 +30,14 @@ CONJUNCTIONS = {
     "lukasiewicz": lambda stable: ops.AndLuk(),
     "godel": lambda stable: ops.AndMin(),
 }
-# "For all pairs". With one process the distributed means are the ordinary ones.
-FORALL = {
-    "pmean": functools.partial(ff.distributed.AggregPMeanError, 2),
-    "mean": functools.partial(ff.distributed.AggregPMeanError, 1),
-    "min": functools.partial(ff.distributed.AggregPMeanError, math.inf),
-    # Its logarithm is a mean over the pairs, which DDP's averaging completes.
-    "geometric": ops.AggregGeometricMean,
-}
+FORALL_P = {"pmean": 2, "mean": 1, "min": math.inf}
 
 
-def rule_for(logic_name: str, forall_name: str, stable: bool) -> Callable[..., Tensor]:
-    logic, forall = ff.Logic(and_op=CONJUNCTIONS[logic_name](stable)), FORALL[forall_name](stable)
-
-    def satisfaction(first: Tensor, second: Tensor, adds_up: Tensor, p: float) -> Tensor:
-        # These come from a softmax, so checking their range would only stall a GPU.
-        both = ff.atom(first, "pair d1", check=False) & ff.atom(second, "pair d2", check=False)
-        guard, smooth_maximum = ff.atom(adds_up, "pair d1 d2"), ops.AggregPMean(p, stable)
-        explained = ff.exists("d1 d2", both.under(logic), where=guard, aggregator=smooth_maximum)
-        return forall(explained.value)
-
-    return satisfaction
+def forall_for(name: str, stable: bool) -> ops.AggregationOperator:
+    if name == "geometric":  # its logarithm is a mean over the pairs, which DDP completes
+        return ops.AggregGeometricMean(stable)
+    library = ff.distributed if dist.is_initialized() else ops
+    return library.AggregPMeanError(FORALL_P[name], stable)
 
 
 def start(device: torch.device) -> tuple[torch.device, int, int]:
@@ -81,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> float:
     parser.add_argument("--rate", type=float, default=0.01, help="the learning rate")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--logic", choices=CONJUNCTIONS, default="product")
-    parser.add_argument("--forall", choices=FORALL, default="pmean", help="its aggregator")
+    parser.add_argument("--forall", choices=[*FORALL_P, "geometric"], default="pmean")
     parser.add_argument("--unstable", action="store_true", help="leave out the epsilon shift")
     parser.add_argument("--compile", action="store_true", help="run the rule in torch.compile")
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -102,29 +90,34 @@ def main(arguments: Sequence[str] | None = None) -> float:
     pixels, targets = load_digits(return_X_y=True)
     shuffle = torch.randperm(len(pixels))
     images = torch.tensor(pixels / 16, dtype=torch.float32)[shuffle].to(device)
-    labels = torch.tensor(targets, dtype=torch.uint8)[shuffle].to(device)
+    labels = torch.tensor(targets)[shuffle].to(device)
     network = nn.Sequential(nn.Linear(64, 128), nn.ELU(), nn.Linear(128, 10), nn.Softmax(-1))
     network.to(device)
     model = nn.parallel.DistributedDataParallel(network) if dist.is_initialized() else network
     optimizer = torch.optim.Adam(model.parameters(), lr=options.rate)
-    digits = torch.arange(10, dtype=labels.dtype, device=device)
-    rule = rule_for(options.logic, options.forall, not options.unstable)
+    stable = not options.unstable
+    exists = ops.AggregPMean(stable=stable)
+    theory = ff.Theory(
+        [RULE],
+        logic=ff.Logic(and_op=CONJUNCTIONS[options.logic](stable)),
+        forall=forall_for(options.forall, stable),
+        exists=exists,
+        aggregator=ops.AggregMean(),
+        check=False,  # the truths come from a softmax, so checking would only stall a GPU
+    )
     if options.compile:  # the ranks' exchange of their sums stays outside the graph
-        rule = torch.compile(rule, fullgraph=not dist.is_initialized())
+        theory.compile(fullgraph=not dist.is_initialized())
 
     def step(p: float) -> float:
         pairs = torch.randint(TRAINING_IMAGES, (2, options.pairs))
-        x, y = pairs[:, rank::ranks].to(device)
+        left, right = pairs[:, rank::ranks].to(device)
         # The network reads each image once, however many pairs it stands in.
-        digit = model(images[:TRAINING_IMAGES])
-        first, second = digit.index_select(0, x), digit.index_select(0, y)
-        # Outside the compiled rule: Inductor takes ten times as long over this comparison.
-        adds_up = digits[:, None] + digits == (labels[x] + labels[y])[:, None, None]
-        truth = rule(first, second, adds_up, p)
+        digit, exists.p = model(images[:TRAINING_IMAGES]), float(p)
+        result = theory(Digit=digit, left=left, right=right, total=labels[left] + labels[right])
         optimizer.zero_grad()
-        (-truth.log() if options.forall == "geometric" else 1 - truth).backward()
+        (-result.value.log() if options.forall == "geometric" else result.loss).backward()
         optimizer.step()
-        return truth.item()
+        return float(result)
 
     @torch.no_grad()
     def accuracy() -> float:

@@ -156,8 +156,8 @@ class Lowering:
             is_inside = tuples is not None and set(mask.variables) <= set(tuples.variables)
             is_gathered = is_inside and mask.spans_a_grid
             masks = [self._flags(mask, grid) if is_gathered else self.operands.mask(mask)]
-        if len(computed) == 1 and not masks and self._is_leaf(computed[0]):
-            computed, masks = (), [self.operands.leaf(computed[0], torch.bool)]
+        if len(computed) == 1 and not masks and self._is_leaf(alone := computed[0]):
+            computed, masks = (), [self.operands.leaf(alone, torch.bool)]
         if computed:
             grid.condition = self.operands.condition(grid, computed, *masks)
         elif masks:
@@ -342,7 +342,7 @@ class Lowering:
             *(grid.mask, None, sparse, tuple(grid.conditions), grid.condition),
         )
         if fields not in self._programs:
-            self._programs[fields] = Program(*fields)  # type: ignore[arg-type]
+            self._programs[fields] = Program(*fields)
         sources = (*[operand.source for operand in grid.numbers], *([] if p is None else [p]))
         bound = tuple([name for name in grid.variables if name in bound])
         return Stage(sources, self._programs[fields], p is not None, tuple(grid.variables), bound)

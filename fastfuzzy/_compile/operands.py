@@ -1,4 +1,4 @@
-"""Writes a routine's instructions, and makes operands of a form's leaves: atoms, terms and masks."""
+"""Writes a routine's instructions, and makes operands of a form's atoms, terms and masks."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -42,6 +42,14 @@ class Operands:
 
     def constant(self, numbers: Any, dtype: torch.dtype) -> int:
         return self.add(Constant((), numbers, dtype))
+
+    def covering(self, tensors: Sequence[int]) -> list[int]:
+        """Sources that hold all of these, and are fewer where they have been joined already."""
+        found = {tensor: tensor for tensor in tensors}
+        for (kind, instruction), source in self._sources.items():
+            if kind is instructions.Join and found.keys() >= set(instruction.sources):
+                found.update(dict.fromkeys(instruction.sources, source))
+        return [*dict.fromkeys(found.values())]
 
     def truths(self, place: int) -> Operand:
         label, _, bindings, _ = self.form[place]

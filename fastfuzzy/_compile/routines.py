@@ -69,7 +69,7 @@ def _lowered(subject: Subject, listing: Listing, shapes: stacking.Shapes | None)
         total = _Total(lowering, groups)
         results, order = total.results(), total.order
         if subject.verified is not None:
-            operands.add(Verify((*subject.verified, *total.alarms())), 0)
+            operands.add(Verify((*operands.covering(subject.verified), *total.alarms())), 0)
     elif isinstance(root.label, labels.Several):
         truths = lowering.values_of(root.children)
         results = [operands.add(Join(tuple([each.source for each in truths]), 1))]

@@ -104,11 +104,14 @@ def _merged(children: Sequence[Bound]) -> tuple[tuple[Binding, ...], tuple[Placi
         return first, (0,)
     if len(children) == 2 and set(first).isdisjoint(set(children[1].bindings)):
         return first + children[1].bindings, (0, len(first))
-    slots = {binding: slot for slot, binding in enumerate(first)}
+    merged, slots = [*first], {binding: slot for slot, binding in enumerate(first)}
     placings: list[Placing] = [0]
     for child in children[1:]:
-        placings.append(tuple([slots.setdefault(each, len(slots)) for each in child.bindings]))
-    return tuple(slots), tuple(placings)
+        for binding in child.bindings:
+            if slots.setdefault(binding, len(merged)) == len(merged):
+                merged.append(binding)
+        placings.append(tuple([slots[binding] for binding in child.bindings]))
+    return tuple(merged), tuple(placings)
 
 
 def _sizes(node: Node, children: Sequence[Bound]) -> dict[str, int]:

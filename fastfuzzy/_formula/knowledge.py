@@ -107,5 +107,6 @@ class KnowledgeBase:
         KnowledgeBase.__init__(self, **state)
 
     def __repr__(self) -> str:
-        value, weights, *truths = [each.tolist() for each in self._results()]
-        return tables.of_rules(self._rules, truths, weights, self._rules.values(), value)
+        _, weights, *truths = self._results()
+        numbers = torch.stack(truths).tolist(), weights.tolist()
+        return tables.of_rules(self._rules, *numbers, self._rules.values(), float(self))

@@ -1,6 +1,6 @@
 """A formula as plain data, for pickle and deepcopy. Its lists are flat, so that nothing recurses.
 
-Format 4 has the nodes, children first, and the bindings. A label is its class's name and its fields.
+Format 4 has the nodes, children first, and the bindings. A label is its class's name and fields.
 """
 
 from collections.abc import Sequence

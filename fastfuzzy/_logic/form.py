@@ -1,4 +1,4 @@
-"""A node's *form*: its distinct subformulas in a list, with every renaming and logic carried out."""
+"""A node's *form*: its distinct subformulas in a list, with renamings and logics carried out."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

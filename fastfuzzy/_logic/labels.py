@@ -1,7 +1,7 @@
 """What a node is, apart from its children and its bindings.
 
-Pickles hold the names of these classes and of their fields. The tags keep labels of different classes
-from being equal, as tuples would be.
+Pickles hold the names of these classes and of their fields. The tags keep labels of different
+classes from being equal, as tuples would be.
 """
 
 from collections.abc import Sequence

@@ -70,7 +70,9 @@ def interned(
 def _dtype(label: Label, children: tuple[Node, ...]) -> torch.dtype:
     if isinstance(label, labels.Outside):
         return torch.bool
-    return promoted([label.dtype] if isinstance(label, labels.Atom) else [c.dtype for c in children])
+    return promoted(
+        [label.dtype] if isinstance(label, labels.Atom) else [c.dtype for c in children]
+    )
 
 
 def promoted(dtypes: list[torch.dtype]) -> torch.dtype:

@@ -60,9 +60,9 @@ class Executable:
     ) -> None:
         self.template, self.signature, self.parameters = template, signature, parameters
         self.is_stepwise, recording = template.is_stepwise, template.recording
-        self.replay: Replay | None = recording and recording.tape.bind(
-            signature, parameters, recording.keeps_arena
-        )
+        self.replay: Replay | None = None
+        if recording is not None:
+            self.replay = recording.tape.bind(signature, parameters, recording.keeps_arena)
         # By the layouts that backward finds: its replay, and what puts its results in order.
         self.backwards: dict[Any, tuple[Replay, Callable[..., Any]]] = {}
 

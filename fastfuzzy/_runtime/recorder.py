@@ -1,7 +1,7 @@
 """The engine that writes onto a tape of csrc/cpu/tape.h, which the native module then replays.
 
-It is given one example of the sizes, which only its choices of layout depend on. It refuses whatever
-a tape cannot hold, or would do more slowly than torch.
+It is given one example of the sizes, which only its choices of layout depend on. It refuses
+whatever a tape cannot hold, or would do more slowly than torch.
 """
 
 import math
@@ -233,8 +233,8 @@ class Recorder:
         tensors_and_axes = [
             (v.slot, own, v.dim() > len(own)) for v, own in zip(values, axes, strict=True)
         ]
-        number = p.number if isinstance(p, Parameter) else None
-        self.tape.launch(job, [size[:2] for size in grid], tensors_and_axes, number)
+        parameter = p.number if isinstance(p, Parameter) else None
+        self.tape.launch(job, [size[:2] for size in grid], tensors_and_axes, parameter)
         return values[len(tensors) :]
 
     def lists_its_mask(self, plan: planner.Plan, program: Program, tensors: Values) -> bool:

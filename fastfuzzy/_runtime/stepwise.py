@@ -1,4 +1,4 @@
-"""Runs a routine one launch at a time, for torch to see: under a compiler, a transform or a trace."""
+"""Runs a routine one launch at a time, for torch to see: in a compiler, a transform or a trace."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,7 +51,7 @@ class Stepwise(OnTensors):
             is_hooked = (
                 program.reads_p and not isinstance(p, Tensor) and modes.was_compiled_under_hooks()
             )
-            # A tensor p keeps a contraction's sums inside the operator, where no hook can round them.
+            # A tensor p keeps a contraction's sums inside the operator, where no hook rounds them.
             p = torch.tensor(p, dtype=torch.float64, device="cpu") if is_hooked else p
             return operators.evaluate(program, tensors, p, selection.in_use())
         return reference.run(program, tensors, p)[0]

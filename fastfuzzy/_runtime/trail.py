@@ -260,9 +260,7 @@ def _launched(
     return rules.differentiate(launch, program, kept, p, engine.request, wanted, given)
 
 
-def _of_clauses(
-    kernel: Kernel, slope: float, _: Engine, kept: Values, given: Values
-) -> Values:
+def _of_clauses(kernel: Kernel, slope: float, _: Engine, kept: Values, given: Values) -> Values:
     return [kernel.gradient(kept[0], given[0].item() * slope)]
 
 

@@ -188,7 +188,8 @@ def _backward(ctx: Any, incoming: list[Tensor | None]) -> tuple[Any, ...]:
         found = iter(_differentiated(ctx.name, aliases, ctx.integers, wanted, incoming, True))
     else:
         found = iter(_gradients(ctx.name, tensors, ctx.integers, wanted, incoming))
-    none_for_integers = [] if integers_wanted == [] else None
+    # Torch takes an empty list for one of tensors, and wants the same shape back.
+    none_for_integers: list[None] | None = [] if integers_wanted == [] else None
     return None, [next(found) if needs else None for needs in wanted], none_for_integers
 
 

@@ -66,7 +66,7 @@ class HeldSymbols(torch.nn.Module):
                 slot.update(kind="operator", value=binding.value.operator)
             elif isinstance(binding.value, Tensor) and number not in extents:
                 is_exponent = binding.source is not None
-                hold(self, key, binding.source if is_exponent else binding.value)
+                hold(self, key, binding.value if binding.source is None else binding.source)
                 slot.update(kind="exponent" if is_exponent else "table", key=key, value=None)
             slots.append(slot)
         return _Formula(formula.node, slots)

@@ -1,6 +1,6 @@
 """All that one call of a theory is given, packed so that it is quick to look up.
 
-Its tensors, integers and parameters lie in three lists, and its *structure* says how to read them again.
+Its tensors, integers and parameters lie in three lists, and its *structure* says how to read them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,6 @@ from fastfuzzy._formula import bound, logics
 from fastfuzzy._formula.bound import Binding, Bound, Own
 from fastfuzzy._formula.quantifiers import Choice
 from fastfuzzy._logic import aggregators, labels
-from fastfuzzy._logic.nodes import Node
 from fastfuzzy._theory import symbols
 from fastfuzzy._theory.book import Book
 from fastfuzzy._theory.reading import Choices
@@ -42,7 +41,7 @@ class _InARange(NamedTuple):
 
 
 class FormulaEntry(NamedTuple):
-    node: Node | Any  # or its plain records, on the way through a compiler
+    node: Any  # a Node, or on the way through a compiler, its plain records
     kinds: tuple[str, ...]  # of each binding
     names: tuple[str | None, ...]
 

@@ -28,7 +28,7 @@ def rule(text: str, /, **symbols: Any) -> Formula:
 
 
 def _formula(written: uses.Rule, given: dict[str, Any]) -> Formula:
-    found = uses.uses_in(written.tree)
+    given, found = symbols.by_normal_name(given), uses.uses_in(written.tree)
     spare = [name for name in given if all(use.name != name for use in found)]
     free: dict[str, int] = {}
     for use in found:

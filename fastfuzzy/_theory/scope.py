@@ -105,7 +105,7 @@ class Scope:
                 raise self.error(use.arguments[axis].at, problem)
         if first is None:
             problem = (
-                f"the variable {variable!r} has no size, since it is nowhere an argument by itself. "
+                f"the variable {variable!r} has no size, as it is nowhere an argument by itself. "
                 f"Give it a range, as in `forall {variable} < n`"
             )
             raise self.error(at, problem)

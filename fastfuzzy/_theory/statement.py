@@ -96,7 +96,7 @@ def statement_of(book: Book, inputs: Inputs, sizes: Sequence[int] | None) -> Sta
     rules = Rules(book, inputs)
     total, given, world = rules.total(), rules.given, rules.world
     own = {*given.tensors, *given.parameters}
-    others = [binding for binding in total.bindings if binding not in own]
+    others = [binding for binding in dict.fromkeys(total.bindings) if binding not in own]
     constants = [binding for binding in others if isinstance(binding.value, Tensor)]
     numbers = {each: n for n, each in enumerate([*given.tensors, *constants, *given.parameters])}
     first, parameters = len(numbers), {}  # type: ignore[var-annotated]

@@ -1,6 +1,8 @@
 """What users give as symbols."""
 
 import operator
+import unicodedata
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,6 +14,17 @@ from fastfuzzy._formula.api import Formula
 from fastfuzzy._formula.bound import Bound
 
 _KINDS = "a tensor, an int, a relation or a Formula"
+
+
+def by_normal_name(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Python and the parser both read a micro sign as a Greek mu, and so on. A dict does not."""
+    for name in given:
+        if not isinstance(name, str):
+            raise TypeError(f"a symbol's name must be a string, not {name!r}")
+    return {
+        name if name.isascii() else unicodedata.normalize("NFKC", name): symbol
+        for name, symbol in given.items()
+    }
 
 
 def checked(name: str, given: Any) -> Tensor | int | Bound:

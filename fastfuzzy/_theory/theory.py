@@ -19,6 +19,7 @@ from fastfuzzy._theory.book import Book, book_of
 from fastfuzzy._theory.held import HeldSymbols, hold
 from fastfuzzy._theory.inputs import TENSOR, USUAL_MEAN, Inputs, Packer, Setting, Unpacked
 from fastfuzzy._theory.statement import Rules
+from fastfuzzy._theory.symbols import by_normal_name
 
 
 class Evaluation(HasValue):
@@ -104,7 +105,8 @@ class Theory(torch.nn.Module):
         self._book = self._open_book()
         if not isinstance(symbols, Mapping | None):
             raise TypeError(f"symbols must be a dict, not {type(symbols).__name__}")
-        self._book.refuse_unused(symbols or ())
+        symbols = by_normal_name(symbols or {})
+        self._book.refuse_unused(symbols)
         self._holds_symbols = bool(symbols)
         if symbols:
             self.symbols = HeldSymbols(symbols, self._book.exponents)
@@ -133,6 +135,7 @@ class Theory(torch.nn.Module):
         if self._holds_symbols:
             symbols = {**self.symbols.values(), **symbols}
         if symbols.keys() != book.names:
+            symbols = by_normal_name(symbols)
             book.refuse_missing(symbols)
             book.refuse_unused(symbols)
         structure: list[Any] = []

@@ -78,6 +78,21 @@ def test_those_hooks_around_compiled_code(shape):
     torch.testing.assert_close(*gradients, rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_one_compiled_call_under_hooks_does_not_slow_the_others(backend):
+    def launches_of_a_step():
+        backend.calls.clear()
+        compiled(x).backward()
+        return backend.calls.total()
+
+    torch.compiler.reset()
+    compiled = torch.compile(ff.pmean_error, fullgraph=True, backend="aot_eager")
+    x = backend.tensor(torch.rand(100))
+    with torch.autograd.graph.saved_tensors_hooks(*HALVING_HOOKS["restored"]):
+        assert launches_of_a_step() == 3
+    assert launches_of_a_step() == 2
+
+
 def test_backward_is_consistent_with_the_values_that_a_hook_gives_back(backend):
     x = backend.tensor(1 - 1e-3 * torch.rand(50))
     with torch.autograd.graph.saved_tensors_hooks(*HALVING_HOOKS["restored"]):

@@ -97,6 +97,33 @@ def check_ddp_matches_one_process():
         torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-10, atol=0)
 
 
+def check_a_theory_under_ddp():
+    class Model(torch.nn.Linear):
+        def __init__(self, library):
+            super().__init__(4, 3, dtype=torch.float64)
+            rules = ["forall x, a, b where is_a(a, b): Has(x, a) -> Has(x, b)", "Prior(top)"]
+            symbols = {"is_a": ff.relation(torch.tensor([[1, 2], [0, 0]]), "a b", 3)}
+            symbols |= {"Prior": torch.nn.Parameter(torch.rand(3).double()), "top": torch.tensor(0)}
+            weights = torch.nn.Parameter(torch.rand(2).double())
+            self.theory = ff.Theory(
+                rules, weights, symbols=symbols, forall=library.AggregPMeanError()
+            )
+
+        def forward(self, data):
+            return self.theory(Has=super().forward(data).sigmoid()).loss
+
+    data = torch.randn(100, 4, dtype=torch.float64)
+    for library, own in ((ff.fuzzy_ops, data), (ff.distributed, shard(data))):
+        alone, model = Model(ff.fuzzy_ops), Model(library)
+        model.load_state_dict(alone.state_dict())
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        for _ in range(2):
+            alone(data).backward()
+            wrapped(own).backward()
+        for ours, expected in zip(wrapped.parameters(), alone.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-9, atol=0)
+
+
 def check_double_backward():
     x, direction = torch.rand(2, 100, dtype=torch.float64)
     expected = torch.autograd.functional.vhp(ff.pmean_error, x, direction)[1]

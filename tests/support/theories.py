@@ -56,7 +56,9 @@ class Oracle:
         if tree.role == "∧":
             return all(self._holds(each, values) for each in tree.operands)
         operands = [self._holds(each, values) for each in tree.operands]
-        return not operands[0] if tree.role == "¬" else functools.reduce(_CRISP[tree.role], operands)
+        if tree.role == "¬":
+            return not operands[0]
+        return functools.reduce(_CRISP[tree.role], operands)
 
     def _truth(self, tree, values):
         if isinstance(tree, syntax.Comparison):

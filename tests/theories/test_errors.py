@@ -76,15 +76,17 @@ def test_a_table_out_of_range_is_named(wrong):
 
 def test_a_missing_or_spare_symbol_gets_the_nearest_name():
     theory = ff.Theory({"a": "forall x: Smokes(x)", "b": "forall x: Smoeks(x) | Ill(x)"})
-    with pytest.raises(ValueError, match=r"'b', line 1: .*'Smoeks' is missing. Did you mean 'Smokes'"):
+    with pytest.raises(
+        ValueError, match=r"'b', line 1: .*'Smoeks' is missing. Did you mean 'Smokes'"
+    ):
         theory(Smokes=A, Ill=A)
-    with pytest.raises(ValueError, match="'Ill' is missing. Did you mean 'ill'"):
+    with pytest.raises(ValueError, match=r"'Ill' is missing. Did you mean 'ill'"):
         theory(Smokes=A, Smoeks=A, ill=A)
     with pytest.raises(ValueError, match="no rule uses the symbol 'Cancer'"):
         theory(Smokes=A, Smoeks=A, Ill=A, Cancer=A)
-    with pytest.raises(ValueError, match="no rule uses the symbol 'smokes'. Did you mean 'Smokes'"):
+    with pytest.raises(ValueError, match=r"no rule uses the symbol 'smokes'. Did you mean 'Smokes'"):
         ff.Theory(["Smokes(0)"], symbols={"smokes": A})
-    with pytest.raises(ValueError, match="'y' is missing. Quantify it"):
+    with pytest.raises(ValueError, match=r"'y' is missing. Quantify it"):
         ff.Theory(["forall x: A(x) -> A(y)"])(A=A)
     with pytest.raises(ValueError, match="no rule uses the symbol 'B'"):
         ff.rule("A(x)", A=A, B=A)
@@ -100,7 +102,11 @@ def test_a_missing_or_spare_symbol_gets_the_nearest_name():
         (lambda: ff.Theory({"a": "A"}, {"b": 1}), ValueError, "unknown rule 'b'"),
         (lambda: ff.Theory(["A"], [-1]), ValueError, "not negative"),
         (lambda: ff.Theory(["A"], p=0), ValueError, "p must be"),
-        (lambda: ff.Theory(["A"], p=3, aggregator=ff.fuzzy_ops.AggregMin()), ValueError, "replaces"),
+        (
+            lambda: ff.Theory(["A"], p=3, aggregator=ff.fuzzy_ops.AggregMin()),
+            ValueError,
+            "replaces",
+        ),
         (lambda: ff.Theory(["A"], forall="min"), TypeError, "forall must be an instance"),
         (lambda: ff.Theory(["A"], logic="goedel"), ValueError, "there is no logic"),
         (lambda: ff.Theory(["A"], symbols=[A]), TypeError, "symbols must be a dict"),

@@ -67,7 +67,9 @@ def test_a_compiled_theory_takes_two_graphs_for_all_sizes_and_exponents():
 
 def test_a_compiled_theory_checks():
     theory = ff.Theory(["forall x: A(f(x))"])
-    compiled = torch.compile(lambda a, f: theory(A=a, f=f).loss, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda a, f: theory(A=a, f=f).loss, fullgraph=True, backend="aot_eager"
+    )
     with pytest.raises(IndexError, match="leaves axis 0"):
         compiled(torch.rand(2), torch.tensor([2]))
     with pytest.raises(ValueError, match="must lie in"):
@@ -139,7 +141,9 @@ def test_transforms():
 
 def test_a_stray_term_gives_nan_where_nothing_can_raise():
     theory, a = ff.Theory(["forall x: A(f(x))"]), torch.rand(3)
-    losses = torch.func.vmap(lambda f: theory(A=a, f=f).loss)(torch.tensor([[0, 2], [0, 3], [-1, 0]]))
+    losses = torch.func.vmap(lambda f: theory(A=a, f=f).loss)(
+        torch.tensor([[0, 2], [0, 3], [-1, 0]])
+    )
     assert losses.isnan().tolist() == [False, True, True]
 
 

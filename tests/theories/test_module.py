@@ -79,7 +79,11 @@ def test_the_symbols_follow_to():
 
 def test_a_call_overrides_a_symbol_for_itself_alone():
     theory, a = ff.Theory(["A(i)"], symbols={"i": 0}), torch.tensor([0.25, 0.75])
-    assert [float(theory(A=a, **given).truths[0]) for given in ({}, {"i": 1}, {})] == [0.25, 0.75, 0.25]
+    assert [float(theory(A=a, **given).truths[0]) for given in ({}, {"i": 1}, {})] == [
+        0.25,
+        0.75,
+        0.25,
+    ]
 
 
 def test_symbols_may_have_the_names_of_methods():
@@ -94,7 +98,7 @@ def test_p_may_be_moved():
 
 
 def test_what_it_shows_parses_to_the_same_rules():
-    theory, tables = theory_and_tables()
+    theory, _ = theory_and_tables()
     lines = [line.strip().partition(": ") for line in str(theory).splitlines()]
     assert {key: text for key, _, text in lines if key in RULES} == RULES
 
@@ -117,7 +121,7 @@ def test_its_rules_are_formulas():
     assert "x=5, y=5" in ff.explain(result.rules["spreads"])
     worst = ff.violations(result.rules["facts"], 1)
     known = theory.state_dict()["symbols.of_known"].long()
-    assert worst.values[0] == tables["Friends"][known[0], known[1]].min()
+    assert worst.truths[0] == tables["Friends"][known[0], known[1]].min()
 
 
 def test_no_input_is_changed_or_kept():
@@ -130,3 +134,10 @@ def test_no_input_is_changed_or_kept():
     reference = weakref.ref(a)
     del a, result
     assert reference() is None
+
+
+def test_a_name_is_read_as_python_reads_it():
+    micro, half = "\N{MICRO SIGN}", torch.tensor(0.5)
+    assert ff.Theory([micro], symbols={micro: half})().truths[0] == 0.5
+    assert ff.Theory([micro])(**{micro: half}).truths[0] == 0.5
+    assert ff.rule(micro, **{micro: half}).value == 0.5

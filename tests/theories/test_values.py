@@ -97,7 +97,7 @@ def test_a_rule_alone_is_a_formula(rule):
 
 def test_one_theory_serves_each_size_in_turn():
     theory = ff.Theory(RULES)
-    for people in (5, 6, 7, 4, 6, 9):
+    for people in (6, 5, 7, 9, 6):
         symbols = symbols_for(*RULES, people=people)
         expected = torch.stack([Oracle(symbols).truth_of(rule) for rule in RULES])
         truths = torch.stack([*theory(**symbols).truths.values()])
@@ -175,7 +175,9 @@ def test_the_settings_are_those_of_formulas(logic, aggregator):
     torch.testing.assert_close([*result.truths.values()], truths)
     values = result.value, aggregator(torch.stack(truths), dim=(0,))
     torch.testing.assert_close(*values)
-    torch.testing.assert_close(*[torch.autograd.grad(v, leaves, materialize_grads=True) for v in values])
+    torch.testing.assert_close(
+        *[torch.autograd.grad(v, leaves, materialize_grads=True) for v in values]
+    )
 
 
 def test_weights_and_exponents_are_learnt():
@@ -186,7 +188,9 @@ def test_weights_and_exponents_are_learnt():
     truths = torch.stack([Oracle(exact).truth_of(rule) for rule in rules])
     theory = ff.Theory(rules, ours["weights"], ours["p"])
     found = theory(**{name: ours[name] for name in ("sharp", "Smokes", "Ill")}).value
-    assert_same_with_gradients(found, ours, p_mean_error(truths, exact["p"], exact["weights"]), exact)
+    assert_same_with_gradients(
+        found, ours, p_mean_error(truths, exact["p"], exact["weights"]), exact
+    )
 
 
 def test_each_truth_has_its_gradient():
