@@ -39,6 +39,8 @@ Mover with_type_of(DType dtype, Visitor visit) {
       return visit(double{});
     case DType::kInt64:
       return visit(std::int64_t{});
+    case DType::kInt32:
+      return visit(std::int32_t{});
     case DType::kBool:
       return visit(bool{});
     default:

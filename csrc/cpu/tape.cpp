@@ -1,9 +1,12 @@
 #include "cpu/tape.h"
 
 #include <cstring>
+#include <limits>
+#include <map>
 #include <numeric>
 #include <utility>
 
+#include "cpu/conditions.h"
 #include "cpu/moves.h"
 
 namespace fastfuzzy {
@@ -26,6 +29,9 @@ struct Place {
 
   char* in(const Replay::Buffers& buffers) const {
     return reinterpret_cast<char*>(reinterpret_cast<std::uintptr_t>(buffers[buffer]) + offset);
+  }
+  std::int64_t* integers(const Replay::Buffers& buffers) const {
+    return reinterpret_cast<std::int64_t*>(in(buffers));
   }
   Place after(Index elements) const { return {buffer, offset + elements * size_of(dtype), dtype}; }
 };
@@ -51,6 +57,25 @@ struct Value : Layout {
       if (sizes[dim] > 1 && strides[dim] != remaining) return false;
     }
     return true;
+  }
+
+  // With its first dimensions as one, which they must lie as.
+  Value with_first_merged(int dims) const {
+    Value merged = without_first(dims);
+    Index length = 1, step = 0;
+    for (int dim = dims - 1; dim >= 0; --dim) {
+      if (length == 1) step = strides[dim];
+      require(sizes[dim] == 1 || strides[dim] == step * length);
+      length *= sizes[dim];
+    }
+    merged.sizes.insert(merged.sizes.begin(), length);
+    merged.strides.insert(merged.strides.begin(), step);
+    return merged;
+  }
+
+  Value as_integers() const {
+    require(place.buffer >= 0 && place.dtype == DType::kInt64);
+    return with_first_merged(rank());
   }
 
   Value without_first(int dims) const {
@@ -251,35 +276,38 @@ void Tape::move(Slot target, Slot source, bool adds, std::vector<Slot> indices) 
   commands_.push_back([=](Binder& b) {
     if (!b.is_live) return;
     const Value &to = b.values.at(target), &from = b.values.at(source);
-    const Value &table = adds ? to : from, &list = adds ? from : to;
-    const int indexed = static_cast<int>(indices.size()), listed = indexed > 0;
-    const Value to_row = to.without_first(adds ? indexed : listed),
-                from_row = from.without_first(adds ? listed : indexed);
+    const Value& table = adds ? to : from;
+    const int indexed = static_cast<int>(indices.size());
+    const int listed = indexed ? b.values.at(indices[0]).rank() : 0;
+    const Value list = (adds ? from : to).with_first_merged(listed);
+    const Value table_row = table.without_first(indexed), list_row = list.without_first(1);
+    const Value &to_row = adds ? table_row : list_row, &from_row = adds ? list_row : table_row;
     require(from.place.buffer >= 0 && to_row.sizes == from_row.sizes);
 
-    // Where each row starts. The indices are constants, so they are read here.
-    Indices in_table(listed ? list.sizes[0] : 1);
+    struct Column {
+      Place place;
+      Index step, last, stride;  // the last two are the table's
+    };
+    std::vector<Column> columns;
     for (int dim = 0; dim < indexed; ++dim) {
-      const Value& index = b.values.at(indices[dim]);
-      require(index.place.buffer == Replay::kAbsolute && index.place.dtype == DType::kInt64 &&
-              index.sizes == Indices{list.sizes[0]});
-      const auto* numbers = reinterpret_cast<const std::int64_t*>(index.place.offset);
-      for (std::size_t row = 0; row < in_table.size(); ++row) {
-        require(numbers[row] >= 0 && numbers[row] < table.sizes[dim]);
-        in_table[row] += numbers[row] * table.strides[dim];
-      }
+      const Value index = b.values.at(indices[dim]).as_integers();
+      require(index.sizes[0] == list.sizes[0]);
+      columns.push_back({index.place, index.strides[0], table.sizes[dim] - 1, table.strides[dim]});
     }
     b.act(list.elements(),
           [grid = make_grid(to_row.sizes, to_row.slowest_first(), std::nullopt,
                             {to_row.strides, from_row.strides}),
            mover = mover_for(to.place.dtype, from.place.dtype, adds), to = to.place,
-           from = from.place, in_table = std::move(in_table), step = listed ? list.strides[0] : 0,
-           adds](const Replay::Buffers& buffers, Team&) {
-            Index in_list = 0;
-            for (const Index start : in_table) {
-              mover(grid, 0, to.after(adds ? start : in_list).in(buffers),
-                    from.after(adds ? in_list : start).in(buffers));
-              in_list += step;
+           from = from.place, columns = std::move(columns), rows = list.sizes[0],
+           step = list.strides[0], adds](const Replay::Buffers& buffers, Team&) {
+            for (Index row = 0; row < rows; ++row) {
+              Index in_table = 0;
+              for (const Column& column : columns) {
+                const Index index = column.place.integers(buffers)[row * column.step];
+                in_table += std::clamp<Index>(index, 0, column.last) * column.stride;
+              }
+              mover(grid, 0, to.after(adds ? in_table : row * step).in(buffers),
+                    from.after(adds ? row * step : in_table).in(buffers));
             }
             return true;
           });
@@ -304,8 +332,41 @@ void Tape::count(Slot target) {
     const Value& value = b.values.at(target);
     require(value.is_dense() && value.place.dtype == DType::kInt64);
     b.act(0, [place = value.place, count = value.elements()](const auto& buffers, Team&) {
-      auto* numbers = reinterpret_cast<std::int64_t*>(place.in(buffers));
-      std::iota(numbers, numbers + count, std::int64_t{0});
+      std::iota(place.integers(buffers), place.integers(buffers) + count, std::int64_t{0});
+      return true;
+    });
+  });
+}
+
+void Tape::length(Slot target, Slot extent) {
+  commands_.push_back([=](Binder& b) {
+    if (!b.is_live) return;
+    b.act(0, [place = b.values.at(target).as_integers().place,
+              length = b.values.at(extent).sizes.at(0)](const auto& buffers, Team&) {
+      *place.integers(buffers) = length;
+      return true;
+    });
+  });
+}
+
+void Tape::arithmetic(Slot target, const std::string& symbol, Slot left, Slot right) {
+  static const std::map<std::string, Crisp> ops{{"+", Crisp::kPlus},
+                                                {"-", Crisp::kMinus},
+                                                {"*", Crisp::kTimes},
+                                                {"//", Crisp::kQuotient},
+                                                {"%", Crisp::kRemainder}};
+  commands_.push_back([=, op = ops.at(symbol)](Binder& b) {
+    if (!b.is_live) return;
+    const Value out = b.values.at(target).as_integers(), x = b.values.at(left).as_integers(),
+                y = b.values.at(right).as_integers();
+    const Index count = out.sizes[0];
+    for (const Value* each : {&out, &x, &y}) {
+      require(each->sizes[0] == count && (count == 1 || each->strides[0] == 1));
+    }
+    require(count <= std::numeric_limits<int>::max());
+    b.act(count, [=](const auto& buffers, Team&) {
+      compute_crisp(op, {x.place.in(buffers), false}, {y.place.in(buffers), false}, static_cast<int>(count),
+                    out.place.in(buffers));
       return true;
     });
   });

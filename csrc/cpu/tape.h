@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <optional>
+#include <string>
 #include <tuple>
 
 #include "cpu/kernels.h"
@@ -62,10 +63,14 @@ class Tape {
   void launch(Program program, std::vector<Size> sizes, std::vector<int> order,
               std::optional<std::vector<int>> along_rows,
               std::vector<std::optional<Access>> operands, std::optional<int> p);
-  // The indices stand for the first dimensions of the source, or if it adds, of the target.
+  // The indices stand for the first dimensions of the source, or if it adds, of the target. They
+  // are clamped to those. They and the other side must be contiguous, unless they are vectors.
   void move(Slot target, Slot source, bool adds, std::vector<Slot> indices);
   void zero(Slot target);
   void count(Slot target);
+  void length(Slot target, Slot extent);
+  // All three are contiguous integers of one shape.
+  void arithmetic(Slot target, const std::string& symbol, Slot left, Slot right);
   void mark(Slot mask, Slot tuples);
   void verify(Slot values);
 

@@ -117,6 +117,8 @@ void bind_tapes(py::module_& module) {
       .def("move", &Tape::move)
       .def("zero", &Tape::zero)
       .def("count", &Tape::count)
+      .def("length", &Tape::length)
+      .def("arithmetic", &Tape::arithmetic)
       .def("mark", &Tape::mark)
       .def("verify", &Tape::verify)
       .def("deliver", &Tape::deliver)

@@ -43,7 +43,9 @@ class Machine(Protocol):
     def split(self, tensor: Any, lengths: Sequence[int]) -> Values: ...
 
     def compute(self, function: Callable[..., Values], operands: Values) -> Values:
-        """Any function of torch's operations."""
+        """Any function of torch's operations, whose results need no gradient."""
+
+    def compute_learnt(self, function: Callable[..., Values], operands: Values) -> Values: ...
 
     def verify(self, tensors: Values) -> None:
         """Raises an OutOfRangeError unless all lie in [0, 1]."""
@@ -179,9 +181,11 @@ class Computed(NamedTuple):
     sources: Sources
     function: Callable[..., Values]
     details: tuple[Any, ...] = ()
+    is_learnt: bool = False
 
     def run(self, machine: Machine, *operands: Any) -> Values:
-        return machine.compute(functools.partial(self.function, *self.details), operands)
+        compute = machine.compute_learnt if self.is_learnt else machine.compute
+        return compute(functools.partial(self.function, *self.details), operands)
 
 
 class Verify(NamedTuple):

@@ -263,7 +263,7 @@ class Lowering:
         label, children, _, _ = self.form[place]
         if isinstance(label, (labels.Sliced, labels.Lookup)):
             return self._is_leaf(children[0])
-        return isinstance(label, (*_ATOMS, *labels.RELATIONS, labels.Outside))
+        return isinstance(label, (*_ATOMS, *labels.RELATIONS))
 
     def sides(self, place: int) -> list[Operand]:
         """The stored truths, and the falsities too if they know more than 1 minus those."""
@@ -301,7 +301,7 @@ class Lowering:
 
     def _load(self, grid: Grid, place: int) -> Value:
         label, _, _, variables = self.form[place]
-        if isinstance(label, labels.Comparison):
+        if isinstance(label, (labels.Comparison, labels.Outside)):
             return grid.b("holds", self.operands.condition(grid, [place]))
         is_on_tuples = grid.guard is not None and set(variables) <= set(grid.guard.variables)
         if isinstance(label, labels.Relation) and is_on_tuples:

@@ -72,10 +72,6 @@ class Operands:
             extents = labels.extents_of(label, children)
             names = tuple([self.form[extent].variables[0] for extent in extents])
             found = self._mask_of(self.index(place).source, names, extents)
-        elif isinstance(label, labels.Outside):
-            sources = self.leaf(children[0], torch.bool), self.leaf(children[1], torch.int64)
-            work = Computed(tuple([each.source for each in sources]), plumbing.outside)
-            found = Operand(self.add(work), variables, torch.bool)
         elif isinstance(label, labels.Count):
             count = instructions.Count((self.leaf(children[0], torch.bool).source,))
             found = Operand(self.add(count), variables, torch.int64)
@@ -192,6 +188,8 @@ class Operands:
             is_computed = isinstance(
                 label, (labels.Connected, labels.Comparison, labels.Arithmetic)
             )
+            if isinstance(label, labels.Outside):
+                return children[1:]
             return children if is_computed else ()
 
         values: dict[int, int] = {}
@@ -201,6 +199,10 @@ class Operands:
                 values[place] = write(_BOOLEAN_OPS[BOOLEANS[str(label.connective.role)]], arguments)
             elif isinstance(label, (labels.Comparison, labels.Arithmetic)):
                 values[place] = write(label.operator, arguments)
+            elif isinstance(label, labels.Outside):
+                length = write("load", (), grid.number_of(self._length(self.form[place].children[0])))
+                ends = write("<", [*arguments, write("integer", (), 0)]), write(">=", [*arguments, length])
+                values[place] = write("|", ends)
             elif isinstance(label, labels.Integer):
                 values[place] = write("integer", (), label.number)
             else:
@@ -211,6 +213,10 @@ class Operands:
         for other in others:
             result = write("&", [result, other])
         return grid.add_condition(tuple(steps)[: result + 1])
+
+    def _length(self, extent: int) -> Operand:
+        work = Computed((self.leaf(extent, torch.bool).source,), plumbing.length)
+        return Operand(self.add(work), (), torch.int64)
 
     def _is_crisp(self, leaf: int) -> bool:
         label, children, _, _ = self.form[leaf]

@@ -1,7 +1,6 @@
 """Work on masks, tuples and indices that is left to torch. Each function returns a list."""
 
 import functools
-import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +10,10 @@ from fastfuzzy._backends import reference
 from fastfuzzy._base import caches, modes
 from fastfuzzy._base.torch_internals import is_plain
 from fastfuzzy._ir import domain
+from fastfuzzy._ir.conditions import CRISP_OPS
 from fastfuzzy._ir.domain import Expression
 from fastfuzzy._ir.program import Axes
 from fastfuzzy._sparse import algebra, operators
-
-_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_DIVISIONS = {"//": operator.floordiv, "%": operator.mod}
 
 
 class _Graph(NamedTuple):
@@ -47,9 +44,7 @@ def arithmetic(symbol: str, axes: tuple[Axes, ...], rank: int, *terms: Tensor) -
     if modes.is_eager() and left.dim() > 1:
         size = torch.broadcast_shapes(left.shape, right.shape).numel()
         algebra.check_fits("a term of several variables", size * left.itemsize, left.device)
-    if symbol in _DIVISIONS:
-        return [_DIVISIONS[symbol](left, torch.where(right == 0, 1, right))]
-    return [_ARITHMETIC[symbol](left, right)]
+    return [CRISP_OPS[symbol].value(left, right)]
 
 
 def clamped(axes: tuple[Axes, ...], rank: int, table: Tensor, *terms: Tensor) -> list[Tensor]:
@@ -62,8 +57,8 @@ def clamped(axes: tuple[Axes, ...], rank: int, table: Tensor, *terms: Tensor) ->
     return list(indices)
 
 
-def outside(axis: Tensor, term: Tensor) -> list[Tensor]:
-    return [(term < 0) | (term >= axis.shape[0])]
+def length(extent: Tensor) -> list[Tensor]:
+    return [torch.full((), extent.shape[0], dtype=torch.int64, device=extent.device)]
 
 
 def graph(owner: int, dims: tuple[int, ...], axis: Tensor, term: Tensor) -> list[Tensor]:

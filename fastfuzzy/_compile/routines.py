@@ -156,7 +156,7 @@ class _Total:
             side = grid.b.complement(truths) if aggregator.of_errors else truths
             (stored,) = lowering.store(grid, [side], (RULE,), lowering.arithmetic)
             details = aggregator, lowering.dtype
-            work = Computed((stored.source, *self.bindings), weighting.weighted, details)
+            work = Computed((stored.source, *self.bindings), weighting.weighted, details, True)
             first = self.operands.add(work, 2)
             return [first, first + 1, *vector]
         else:

@@ -174,7 +174,8 @@ def _restored(
 ) -> list[Tensor]:
     if exact is not None:
         dtypes = [dtype for _, _, dtype, _, _ in found.signature]
-        inputs = [exact.get(n, each).to(dtypes[n]) for n, each in enumerate(inputs)]
+        with torch.enable_grad():
+            inputs = [exact.get(n, each).to(dtypes[n]) for n, each in enumerate(inputs)]
     _check_unchanged(found, inputs)
     return list(inputs)
 

@@ -90,6 +90,8 @@ class OnTensors:
     def compute(self, function: Callable[..., Values], operands: Values) -> Values:
         return function(*operands)
 
+    compute_learnt = compute
+
     def verify(self, tensors: Values) -> None:
         """It waits for a GPU once."""
         if not modes.seems_eager():

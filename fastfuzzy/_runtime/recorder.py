@@ -4,6 +4,7 @@ It is given one example of the sizes, which only its choices of layout depend on
 whatever a tape cannot hold, or would do more slowly than torch.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import torch
 from fastfuzzy._backends.cpu import Tape
 from fastfuzzy._backends.native import DTYPE_CODES
 from fastfuzzy._base.modes import signature
+from fastfuzzy._compile import plumbing
 from fastfuzzy._compile.instructions import ClauseMean, Lengths, Values
 from fastfuzzy._ir.program import PLANES, Axes, Program
 from fastfuzzy._logic.windows import Cut, Window
@@ -21,7 +23,7 @@ from fastfuzzy._runtime import machines
 from fastfuzzy._runtime.prepared import Prepared, exponent_kind, prepare
 
 _CPU = torch.device("cpu")
-_MOVABLE = (torch.float32, torch.float64, torch.int64, torch.bool)
+_MOVABLE = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
 # A tape copies on one thread, and frees nothing before its end.
 _MOST_MOVED, _MOST_SCRATCH = 2**19, 2**22
 # On a larger grid the planner may choose otherwise for sizes that are nearly the same.
@@ -64,7 +66,7 @@ class Value:
     ) -> None:
         self.slot, self.shape, self.dtype = slot, torch.Size(shape), dtype
         self._strides = tuple(strides)
-        self.is_allocation = self.is_constant = False
+        self.is_allocation = False
 
     def stride(self) -> tuple[int, ...]:
         return self._strides
@@ -126,7 +128,6 @@ class Recorder:
     def _move(self, target: Value, source: Value, adds: bool, indices: Values = ()) -> Value:
         _require(target.dtype in _MOVABLE and source.dtype in _MOVABLE)
         _require(max(target.shape.numel(), source.shape.numel()) <= _MOST_MOVED)
-        _require(all(index.is_constant and index.dim() == 1 for index in indices))
         self.tape.native.move(target.slot, source.slot, adds, [index.slot for index in indices])
         return target
 
@@ -146,9 +147,7 @@ class Recorder:
 
     def constant(self, numbers: Any, dtype: torch.dtype) -> Value:
         tensor = machines.constant(numbers, dtype, _CPU)
-        value = Value(self.tape.constant(tensor), tensor.shape, tensor.stride(), dtype)
-        value.is_constant = True
-        return value
+        return Value(self.tape.constant(tensor), tensor.shape, tensor.stride(), dtype)
 
     def count(self, extent: Value) -> Value:
         numbers = self._allocate(extent.sizes, torch.int64)
@@ -248,8 +247,37 @@ class Recorder:
     def clause_kernel(self, work: ClauseMean, operands: Values) -> None:
         raise UnrecordableError
 
-    def compute(self, function: Callable[..., Values], operands: Values) -> Values:
-        raise UnrecordableError
+    def compute(self, function: Any, operands: Values) -> Values:
+        """A tape has its own way to do what terms need."""
+        own: dict[Any, Callable[..., Values]] = {
+            plumbing.arithmetic: self._arithmetic,
+            plumbing.clamped: self._clamped,
+            plumbing.length: self._length,
+        }
+        _require(isinstance(function, functools.partial) and function.func in own)
+        return own[function.func](*function.args, *operands)
+
+    def _spread(self, axes: Sequence[Axes], rank: int, terms: Values) -> list[Value]:
+        """Contiguous, and each over the whole grid."""
+        pairs = [*zip(terms, axes, strict=True)]
+        sizes = {axis: size for term, own in pairs for axis, size in zip(own, term.sizes, strict=True)}
+        grid = [sizes[axis] for axis in range(rank)]
+        views = [self._view(term, tuple(map(Cut, own)), grid) for term, own in pairs]
+        return [self.convert(view, view.dtype) for view in views]
+
+    def _arithmetic(self, symbol: str, axes: Sequence[Axes], rank: int, *terms: Value) -> Values:
+        left, right = self._spread(axes, rank, terms)
+        result = self._allocate(left.sizes, torch.int64)
+        self.tape.native.arithmetic(result.slot, symbol, left.slot, right.slot)
+        return [result]
+
+    def _clamped(self, axes: Sequence[Axes], rank: int, _table: Value, *terms: Value) -> Values:
+        return self._spread(axes, rank, terms)  # a move clamps its indices itself
+
+    def _length(self, extent: Value) -> Values:
+        length = self._allocate([], torch.int64)
+        self.tape.native.length(length.slot, extent.slot)
+        return [length]
 
     def compute_apart(
         self, function: Callable[..., Values], operands: Values, learnt: Values
@@ -272,4 +300,5 @@ class Recorder:
         self._move(total, share, True)
 
     def scatter(self, outline: Value, indices: Values, shares: Value) -> Value:
+        shares = shares if indices[0].dim() == 1 else self.convert(shares, shares.dtype)
         return self._move(self.zeros(outline), shares, True, indices)

@@ -145,7 +145,7 @@ class Trail:
         exponent = p if isinstance(p, Tensor) else engine.exponent(p)
         plan = planner.plan_for(program, tensors, exponent, engine.request, engine.strategy)
         if plan.contraction or engine.lists_its_mask(plan, program, tensors):
-            return self.compute(lambda *given: self._stepwise.stage(stage, given), operands)
+            return self.compute_learnt(lambda *given: self._stepwise.stage(stage, given), operands)
         return [strategies.stream(plan.parts, self._launch, program, tensors, p, engine.request)]
 
     def _launch(self, program: Program, tensors: Values, p: Any, _request: str = "") -> Values:
@@ -155,7 +155,7 @@ class Trail:
         if not (p_wanted or any(wanted)):
             return self._engine.launch(prepared, tensors, p)
         if not prepared.is_fused:
-            return self.compute(lambda p, *given: reference.run(program, given, p, True), sources)
+            return self.compute_learnt(lambda p, *given: reference.run(program, given, p, True), sources)
         results = self._engine.launch(prepared, tensors, p)
         # As in torch, a result needs no gradient if only these inputs do.
         inert = frozenset() if program.derivation else inert_inputs(program)
@@ -186,7 +186,7 @@ class Trail:
         is_ready = kernel.dim == table.dim() - 1 and table.is_contiguous()
         if is_ready and kernel.sides == 1 and table.dtype == kernel.dtype:
             return table
-        return self.compute(labels_last, operands[: kernel.sides])[0]
+        return self.compute_learnt(labels_last, operands[: kernel.sides])[0]
 
     def own_call(self, call: OwnCall, operands: Values) -> Values:
         raise AssertionError("the user's operator may have weights, so it runs stepwise")
@@ -223,6 +223,9 @@ class Trail:
         return parts
 
     def compute(self, function: Callable[..., Values], operands: Values) -> Values:
+        return self._engine.compute(function, operands)
+
+    def compute_learnt(self, function: Callable[..., Values], operands: Values) -> Values:
         """A graph apart differentiates it. That is freed with what was kept."""
         if not any(self._wanted(operands)):
             return self._engine.compute(function, operands)

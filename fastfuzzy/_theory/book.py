@@ -1,11 +1,20 @@
-"""All of a theory that never changes: its rules, and the symbols that they need."""
+"""What equal theories share: their rules, and the symbols that they need."""
 
+import enum
 import hashlib
 import weakref
 from collections.abc import Collection, Hashable
 
 from fastfuzzy._theory import uses
 from fastfuzzy._theory.rule import parsed
+
+
+class Checking(enum.IntEnum):
+    """How a call finds out that a table or a term is out of range."""
+
+    EXACT = enum.auto()
+    HOPEFUL = enum.auto()  # it also stops for a stray term that a guard hides, and is run again
+    NONE = enum.auto()  # the same call has passed already
 
 
 def digest_of(data: object) -> str:
@@ -23,6 +32,7 @@ class Book:
         """The weights are given if all of them are numbers."""
         self.keys, self.weights, self.check = keys, weights, check
         self.digest = digest_of((keys, texts, weights, check))  # by which a compiler knows it
+        self.checking = Checking.HOPEFUL  # until a guard is seen to hide a stray term
         self.rules = [
             parsed(text, f"the rule {key!r}") for key, text in zip(keys, texts, strict=True)
         ]

@@ -103,12 +103,12 @@ def _name_of(book: str, structure: list[Any], *rest: Any) -> str:
 
 
 def _results(
-    name: str, tensors: list[Tensor], integers: Sequence[int], verifies: bool
+    name: str, tensors: list[Tensor], integers: Sequence[int], has_passed: bool
 ) -> list[Tensor]:
     book, structure, parameters, request, dtype = _settings[name]
     with selection.use_backend(request) if request else contextlib.nullcontext():
         inputs = Inputs(structure, tensors, tuple(integers), parameters)
-        (value, loss, stored), order = calls.run(book, inputs, verifies)
+        (value, loss, stored), order = calls.run(book, inputs, has_passed)
     assert order is not None
     return [each.to(dtype) for each in (value, loss, calls.in_order(stored, order))]
 
@@ -117,7 +117,7 @@ def _results(
 @torch.library.custom_op("fastfuzzy::theory", mutates_args=(), tags=modes.NOT_FOR_GRAPHS)
 def _theory(name: str, tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
     with torch.no_grad():
-        return _results(name, tensors, integers, True)
+        return _results(name, tensors, integers, has_passed=False)
 
 
 @_theory.register_fake
@@ -135,7 +135,7 @@ def _differentiated(
     incoming: list[Tensor | None],
     is_recorded: bool,
 ) -> Sequence[Tensor]:
-    results = _results(name, tensors, integers, False)
+    results = _results(name, tensors, integers, has_passed=True)
     pairs = [(r, g) for r, g in zip(results, incoming, strict=True) if g is not None]
     learnt = [*itertools.compress(tensors, wanted)]
     if not (pairs := [(result, given) for result, given in pairs if result.requires_grad]):

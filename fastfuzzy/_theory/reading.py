@@ -86,7 +86,11 @@ def _all_of(conjuncts: Sequence[Bound]) -> Bound | None:
 
 def _somewhere(fault: Fault, variables: Sequence[str], guards: Sequence[Bound]) -> Fault:
     """The fault at any value of these variables where the guards hold."""
-    formula, guard = fault.formula, _all_of(guards)
+    formula = _any(fault.formula, variables, _all_of(guards))
+    return Fault(formula, _any(fault.anywhere, variables, None), *fault[2:])
+
+
+def _any(formula: Bound, variables: Sequence[str], guard: Bound | None) -> Bound:
     present = {*formula.sizes, *({} if guard is None else guard.sizes)}
     if names := tuple([name for name in variables if name in present]):
         family = aggregators.FAMILIES["AggregMax"]
@@ -94,7 +98,7 @@ def _somewhere(fault: Fault, variables: Sequence[str], guards: Sequence[Bound]) 
         formula = quantifiers.quantified(False, names, choice, formula, guard)
     elif guard is not None:
         formula = bound.over(labels.Connected(connectives.AND, (0.0,)), [formula, guard])
-    return Fault(formula, *fault[1:])
+    return formula
 
 
 class _Frame:

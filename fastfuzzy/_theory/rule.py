@@ -52,12 +52,16 @@ def _formula(written: uses.Rule, given: dict[str, Any]) -> Formula:
         {name: _symbol(name, value) for name, value in values.items()}, device, modes.seems_eager()
     )
     read = reading.read(written, world, reading.Choices(defaults[0], defaults[1], exponents), free)
-    if modes.seems_eager() and all(
-        modes.holds_values(b.value) for b in read.formula.bindings if isinstance(b.value, Tensor)
-    ):
-        raise_any(read.faults)
-        return Formula(read.formula)
-    return Formula(read.poisoned(read.formula))
+    return sound_formula(read.formula, read)
+
+
+def sound_formula(formula: Bound, read: reading.Reading) -> Formula:
+    """It raises if a term is at fault. Where values cannot be read, it is then NaN instead."""
+    tensors = [each.value for each in formula.bindings if isinstance(each.value, Tensor)]
+    if not (modes.seems_eager() and all(map(modes.holds_values, tensors))):
+        return Formula(read.poisoned(formula))
+    raise_any(read.faults)
+    return Formula(formula)
 
 
 def _exponent(name: str, given: Any, device: torch.device) -> Binding:

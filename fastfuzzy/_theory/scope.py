@@ -25,6 +25,7 @@ class Fault(NamedTuple):
     """A crisp formula that holds where a term cannot be computed or looked up."""
 
     formula: Bound
+    anywhere: Bound  # the same whatever the guards say, which takes no pass over their grid
     kind: type[Exception]
     rule: Rule
     at: int
@@ -63,7 +64,7 @@ class Scope:
         return kind(self.rule.located(at, problem))
 
     def add_fault(self, formula: Bound, kind: type[Exception], at: int, problem: str) -> None:
-        self.faults.append(Fault(formula, kind, self.rule, at, problem))
+        self.faults.append(Fault(formula, formula, kind, self.rule, at, problem))
 
     def extent(self, variable: str) -> Bound:
         return self.world.extent(variable, self.variables[variable])

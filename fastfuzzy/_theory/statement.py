@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from fastfuzzy._logic.nodes import Node
 from fastfuzzy._runtime.machines import constant
 from fastfuzzy._sparse import operators
 from fastfuzzy._theory import reading
-from fastfuzzy._theory.book import Book
+from fastfuzzy._theory.book import Book, Checking
 from fastfuzzy._theory.inputs import Inputs, Unpacked
 from fastfuzzy._theory.rule import check_table, raise_any
 from fastfuzzy._theory.scope import World
@@ -43,25 +43,28 @@ class Rules:
             if is_checked and isinstance(symbol, Binding) and symbol.value.is_floating_point()
         }
 
-    def total(self) -> Bound:
-        given, numbers = self.given, self.book.weights
-        rules = [each.poisoned(f) for each, f in zip(self.readings, self.formulas, strict=True)]
+    def total(self, checking: Checking) -> Bound:
+        given, numbers, rules = self.given, self.book.weights, self.formulas
+        if checking == Checking.EXACT:  # no error may be raised, as in a CUDA graph
+            rules = [each.poisoned(rule) for each, rule in zip(self.readings, rules, strict=True)]
         weights: Any = given.weights or numbers
         if weights is not None and given.total.aggregator is None:
             raise ValueError("weights need one of the stock aggregators, not one of your own")
         if numbers is not None and not quantifiers.takes_numbers(given.total):
             weights = Binding(constant(numbers, widest_dtype(given.device), given.device))
-        faults = [fault.formula for fault in self.faults]
+        faults = [
+            fault.anywhere if checking == Checking.HOPEFUL else fault.formula
+            for fault in (self.faults if checking != Checking.NONE else ())
+        ]
         return quantifiers.total(bound.over(labels.Several(), rules), given.total, weights, faults)
 
-    def name_the_cause(self) -> NoReturn:
-        """Of a check that has failed."""
+    def name_the_cause(self) -> None:
+        """Of a check that has failed. It raises, if there is one."""
         for name, table in self.tables.items():
             check_table(name, table.value)
         if self.given.weights is not None:
             check_weights(self.book.keys, self.given.weights.value.tolist())
         raise_any(self.faults)
-        raise RuntimeError("a symbol was changed while the theory was being evaluated")
 
 
 class Statement(NamedTuple):
@@ -91,10 +94,10 @@ class Statement(NamedTuple):
         return Subject(self.node, self.numbers, self.bindings, dtype, self.verified)
 
 
-def statement_of(book: Book, inputs: Inputs, sizes: Sequence[int] | None) -> Statement:
+def statement_of(book: Book, inputs: Inputs, sizes: Sequence[int] | None, checking: Checking) -> Statement:
     """With no sizes it serves this call alone."""
     rules = Rules(book, inputs)
-    total, given, world = rules.total(), rules.given, rules.world
+    total, given, world = rules.total(checking), rules.given, rules.world
     own = {*given.tensors, *given.parameters}
     others = [binding for binding in dict.fromkeys(total.bindings) if binding not in own]
     constants = [binding for binding in others if isinstance(binding.value, Tensor)]
@@ -105,7 +108,8 @@ def statement_of(book: Book, inputs: Inputs, sizes: Sequence[int] | None) -> Sta
             numbers[binding] = parameters.setdefault(binding.value, first + len(parameters))
 
     verified = None
-    if modes.seems_eager() and (book.check or given.device.type == "cpu"):
+    is_wanted = checking != Checking.NONE and (book.check or given.device.type == "cpu")
+    if is_wanted and modes.seems_eager():
         verified = tuple([numbers[table] for table in rules.tables.values()])
     axes: dict[Binding, int] = {}
     limits: list[tuple[int, int, float]] = []

@@ -18,6 +18,7 @@ from fastfuzzy._theory import calls, compiled
 from fastfuzzy._theory.book import Book, book_of
 from fastfuzzy._theory.held import HeldSymbols, hold
 from fastfuzzy._theory.inputs import TENSOR, USUAL_MEAN, Inputs, Packer, Setting, Unpacked
+from fastfuzzy._theory.rule import sound_formula
 from fastfuzzy._theory.statement import Rules
 from fastfuzzy._theory.symbols import by_normal_name
 
@@ -53,8 +54,9 @@ class Evaluation(HasValue):
     @property
     def rules(self) -> dict[Any, Formula]:
         """Each rule as a formula over this call's symbols, for `explain` and `violations`."""
-        formulas = Rules(self._book, self._inputs).formulas
-        return {key: Formula(each) for key, each in zip(self._book.keys, formulas, strict=True)}
+        rules = Rules(self._book, self._inputs)
+        pairs = zip(rules.formulas, rules.readings, strict=True)
+        return dict(zip(self._book.keys, [sound_formula(*pair) for pair in pairs], strict=True))
 
     def __float__(self) -> float:
         return float(self.value.detach())
