@@ -27,6 +27,9 @@ SPARSE_AND_FOLDS = [
     "tests/sparse/test_relations.py::test_half_types",
     "tests/sparse/test_clauses.py::test_all_clauses_on_all_rows_in_one_pass",
     "tests/operators/test_limits.py::test_layouts_and_splits",
+    "tests/ir/test_conditions.py::test_each_op_gives_what_python_does",
+    "tests/ir/test_conditions.py::test_long_ragged_and_tiled_runs",
+    "tests/ir/test_conditions.py::test_random_conditions",
 ]
 SHIM = "tests/support/cuda_shim"
 MEMORY = "address,undefined"
