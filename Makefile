@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL_QUICKLY := $(BIN)/python -m pip install --quiet --no-compile
 NATIVE_SOURCES := setup.py CMakeLists.txt $(shell find csrc)
 
-.PHONY: test test-slow test-torch demo lint bench bench-usual-pages instructions clean
+.PHONY: test test-minute test-slow test-torch demo lint bench bench-usual-pages instructions clean
 .PHONY: gpu-check gpu-bench gpu-check-rehearsal
 
 # Each worker gets one core's worth of threads; tests of threading ask for more themselves.
@@ -16,11 +16,16 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python $(ON_ALL_CORES)
 TORCH ?= $(shell sed -n 's/.*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 OTHER_VENV := $(VENV)-torch-$(TORCH)
 TESTS_OF_MODES := tests/gpu/test_on_the_pretend_gpu.py tests/sparse/test_modes.py \
-  tests/sparse/test_clauses.py tests/sparse/test_indices.py \
+  tests/sparse/test_clauses.py tests/sparse/test_indices.py tests/theories/test_modes.py \
   $(addprefix tests/runtime/test_,compile.py modes.py no_grid.py operator.py cuda_graphs.py)
 
 test: $(VENV)/.built
 	$(PYTEST) -m "not slow" $(ARGS)
+
+# For use while editing: one back end, and nothing that compiles.
+test-minute: $(VENV)/.built
+	$(PYTEST) -m "not slow" --backends=cpu -k "not compil and not export" \
+	  $(addprefix tests/,text theories formulas operators ir sparse promises) $(ARGS)
 
 test-slow: $(VENV)/.built
 	$(PYTEST) -m slow $(ARGS)
@@ -49,6 +54,7 @@ lint: $(VENV)/.built
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
 	  | xargs $(BIN)/clang-format --dry-run --Werror
 

@@ -87,3 +87,8 @@ def test_members_of_an_ltn_object():
     made = ff.fuzzy_ops.LTNObject(value=value, var_labels=["x"])
     assert made.value is value
     assert (made.free_vars, made.shape()) == (["x"], (3,))
+
+
+def test_members_of_a_theorys_result():
+    result = ff.Theory(["A"])(A=torch.tensor(0.5))
+    assert {name for name in dir(result) if name[0] != "_"} == {"value", "loss", "truths", "rules"}

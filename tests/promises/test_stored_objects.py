@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.promises import write_format_2
+from tests.promises import write_format_2, write_format_4
 from tests.promises.write_format_1 import FOLDER, result_of
 
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
@@ -60,3 +60,18 @@ def test_format_2_as_it_was_before_logics():
     anew = write_format_2.formula()
     assert (str(formula), float(formula)) == (str(anew), float(anew))
     assert float(formula.under("godel")) == float(anew.under("godel")) != float(anew)
+
+
+def test_format_4_with_theories():
+    loaded, tables = torch.load(write_format_4.FILE, weights_only=False), write_format_4.TABLES
+    anew, restored = write_format_4.theory(), write_format_4.theory(first=2)
+    restored.load_state_dict(loaded["state"])
+    expected = anew(**tables)
+    gradients = torch.autograd.grad(expected.loss, [*anew.parameters()])
+    for theory in (loaded["theory"], restored):
+        result = theory(**tables)
+        assert (str(theory), str(result)) == (str(anew), str(expected))
+        torch.testing.assert_close(torch.autograd.grad(result.loss, [*theory.parameters()]), gradients)
+    for key, formula in loaded["rules"].items():
+        assert str(formula) == str(expected.rules[key])
+        torch.testing.assert_close(formula.value, expected.truths[key])
