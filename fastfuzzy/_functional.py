@@ -4,10 +4,13 @@ With `stable=True`, lo(u) = (1 - eps) u + eps moves a truth value off 0 and hi(u
 moves it off 1, which keeps gradients finite and alive. With `stable=False` both are the identity.
 """
 
+from collections.abc import Sequence
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, is_anomaly_enabled
+from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy import _checks
 from fastfuzzy._backends import selection
@@ -18,7 +21,8 @@ from fastfuzzy._checks import Dim
 from fastfuzzy._ir.program import MAX_AXES, MAXIMUM, MINIMUM, Program
 from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._logic.aggregators import PMEAN, PMEAN_ERROR, Family
-from fastfuzzy._runtime import executor
+from fastfuzzy._runtime import executor, latest
+from fastfuzzy._runtime.executor import run_as_one_node
 
 Truth = Tensor | float
 # On so few values, by whether they are on the CPU, one torch operation outruns our launch.
@@ -47,8 +51,29 @@ def aggregate(
     family: Family, x: Any, p: Any, dim: Any, keepdim: bool, mask: Any, stable: bool, eps: Any
 ) -> Tensor:
     if family.reducer in _EXTREMES and mask is None and _is_left_to_torch(x, dim):
-        return _EXTREMES[family.reducer](x, _checks.reduced_dims(dim, x.dim()), bool(keepdim))
-    return executor.apply(*checked_aggregation(family, x, p, dim, keepdim, mask, stable, eps))[0]
+        dims = () if dim is None else _checks.reduced_dims(dim, x.dim())
+        return _EXTREMES[family.reducer](x, dims, bool(keepdim))
+    given = (x,) if mask is None else (x, mask)
+    arguments = family.operator, p, dim, type(dim), keepdim, stable, eps
+    if found := latest.recall(arguments, given):
+        return run_as_one_node(found, *given)[0]
+    program, tensors, p = checked_aggregation(family, x, p, dim, keepdim, mask, stable, eps)
+    return _applied(program, tensors, p, arguments, given)
+
+
+def _applied(
+    program: Program, tensors: Sequence[Tensor], p: Any, arguments: Any, given: Sequence[Any]
+) -> Tensor:
+    """A call can be recalled if its checks left the tensors alone, and all else is constant."""
+    if is_dynamo_compiling() or not (all(map(is_, tensors, given)) and _is_constant(arguments)):
+        arguments = None
+    return executor.apply(program, tensors, p, arguments=arguments)[0]
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return value is None or type(value) in (bool, int, float, str, type)
 
 
 def _is_left_to_torch(x: Tensor, dim: Any) -> bool:
@@ -89,11 +114,13 @@ def pmean_error(
 
 
 def _connective(kind: str, x: Truth, y: Truth, stable: bool, eps: float) -> Tensor:
+    if found := latest.recall((kind, stable, eps), (x, y)):
+        return run_as_one_node(found, x, y)[0]
     left, right = _checks.checked_operands(x, y)
     program = _connective_program(
         kind, _checks.shift(stable, eps), left.dtype, left.dim(), right.dim()
     )
-    return executor.apply(program, (left, right))[0]
+    return _applied(program, (left, right), 1.0, (kind, stable, eps), (x, y))
 
 
 def and_prod(x: Truth, y: Truth, *, stable: bool = True, eps: float = 1e-4) -> Tensor:

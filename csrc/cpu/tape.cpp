@@ -18,7 +18,7 @@ void require(bool holds) {
   if (!holds) throw Misfit{};
 }
 
-Index product(const Indices& sizes) {
+Index product(const Dims& sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), Index{1}, std::multiplies<>());
 }
 
@@ -61,16 +61,14 @@ struct Value : Layout {
 
   // With its first dimensions as one, which they must lie as.
   Value with_first_merged(int dims) const {
-    Value merged = without_first(dims);
+    const Value row = without_first(dims);
     Index length = 1, step = 0;
     for (int dim = dims - 1; dim >= 0; --dim) {
       if (length == 1) step = strides[dim];
       require(sizes[dim] == 1 || strides[dim] == step * length);
       length *= sizes[dim];
     }
-    merged.sizes.insert(merged.sizes.begin(), length);
-    merged.strides.insert(merged.strides.begin(), step);
-    return merged;
+    return {{row.sizes.after(length), row.strides.after(step)}, place};
   }
 
   Value as_integers() const {
@@ -85,15 +83,16 @@ struct Value : Layout {
 };
 
 // As make_grid in fastfuzzy/_backends/grid.py.
-Grid make_grid(const Indices& sizes, const std::vector<int>& order,
+Grid make_grid(const Dims& sizes, const std::vector<int>& order,
                const std::optional<std::vector<int>>& along_rows,
-               const std::vector<Indices>& operands) {
+               const std::vector<Dims>& operands) {
   struct Axis {
     Index size;
     int dim;  // whose strides it has, or -1
     bool along;
   };
   std::vector<Axis> axes;
+  axes.reserve(order.size() + 2);
   for (const int dim : order) {
     if (sizes[dim] == 1) continue;
     Axis axis{sizes[dim], dim,
@@ -116,7 +115,8 @@ Grid make_grid(const Indices& sizes, const std::vector<int>& order,
   }
 
   const std::size_t rank = axes.size();
-  Grid grid{Indices(rank), 0, {operands.size(), Indices(rank)}, std::vector<int>(rank)};
+  const std::vector<Index> zeros(rank);
+  Grid grid{zeros, 0, {operands.size(), zeros}, std::vector<int>(rank)};
   int place = 0;
   for (const bool along : {false, true}) {
     for (std::size_t number = 0; number < rank; ++number) {
@@ -135,8 +135,8 @@ Grid make_grid(const Indices& sizes, const std::vector<int>& order,
 
 // A launch's latest kernel. Many have one grid whatever the inputs' sizes are.
 struct LatestKernel {
-  Indices sizes;
-  std::vector<Indices> strides;
+  Dims sizes;
+  std::vector<Dims> strides;
   std::shared_ptr<const Kernel> kernel;
 };
 
@@ -150,11 +150,11 @@ struct Binder {
   std::vector<Value> values = {};
   Replay replay = {};
 
-  Indices sizes_of(const std::vector<Tape::Size>& sizes) const {
-    Indices found(sizes.size());
+  Dims sizes_of(const std::vector<Tape::Size>& sizes) const {
+    Dims found(sizes.size());
     std::transform(sizes.begin(), sizes.end(), found.begin(), [&](const Tape::Size& size) {
       const auto& [slot, number] = size;
-      return slot ? values.at(*slot).sizes.at(number) : number;
+      return slot ? values.at(*slot).sizes[number] : number;
     });
     return found;
   }
@@ -184,19 +184,19 @@ Tape::Slot Tape::input(int dtype) {
   });
 }
 
-Tape::Slot Tape::constant(std::uintptr_t address, int dtype, Indices sizes) {
+Tape::Slot Tape::constant(std::uintptr_t address, int dtype, const std::vector<Index>& sizes) {
   if (sizes.size() > 1) throw std::invalid_argument("a constant is a scalar or a vector");
-  const Value value{{sizes, Indices(sizes.size(), 1)},
+  const Value value{{Dims(sizes.data(), sizes.data() + sizes.size()), Dims(sizes.size(), 1)},
                     {Replay::kAbsolute, static_cast<Index>(address), DType(dtype)}};
   return add_value([=](Binder& b) { b.values.push_back(value); });
 }
 
 Tape::Slot Tape::allocate(int dtype, std::vector<Size> sizes, std::vector<int> fastest_first) {
   return add_value([=, slot = values_](Binder& b) {
-    Value value{{b.sizes_of(sizes), Indices(sizes.size())}, {}};
+    Value value{{b.sizes_of(sizes), Dims(sizes.size())}, {}};
     Index elements = 1;
     for (const int dim : fastest_first) {
-      value.strides.at(dim) = elements;
+      value.strides[dim] = elements;
       elements *= value.sizes[dim];
     }
     const auto result = std::find(b.results->begin(), b.results->end(), slot);
@@ -220,10 +220,10 @@ Tape::Slot Tape::view(Slot of, std::vector<Cut> window, std::vector<Size> sizes)
   return add_value([=](Binder& b) {
     const Value& whole = b.values.at(of);
     require(whole.sizes.size() == window.size());
-    Value value{{b.sizes_of(sizes), Indices(sizes.size())}, whole.place};
+    Value value{{b.sizes_of(sizes), Dims(sizes.size())}, whole.place};
     for (int dim = 0; dim < whole.rank(); ++dim) {
       const auto [target, first, step, is_whole] = window[dim];
-      const Index length = target ? value.sizes.at(*target) : 1;
+      const Index length = target ? value.sizes[*target] : 1;
       require(first >= 0 && step > 0 && first + step * (length - 1) < whole.sizes[dim]);
       require(!target || !is_whole || length == whole.sizes[dim]);
       value.place = value.place.after(first * whole.strides[dim]);
@@ -238,8 +238,8 @@ void Tape::launch(Program program, std::vector<Size> sizes, std::vector<int> ord
                   std::vector<std::optional<Access>> operands, std::optional<int> p) {
   commands_.push_back([=, latest = std::make_shared<LatestKernel>()](Binder& b) {
     if (!b.is_live) return;
-    const Indices grid = b.sizes_of(sizes);
-    std::vector<Indices> strides(operands.size(), Indices(grid.size()));
+    const Dims grid = b.sizes_of(sizes);
+    std::vector<Dims> strides(operands.size(), Dims(grid.size()));
     std::vector<Place> places(operands.size(), {Replay::kAbsolute, 0, DType::kBool});
     for (std::size_t number = 0; number < operands.size(); ++number) {
       if (!operands[number]) continue;
@@ -251,7 +251,7 @@ void Tape::launch(Program program, std::vector<Size> sizes, std::vector<int> ord
       for (int dim = first; dim < value.rank(); ++dim) {
         if (value.sizes[dim] == 1) continue;
         const std::optional<int> axis = axes[dim - first];
-        require(axis && value.sizes[dim] == grid.at(*axis));
+        require(axis && value.sizes[dim] == grid[*axis]);
         strides[number][*axis] = value.strides[dim];
       }
     }
@@ -342,7 +342,7 @@ void Tape::length(Slot target, Slot extent) {
   commands_.push_back([=](Binder& b) {
     if (!b.is_live) return;
     b.act(0, [place = b.values.at(target).as_integers().place,
-              length = b.values.at(extent).sizes.at(0)](const auto& buffers, Team&) {
+              length = b.values.at(extent).sizes[0]](const auto& buffers, Team&) {
       *place.integers(buffers) = length;
       return true;
     });
@@ -365,8 +365,8 @@ void Tape::arithmetic(Slot target, const std::string& symbol, Slot left, Slot ri
     }
     require(count <= std::numeric_limits<int>::max());
     b.act(count, [=](const auto& buffers, Team&) {
-      compute_crisp(op, {x.place.in(buffers), false}, {y.place.in(buffers), false}, static_cast<int>(count),
-                    out.place.in(buffers));
+      compute_crisp(op, {x.place.in(buffers), false}, {y.place.in(buffers), false},
+                    static_cast<int>(count), out.place.in(buffers));
       return true;
     });
   });
@@ -422,6 +422,7 @@ std::optional<Replay> Tape::bind(const std::vector<Layout>& inputs,
                                  const std::vector<double>& p) const {
   Binder binder{inputs, p, &earlier_results_, false};
   binder.values.reserve(values_);
+  binder.replay.actions.reserve(commands_.size() - earlier_commands_);
   binder.replay.results.resize(results_.size());
   try {
     for (std::size_t number = 0; number < commands_.size(); ++number) {

@@ -9,17 +9,16 @@
 #include <string>
 #include <tuple>
 
+#include "cpu/dims.h"
 #include "cpu/kernels.h"
 
 namespace fastfuzzy {
-
-using Indices = std::vector<Index>;
 
 // A few microseconds repay neither more threads nor letting go of the GIL.
 constexpr Index kShortCall = 4096;
 
 struct Layout {
-  Indices sizes, strides;
+  Dims sizes, strides;
 };
 
 // The inputs do not have sizes that the tape can serve.
@@ -56,7 +55,7 @@ class Tape {
   using Access = std::tuple<Slot, std::vector<std::optional<int>>, std::optional<int>>;
 
   Slot input(int dtype);
-  Slot constant(std::uintptr_t address, int dtype, Indices sizes);
+  Slot constant(std::uintptr_t address, int dtype, const std::vector<Index>& sizes);
   Slot allocate(int dtype, std::vector<Size> sizes, std::vector<int> fastest_first);
   Slot view(Slot of, std::vector<Cut> window, std::vector<Size> sizes);
 

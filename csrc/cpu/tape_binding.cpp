@@ -6,15 +6,15 @@
 namespace fastfuzzy {
 namespace {
 
-py::tuple tuple_of(const Indices& numbers) {
+py::tuple tuple_of(const Dims& numbers) {
   py::tuple found(numbers.size());
   for (std::size_t place = 0; place < numbers.size(); ++place) found[place] = numbers[place];
   return found;
 }
 
-Indices indices_of(py::handle numbers) {
+Dims indices_of(py::handle numbers) {
   const auto tuple = py::reinterpret_borrow<py::tuple>(numbers);
-  Indices found(tuple.size());
+  Dims found(tuple.size());
   for (std::size_t place = 0; place < found.size(); ++place)
     found[place] = tuple[place].cast<Index>();
   return found;
@@ -50,7 +50,8 @@ class BoundTape {
       allocations_.emplace_back(layout, dtypes[static_cast<int>(dtype)]);
     };
     for (const auto& [layout, dtype] : replay_.results) add(layout, dtype);
-    if (keeps_arena) add({{std::max<Index>(replay_.arena_bytes, 1)}, {1}}, DType::kBool);
+    if (keeps_arena)
+      add({Dims(1, std::max<Index>(replay_.arena_bytes, 1)), Dims(1, 1)}, DType::kBool);
   }
 
   // The results, and then the arena if it is kept. None if a value lies outside [0, 1].

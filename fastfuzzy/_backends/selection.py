@@ -19,6 +19,8 @@ from fastfuzzy._ir.program import MAX_AXES, Program
 NAMES = ("reference", "cpu", "cuda", "triton")
 # A launch through CUDA C++ takes the host a third of the time of one through Triton.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+_VARIABLE = "FASTFUZZY_BACKEND"
+_ENCODED_VARIABLE = os.environ.encodekey(_VARIABLE)
 
 
 class Backend(NamedTuple):
@@ -122,7 +124,10 @@ def in_use() -> str:
 
 def requested() -> str:
     """The name of the back end that the user asks for, or "" for the default."""
-    return _requests[-1].name if _requests else os.environ.get("FASTFUZZY_BACKEND", "")
+    if _requests:
+        return _requests[-1].name
+    # Every call asks, and `os.environ.get` raises and catches an error for a name that is not set.
+    return os.environ[_VARIABLE] if _ENCODED_VARIABLE in os.environ._data else ""  # type: ignore[attr-defined]
 
 
 @caches.memo

@@ -7,7 +7,7 @@ import contextlib
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -46,6 +46,7 @@ _dispatch_modes = _find("_C._len_torch_dispatch_stack", _perhaps)
 _is_tracing = _find("_C._is_tracing", _find("jit.is_tracing", _perhaps))
 _interpreters = _find("_C._functorch.get_interpreter_stack")
 _top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _perhaps)
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 _NO_HOOKS = (Tensor.detach, lambda tensor: tensor)
 _FakeTensor = _find("_subclasses.FakeTensor", ())
 _SCRIPTED = (_find("jit.ScriptModule", ()), _find("jit.ScriptFunction", ()))
@@ -139,6 +140,18 @@ def is_plain(tensor: Any) -> bool:
         and _has_storage(tensor)
         and not (tensor.is_meta or tensor.is_nested or tensor.is_neg() or _is_all_zeros(tensor))
     )
+
+
+def layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test of whether other arguments are just like these tensors, but for their values.
+
+    It compares type, layout, dtype, device, `requires_grad` and the active dispatch keys. So it
+    also sees autocast and all of `is_eager`'s modes, apart from Dynamo and forward-mode AD.
+    """
+    if _TensorGuards is None:
+        return lambda *_: False
+    sizes, strides = [[*each.shape] for each in tensors], [[*each.stride()] for each in tensors]
+    return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -200,8 +200,13 @@ class Operands:
             elif isinstance(label, (labels.Comparison, labels.Arithmetic)):
                 values[place] = write(label.operator, arguments)
             elif isinstance(label, labels.Outside):
-                length = write("load", (), grid.number_of(self._length(self.form[place].children[0])))
-                ends = write("<", [*arguments, write("integer", (), 0)]), write(">=", [*arguments, length])
+                length = write(
+                    "load", (), grid.number_of(self._length(self.form[place].children[0]))
+                )
+                ends = (
+                    write("<", [*arguments, write("integer", (), 0)]),
+                    write(">=", [*arguments, length]),
+                )
                 values[place] = write("|", ends)
             elif isinstance(label, labels.Integer):
                 values[place] = write("integer", (), label.number)

@@ -22,6 +22,10 @@ def weighted(
     elif is_extreme or (not isinstance(p, Tensor) and abs(p) > moments.LARGEST_P):
         sign = -1 if (aggregator.reducer == MINIMUM if is_extreme else p < 0) else 1
         root = sign * torch.where(counts, sign * terms, -math.inf).amax()
+    elif type(p) is float and p >= 1 and aggregator.eps**p > torch.finfo(terms.dtype).tiny ** 0.5:
+        # No power can underflow, and this takes a third of the operations.
+        counted = torch.where(counts | (terms <= 1), terms, 0.0)  # a weight of 0 hides a NaN
+        root = (shares * counted**p).sum() ** (1 / p)
     else:
         root = _power_mean(_logarithms(terms), shares, counts, moments.bounded(p))
     # Where nothing can raise an error, as in a compiled graph, a negative weight gives NaN.

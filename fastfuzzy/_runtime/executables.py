@@ -5,6 +5,7 @@ magnitude, so that a new size only binds a tape that has been recorded already.
 """
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -41,7 +42,8 @@ class Application(NamedTuple):
 Work = Subject | Application
 
 
-class Template(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Template:
     """All that sizes of one order of magnitude have in common."""
 
     work: Work
@@ -50,10 +52,22 @@ class Template(NamedTuple):
     stepwise: Stepwise
     recording: Recording | None
     is_stepwise: bool  # torch must differentiate it
+    previous: int = 0  # the id of the executable that was used last
+
+
+@dataclasses.dataclass(slots=True)
+class BoundBackward:
+    replay: Replay
+    arrange: Callable[[Any], Any]
+    kinds: tuple[type, ...]  # of the gradients that come in, or of None
+    fits: Any = None  # a test of the tensors' layouts
 
 
 class Executable:
-    __slots__ = ("backwards", "is_stepwise", "parameters", "replay", "signature", "template")
+    __slots__ = (
+        *("backwards", "is_stepwise", "latest_backward"),
+        *("parameters", "replay", "signature", "template"),
+    )
 
     def __init__(
         self, template: Template, signature: Signature, parameters: tuple[Any, ...]
@@ -63,8 +77,21 @@ class Executable:
         self.replay: Replay | None = None
         if recording is not None:
             self.replay = recording.tape.bind(signature, parameters, recording.keeps_arena)
-        # By the layouts that backward finds: its replay, and what puts its results in order.
-        self.backwards: dict[Any, tuple[Replay, Callable[..., Any]]] = {}
+        self.backwards: dict[Any, BoundBackward] = {}  # by the layouts that backward finds
+        self.latest_backward: BoundBackward | None = None
+
+    def comes_again(self) -> bool:
+        """Whether its template's previous use was this one too. Asking counts as a use."""
+        previous, self.template.previous = self.template.previous, id(self)
+        return previous == id(self)
+
+    def for_layouts(self, signature: Signature) -> "Executable | None":
+        """For others of the same size class, if its template serves them."""
+        recording = self.template.recording
+        if recording is not None and not recording.serves_other_sizes:
+            return None
+        found = Executable(self.template, signature, self.parameters)
+        return found if recording is None or found.replay else None
 
 
 def signature_of(tensors: Sequence[Tensor]) -> Signature:
@@ -99,7 +126,7 @@ def executable_for(
     exponents = [(exponent_kind(p), planner.whole_exponent(p)) for p in parameters]
     key = work, size_class(signature), request, *exponents
     template = _templates.get(key)
-    found = template and Executable(template, signature, parameters)
+    found = None if template is None else Executable(template, signature, parameters)
     if found is None or (found.template.recording and not found.replay):
         template = _template(work, signature, parameters, request, apply)
         found = Executable(template, signature, parameters)

@@ -1,24 +1,26 @@
 """The one place that chooses a call's route, and the one autograd Function of eager calls."""
 
 import contextlib
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy._backends import reference, selection
 from fastfuzzy._backends.selection import requested
 from fastfuzzy._base import modes, torch_internals
-from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
+from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, has_tangents, is_eager, is_plain
 from fastfuzzy._compile import guards, routines
 from fastfuzzy._compile.instructions import OutOfRangeError, Routine
 from fastfuzzy._compile.routines import Subject
 from fastfuzzy._ir.program import Program
-from fastfuzzy._runtime import executables, operators, rules, transformed
-from fastfuzzy._runtime.executables import Application, Executable, signature_of
+from fastfuzzy._runtime import executables, latest, operators, rules, transformed
+from fastfuzzy._runtime.executables import Application, BoundBackward, Executable, signature_of
 from fastfuzzy._runtime.stepwise import Stepwise
 from fastfuzzy._runtime.trail import Trail
 
@@ -31,14 +33,21 @@ def apply(
     p: float | Tensor = 1.0,
     request: str | None = None,
     with_state: bool = False,
+    arguments: tuple[Any, ...] | None = None,
 ) -> Sequence[Tensor]:
-    """The outputs, and then the state if it is asked for. `request` names the back end."""
+    """The outputs, and then the state if it is asked for. `request` names the back end.
+
+    `arguments` are constants from which the program and p follow, for `latest` to know it by.
+    """
     bindings: Sequence[Any] = tensors if type(p) is float else (*tensors, p)
     if is_eager() and all(map(is_plain, bindings)):
         parameters = (p,) if bindings is tensors else ()
         request = requested() if request is None else request
         key = (program, with_state), signature_of(bindings), parameters, request
-        found = executables.known(key) or executable(Application(program, with_state), *key[1:])
+        if (found := executables.known(key)) is None:
+            found = executable(Application(program, with_state), *key[1:])
+        elif arguments and found.comes_again():
+            latest.remember(arguments, tensors, found, found)
         if not found.is_stepwise or has_saved_tensor_hooks():
             return run_as_one_node(found, *bindings)
     # Inductor fuses connectives with their neighbours, which an opaque operator would prevent.
@@ -62,7 +71,7 @@ def executable(work: Any, signature: Any, parameters: tuple[Any, ...], request: 
     return found or executables.executable_for(work, signature, parameters, request, apply)
 
 
-def run(found: Executable, tensors: Sequence[Tensor]) -> Sequence[Any]:
+def run(found: Executable, *tensors: Tensor) -> Sequence[Any]:
     if found.is_stepwise:
         return found.template.routine.run(found.template.stepwise, [*tensors, *found.parameters])
     return run_as_one_node(found, *tensors)
@@ -74,7 +83,7 @@ def evaluate(
     """The results, and the routine that gave them."""
     if is_eager() and all(map(is_plain, tensors)):
         found = executable(subject, signature_of(tensors), parameters, requested())
-        return run(found, tensors), found.template.routine
+        return run(found, *tensors), found.template.routine
     routine = routines.routine_for(subject, listing_for(tensors, device), None)
     stepwise = Stepwise(device, apply, None, subject.strategy)
     return routine.run(stepwise, [*tensors, *parameters]), routine
@@ -96,65 +105,84 @@ class _Routine(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, found: Executable, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.executable, template = found, found.template
+        ctx.executable = found
         # A hook may round what it is given, which a state cannot bear: n alone overflows float16.
-        ctx.exact = _exact_ones(found, tensors) if has_saved_tensor_hooks() else None
-        if found.replay is not None:
-            assert template.recording is not None
-            if (results := found.replay(tensors, None)) is None:
-                raise OutOfRangeError
-            is_inert = template.recording.is_inert
-            results, kept = results[: len(is_inert)], results[len(is_inert) :]
+        ctx.exact = exact = _exact_ones(found, tensors) if has_saved_tensor_hooks() else None
+        if found.replay is None:
+            results, kept, inert = _trailed(ctx, found, tensors)
+        elif (made := found.replay(tensors, None)) is None:
+            raise OutOfRangeError
         else:
-            needs = [each[-1] for each in found.signature]
-            trail = Trail(template.engine, template.stepwise, tensors, needs)
-            # The hooks are for what is saved below, and not for a graph apart.
-            with _UNCHANGED if ctx.exact is None else torch_internals.without_saved_tensor_hooks():
-                results = template.routine.run(trail, [*tensors, *found.parameters])
-            (results, ctx.way), kept = trail.finish(results), trail.kept
-            is_inert = [number is None for number in ctx.way.results]
-        ctx.save_for_backward(*tensors, *(kept if ctx.exact is None else ()))
-        if True in is_inert:
-            ctx.mark_non_differentiable(*itertools.compress(results, is_inert))
+            recording: Any = found.template.recording
+            results, kept, inert = (
+                made[: recording.results],
+                made[recording.results :],
+                recording.inert,
+            )
+        ctx.save_for_backward(*(tensors + kept if exact is None else tensors))
+        if inert:
+            ctx.mark_non_differentiable(*[results[number] for number in inert])
         if len(results) > 1:
             ctx.set_materialize_grads(False)
-        return tuple(results)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         found, saved = ctx.executable, ctx.saved_tensors
         inputs, kept = saved[: len(found.signature)], saved[len(found.signature) :]
-        given = tuple([each for each in incoming if each is not None])
-        is_usual = ctx.exact is None and not is_grad_enabled()
-        if is_usual and is_eager() and all(map(is_plain, given)):
-            if found.replay is None:
-                _check_unchanged(found, inputs)
-                return None, *ctx.way.gradients(found.template.engine, kept, incoming)
-            tensors = inputs + given
-            layouts = tuple([(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
-            key = layouts, *[each is None for each in incoming]
-            backward = found.backwards.get(key) or _bind_backward(found, key, inputs, incoming)
-            if backward is not None:
-                replay, arrange = backward
-                return arrange((*replay(tensors, *kept), None))
+        if ctx.exact is None and not (is_grad_enabled() or is_dynamo_compiling() or has_tangents()):
+            kinds = tuple(map(type, incoming))
+            given = tuple(itertools.compress(incoming, map(_IS_GIVEN, kinds)))
+            tensors, bound = inputs + given, found.latest_backward
+            if bound is not None and bound.kinds == kinds and bound.fits(*tensors):
+                return bound.arrange((*bound.replay(tensors, *kept), None))
+            if is_eager() and all(map(is_plain, given)):
+                if found.replay is None:
+                    _check_unchanged(found, inputs)
+                    return None, *ctx.way.gradients(found.template.engine, kept, incoming)
+                if bound := _bound_backward(found, tensors, incoming):
+                    return bound.arrange((*bound.replay(tensors, *kept), None))
+        if is_dynamo_compiling() and isinstance(found.template.work, Subject):
+            return _backward_between_graphs(ctx, *incoming)  # compiled autograd cannot trace it
         return None, *_differentiate_again(found, _restored(found, ctx.exact, inputs), incoming)
 
 
 run_as_one_node = torch_internals.direct_apply(_Routine)
+_backward_between_graphs = torch_internals.never_compiled(_Routine.backward)
+_IS_GIVEN = functools.partial(operator.is_not, type(None))
 
 
-def _bind_backward(
-    found: Executable, key: Any, inputs: Sequence[Tensor], incoming: Sequence[Tensor | None]
-) -> tuple[Any, Callable[..., Any]] | None:
-    layouts, recording = key[0], found.template.recording
+def _trailed(
+    ctx: Any, found: Executable, tensors: Sequence[Tensor]
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], Sequence[int]]:
+    """The results, what backward needs, and which results have no gradient."""
+    template, needs = found.template, [each[-1] for each in found.signature]
+    trail = Trail(template.engine, template.stepwise, tensors, needs)
+    # The hooks are for what the Function saves, and not for a graph apart.
+    with _UNCHANGED if ctx.exact is None else torch_internals.without_saved_tensor_hooks():
+        results = template.routine.run(trail, [*tensors, *found.parameters])
+    results, ctx.way = trail.finish(results)
+    return tuple(results), tuple(trail.kept), ctx.way.inert
+
+
+def _bound_backward(
+    found: Executable, tensors: Sequence[Tensor], incoming: Sequence[Tensor | None]
+) -> BoundBackward | None:
+    """For the inputs and the gradients that have come. None if no tape can serve."""
+    layouts, recording = modes.signature(tensors), found.template.recording
     assert recording is not None
+    key = layouts, tuple(map(type, incoming))
+    if bound := found.backwards.get(key):  # a test is made only for layouts that come again
+        bound.fits = bound.fits or torch_internals.layout_test(tensors)
+        found.latest_backward = bound
+        return bound
     if any(now != then[:-1] for now, then in zip(layouts, found.signature, strict=False)):
-        _check_unchanged(found, inputs)
+        _check_unchanged(found, tensors[: len(found.signature)])
     backward = recording.backward(tuple([None if g is None else g.stride() for g in incoming]))
     replay = backward and backward.tape.bind(layouts, found.parameters, False)
     if backward is None or replay is None:
         return None
-    found.backwards[key] = replay, operator.itemgetter(-1, *backward.places)
+    found.backwards[key] = BoundBackward(replay, backward.arrange, key[1])
     return found.backwards[key]
 
 
@@ -227,7 +255,7 @@ def _differentiate_program(
     incoming: Sequence[Tensor | None],
 ) -> Sequence[Tensor | None]:
     *tensors, p = [*inputs, *found.parameters]
-    *wanted, p_wanted = *needs, *[False] * len(found.parameters)
+    *wanted, p_wanted = needs + [False] * len(found.parameters)
     present = [each for each in (*inputs, *incoming) if each is not None]
     request = found.template.engine.request
 

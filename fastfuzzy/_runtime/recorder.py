@@ -16,7 +16,7 @@ from fastfuzzy._backends.native import DTYPE_CODES
 from fastfuzzy._base.modes import signature
 from fastfuzzy._compile import plumbing
 from fastfuzzy._compile.instructions import ClauseMean, Lengths, Values
-from fastfuzzy._ir.program import PLANES, Axes, Program
+from fastfuzzy._ir.program import MAX_AXES, PLANES, Axes, Program
 from fastfuzzy._logic.windows import Cut, Window
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime import machines
@@ -100,7 +100,7 @@ class Recorder:
         self._most_guarded, self._allocated = most_guarded, []  # type: ignore[var-annotated]
 
     def input(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Value:
-        _require(dtype in DTYPE_CODES and 0 not in shape)
+        _require(dtype in DTYPE_CODES and 0 not in shape and len(shape) <= MAX_AXES)
         return Value(self.tape.native.input(DTYPE_CODES[dtype]), shape, strides, dtype)
 
     def deliver(self, results: Values, is_scratch: bool) -> None:
@@ -117,6 +117,7 @@ class Recorder:
         self, sizes: Sequence[Size], dtype: torch.dtype, strides: Sequence[int] | None = None
     ) -> Value:
         """Its dimensions lie in the order of these strides."""
+        _require(len(sizes) <= MAX_AXES)
         order = [*range(len(sizes))][::-1] if strides is None else _fastest_first(strides)
         slot = self.tape.native.allocate(DTYPE_CODES[dtype], [size[:2] for size in sizes], order)
         shape = [size.example for size in sizes]
@@ -132,6 +133,7 @@ class Recorder:
         return target
 
     def _view(self, whole: Value, window: Window, sizes: Sequence[Size]) -> Value:
+        _require(len(sizes) <= MAX_AXES)
         strides = [0] * len(sizes)
         for cut, stride in zip(window, whole.stride(), strict=True):
             if cut.target is not None:
@@ -260,7 +262,9 @@ class Recorder:
     def _spread(self, axes: Sequence[Axes], rank: int, terms: Values) -> list[Value]:
         """Contiguous, and each over the whole grid."""
         pairs = [*zip(terms, axes, strict=True)]
-        sizes = {axis: size for term, own in pairs for axis, size in zip(own, term.sizes, strict=True)}
+        sizes = {
+            axis: size for term, own in pairs for axis, size in zip(own, term.sizes, strict=True)
+        }
         grid = [sizes[axis] for axis in range(rank)]
         views = [self._view(term, tuple(map(Cut, own)), grid) for term, own in pairs]
         return [self.convert(view, view.dtype) for view in views]

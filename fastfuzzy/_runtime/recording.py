@@ -1,6 +1,7 @@
 """A routine and its gradients as tapes, which serve all sizes near those they were recorded for."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,8 @@ Incoming = tuple[tuple[int, ...] | None, ...]
 
 class Backward(NamedTuple):
     tape: Tape
-    places: tuple[int, ...]  # of each input's gradient among its results, or one past them
+    # Given its results and then a None, it returns a None and each input's gradient.
+    arrange: Callable[[Any], Any]
 
 
 class Recording:
@@ -40,8 +42,8 @@ class Recording:
         bindings = [*inputs, *[Parameter(*each) for each in enumerate(parameters)]]
         self._results, self._way = trail.finish(routine.run(trail, bindings))
         self._recorder, self._kept, self.tape = recorder, trail.kept, recorder.tape
-        self.is_inert = [number is None for number in self._way.results]
-        self.keeps_arena = not all(self.is_inert)
+        self.results, self.inert = len(self._results), self._way.inert
+        self.keeps_arena = len(self.inert) < self.results
         recorder.deliver(self._results, is_scratch=not self.keeps_arena)
         self.serves_other_sizes = recorder.serves_other_sizes
         self._backwards: dict[Any, Backward] = {}
@@ -68,5 +70,5 @@ class Recording:
             recorder.deliver([gradients[number] for number in found], is_scratch=True)
             places = {number: place for place, number in enumerate(found)}
             order = tuple([places.get(number, len(found)) for number in range(len(gradients))])
-            self._backwards[key] = Backward(recorder.tape, order)
+            self._backwards[key] = Backward(recorder.tape, operator.itemgetter(-1, *order))
         return self._backwards[key]

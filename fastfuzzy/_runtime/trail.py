@@ -48,6 +48,11 @@ class Way(NamedTuple):
     inputs: list[int | None]
     results: list[int | None]
 
+    @property
+    def inert(self) -> list[int]:
+        """The results that have no gradient."""
+        return [place for place, number in enumerate(self.results) if number is None]
+
     def gradients(self, engine: Engine, kept: Values, incoming: Values) -> list[Any]:
         sums = _Sums(engine)
         for number, gradient in zip(self.results, incoming, strict=True):
@@ -155,7 +160,9 @@ class Trail:
         if not (p_wanted or any(wanted)):
             return self._engine.launch(prepared, tensors, p)
         if not prepared.is_fused:
-            return self.compute_learnt(lambda p, *given: reference.run(program, given, p, True), sources)
+            return self.compute_learnt(
+                lambda p, *given: reference.run(program, given, p, True), sources
+            )
         results = self._engine.launch(prepared, tensors, p)
         # As in torch, a result needs no gradient if only these inputs do.
         inert = frozenset() if program.derivation else inert_inputs(program)

@@ -1,7 +1,8 @@
 """Runs a theory on its inputs. A warm call is one look-up, and then the executor's."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from fastfuzzy._base import caches, modes
 from fastfuzzy._base.modes import Signature
 from fastfuzzy._base.torch_internals import is_eager, is_plain, making_constants
 from fastfuzzy._compile.instructions import OutOfRangeError, RuleOrder
-from fastfuzzy._runtime import executor
+from fastfuzzy._runtime import executor, latest
 from fastfuzzy._runtime.executables import Executable, signature_of, size_class, weight_of
 from fastfuzzy._runtime.machines import constant
 from fastfuzzy._theory.book import Book, Checking
@@ -28,13 +29,20 @@ class _Call(NamedTuple):
 
 
 _calls: caches.Table[_Call] = caches.Table(2**15)
+# These are by the sizes' orders of magnitude. The second serves any p as well.
+_similar: caches.Table[_Call] = caches.Table(2**16)
 _statements: caches.Table[Statement] = caches.Table(2**17)
+# Keeping a bound tape costs half of what binding one does, and many a size never comes again.
+_now_and_then = itertools.cycle([False] * 4 + [True])
 
 
 def run(
-    book: Book, inputs: Inputs, has_passed: bool = False
+    book: Book, inputs: Inputs, has_passed: bool = False, arguments: Hashable = None
 ) -> tuple[Sequence[Tensor], RuleOrder | None]:
-    """The truth, the falsity and the rules' results, and the order of those."""
+    """The truth, the falsity and the rules' results, and the order of those.
+
+    `arguments` are constants from which all but the tensors follow, for `run_again` to know it by.
+    """
     structure, tensors, integers, parameters = inputs
     checking = Checking.NONE if has_passed else book.checking
     try:
@@ -44,13 +52,11 @@ def run(
         setting = book, structure, integers, book.in_ranges and (*inputs.ranges(),), checking
         key = setting, signature_of(tensors), parameters, requested()
         call = _calls.get(key)
-        if call is None or (call.dtype and call.dtype != call.statement.subject().dtype):
+        if call is None or not _has_its_dtype(call):
             call = _prepared(book, inputs, checking, key)
-        executable, constants = call.executable, call.constants
-        if constants and constants[0].is_cuda:
-            for each in constants:
-                modes.keep_if_captured(each)
-        return executor.run(executable, tensors + constants), executable.template.routine.rules
+        elif arguments and call.dtype is None and call.executable.comes_again():
+            latest.remember(arguments, tensors, call.executable, (call, structure, parameters))
+        return _started(call, tensors)
     except OutOfRangeError:
         pass
     Rules(book, inputs).name_the_cause()
@@ -58,6 +64,28 @@ def run(
         raise RuntimeError("a symbol was changed while the theory was being evaluated")
     book.checking = Checking.EXACT
     return run(book, inputs)
+
+
+def run_again(
+    arguments: Hashable, tensors: list[Any]
+) -> tuple[tuple[Any, ...], Sequence[Tensor], RuleOrder | None] | None:
+    """The inputs' fields and what `run` gives, for a call that is like the latest and is sound."""
+    if (found := latest.recall(arguments, tensors)) is None:
+        return None
+    call, structure, parameters = found
+    try:
+        return (structure, tensors, (), parameters), *_started(call, tensors)
+    except OutOfRangeError:
+        return None
+
+
+def _started(call: _Call, tensors: list[Tensor]) -> tuple[Sequence[Tensor], RuleOrder | None]:
+    executable, constants = call.executable, call.constants
+    if constants and constants[0].is_cuda:
+        for each in constants:
+            modes.keep_if_captured(each)
+    run = executor.run if executable.is_stepwise else executor.run_as_one_node
+    return run(executable, *tensors, *constants), executable.template.routine.rules
 
 
 def in_order(stored: Tensor, order: RuleOrder) -> Tensor:
@@ -79,23 +107,45 @@ def _stepwise(book: Book, inputs: Inputs) -> tuple[Sequence[Tensor], RuleOrder |
 def _prepared(book: Book, inputs: Inputs, checking: Checking, key: tuple[Any, ...]) -> _Call:
     signature: Signature
     setting, signature, parameters, request = key
-    sizes = [size for shape, *_ in signature for size in shape]
-    # An infinite p has another reducer, and one below 1 another way to weigh.
-    kinds = [(p if math.isinf(p) else p >= 1) if type(p) is float else None for p in parameters]
-    rough = setting, size_class(signature), *kinds
-    statement = _statements.get(rough)
-    if statement is None or not statement.serves(sizes):
-        # The user's operators must not run twice, and a CUDA graph cannot stop.
-        may_rerun = all(kind is not None for kind in kinds) and all(t.is_cpu for t in inputs.tensors)
-        checking = Checking.EXACT if checking == Checking.HOPEFUL and not may_rerun else checking
-        with making_constants():
-            statement = statement_of(book, inputs, sizes, checking)
-        _statements.keep(rough, statement, len(statement.numbers) + len(book.rules))
+    sizes = [size for shape, _, _, _, _ in signature for size in shape]
+    rough = setting, size_class(signature), parameters, request
+    similar = _similar.get(rough)
+    if similar is not None and similar.statement.serves(sizes) and _has_its_dtype(similar):
+        constants = similar.statement.constants_for(sizes)
+        layouts = signature + signature_of(constants) if constants else signature
+        if executable := similar.executable.for_layouts(layouts):
+            call = _Call(executable, constants, similar.statement, similar.dtype)
+            return _calls.keep(key, call, weight_of(executable)) if next(_now_and_then) else call
+
+    statement = _statement(book, inputs, checking, rough[:2], sizes)
     subject, constants = statement.subject(), statement.constants_for(sizes)
-    signature += signature_of(constants) if constants else ()
-    executable = executor.executable(subject, signature, parameters + statement.parameters, request)
-    is_cast = statement.node.dtype.itemsize <= 2
-    call = _Call(executable, constants, statement, subject.dtype if is_cast else None)
+    layouts, exponents = signature + signature_of(constants), parameters + statement.parameters
+    executable = executor.executable(subject, layouts, exponents, request)
+    dtype = subject.dtype if statement.has_changing_dtype else None
+    call = _Call(executable, constants, statement, dtype)
     if all(type(p) is float for p in parameters):  # the user's operators must not be kept
         _calls.keep(key, call, weight_of(executable))
+        _similar.keep(rough, call, weight_of(executable) + len(statement.numbers))
     return call
+
+
+def _has_its_dtype(call: _Call) -> bool:
+    return call.dtype is None or call.dtype == call.statement.subject().dtype
+
+
+def _statement(
+    book: Book, inputs: Inputs, checking: Checking, rough: Hashable, sizes: list[int]
+) -> Statement:
+    # An infinite p has another reducer, and one below 1 another way to weigh.
+    exponents = [p for p in inputs.parameters if type(p) is float]
+    key = rough, *[p if math.isinf(p) else p >= 1 for p in exponents]
+    statement = _statements.get(key)
+    if statement is None or not statement.serves(sizes):
+        # The user's operators must not run twice, and a CUDA graph cannot stop.
+        has_own = len(exponents) < len(inputs.parameters)
+        if checking == Checking.HOPEFUL and (has_own or not all(t.is_cpu for t in inputs.tensors)):
+            checking = Checking.EXACT
+        with making_constants():
+            statement = statement_of(book, inputs, sizes, checking)
+        _statements.keep(key, statement, len(statement.numbers) + len(book.rules))
+    return statement

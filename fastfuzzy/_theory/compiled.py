@@ -160,10 +160,8 @@ def _gradients(
         leaves = [each.detach().requires_grad_() if needs else each for each, needs in pairs]
         found = _differentiated(name, leaves, integers, wanted, incoming, False)
     promised = _fake_gradients(name, tensors, integers, wanted)
-    return [
-        each if each.stride() == like.stride() and each._base is None else like.copy_(each)
-        for each, like in zip(found, promised, strict=True)
-    ]
+    # Compiled code relies on these strides, and on each gradient having memory of its own.
+    return [like.copy_(each) for each, like in zip(found, promised, strict=True)]
 
 
 @_gradients.register_fake

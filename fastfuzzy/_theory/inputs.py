@@ -62,8 +62,9 @@ USUAL_MEAN = "usual mean"
 
 
 class Packer:
-    def __init__(self, structure: list[Any], tensors: list[Tensor]) -> None:
-        self.structure, self.tensors = structure, tensors
+    def __init__(self) -> None:
+        self.structure: list[Any] = []
+        self.tensors: list[Tensor] = []
         self.integers: list[int] = []
         self.parameters: list[Any] = []
 
@@ -76,7 +77,8 @@ class Packer:
         return TENSOR if isinstance(value, Tensor) else PARAMETER
 
     def symbol(self, name: str, given: Any, is_in_a_range: bool) -> Any:
-        symbol = symbols.checked(name, given)
+        is_dense = type(given) is Tensor and given.layout == torch.strided  # the rest can wait
+        symbol = given if is_dense else symbols.checked(name, given)
         if isinstance(symbol, Bound):
             kinds = tuple([self.value(binding.value) for binding in symbol.bindings])
             return FormulaEntry(symbol.node, kinds, tuple([each.name for each in symbol.bindings]))

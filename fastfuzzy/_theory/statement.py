@@ -89,12 +89,19 @@ class Statement(NamedTuple):
             for each in self.constants
         ]
 
+    @property
+    def has_changing_dtype(self) -> bool:
+        """Whether that of its results depends on autocast, or on torch's default."""
+        return self.node.dtype.itemsize <= 2
+
     def subject(self) -> Subject:
         dtype = evaluate.result_dtype(self.node, self.device)
         return Subject(self.node, self.numbers, self.bindings, dtype, self.verified)
 
 
-def statement_of(book: Book, inputs: Inputs, sizes: Sequence[int] | None, checking: Checking) -> Statement:
+def statement_of(
+    book: Book, inputs: Inputs, sizes: Sequence[int] | None, checking: Checking
+) -> Statement:
     """With no sizes it serves this call alone."""
     rules = Rules(book, inputs)
     total, given, world = rules.total(checking), rules.given, rules.world

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy import _checks, fuzzy_ops
+from fastfuzzy._base.exponents import NUMBERS
 from fastfuzzy._base.protocols import HasValue
 from fastfuzzy._compile.instructions import RuleOrder
 from fastfuzzy._formula import logics, quantifiers, tables
@@ -29,7 +30,11 @@ class Evaluation(HasValue):
     __slots__ = ("_book", "_inputs", "_order", "_results")
 
     def __init__(
-        self, book: Book, inputs: Inputs, results: Sequence[Tensor], order: RuleOrder | None
+        self,
+        book: Book,
+        inputs: tuple[Any, ...],
+        results: Sequence[Tensor],
+        order: RuleOrder | None,
     ) -> None:
         """With no order, the last result holds the rules' truths in the book's."""
         self._book, self._inputs, self._results, self._order = book, inputs, results, order
@@ -54,7 +59,7 @@ class Evaluation(HasValue):
     @property
     def rules(self) -> dict[Any, Formula]:
         """Each rule as a formula over this call's symbols, for `explain` and `violations`."""
-        rules = Rules(self._book, self._inputs)
+        rules = Rules(self._book, Inputs(*self._inputs))
         pairs = zip(rules.formulas, rules.readings, strict=True)
         return dict(zip(self._book.keys, [sound_formula(*pair) for pair in pairs], strict=True))
 
@@ -62,7 +67,7 @@ class Evaluation(HasValue):
         return float(self.value.detach())
 
     def __repr__(self) -> str:
-        book, learnt = self._book, Unpacked(self._book, self._inputs).weights
+        book, learnt = self._book, Unpacked(self._book, Inputs(*self._inputs)).weights
         weights = learnt.value.tolist() if learnt else [*(book.weights or [1.0] * len(book.keys))]
         truths = torch.stack([*self.truths.values()]).tolist()
         texts = [printer.text_of(rule.tree) for rule in book.rules]
@@ -136,19 +141,29 @@ class Theory(torch.nn.Module):
         book = self._book
         if self._holds_symbols:
             symbols = {**self.symbols.values(), **symbols}
+        arguments = None
+        if not (self._settings or is_dynamo_compiling()):  # those may change from call to call
+            arguments = book, self.p, self._weights is None, len(symbols)
+            if found := calls.run_again(arguments, [*map(symbols.get, book.symbols)]):
+                return Evaluation(book, *found)
+        inputs = self._packed(symbols)
+        if is_dynamo_compiling() and compiled.suits(inputs):
+            return Evaluation(book, inputs, compiled.run(book, inputs, symbols), None)
+        are_tables = not book.exponents and all(each == TENSOR for each in inputs.structure[:-1])
+        if not (are_tables and type(self.p) in NUMBERS):
+            arguments = None
+        return Evaluation(book, inputs, *calls.run(book, inputs, arguments=arguments))
+
+    def _packed(self, symbols: Mapping[str, Any]) -> Inputs:
+        book, p = self._book, self.p
         if symbols.keys() != book.names:
             symbols = by_normal_name(symbols)
             book.refuse_missing(symbols)
             book.refuse_unused(symbols)
-        structure: list[Any] = []
-        packer, p = Packer(structure, tensors := []), self.p
+        packer = Packer()
+        structure = packer.structure
         for name in book.symbols:
-            value = symbols[name]
-            if type(value) is Tensor and not value.is_sparse and name not in book.in_ranges:
-                tensors.append(value)
-                structure.append(TENSOR)
-            else:
-                structure.append(packer.symbol(name, value, name in book.in_ranges))
+            structure.append(packer.symbol(name, symbols[name], name in book.in_ranges))
         for name in book.exponents:
             structure.append(packer.exponent(name, symbols[name]))
         if "aggregator" in self._settings:
@@ -160,10 +175,7 @@ class Theory(torch.nn.Module):
             structure.append(packer.mean(p))
         if self._settings or (self._weights is not None and book.weights is None):
             self._pack_settings(packer)
-        inputs = Inputs(tuple(structure), tensors, (*packer.integers,), (*packer.parameters,))
-        if is_dynamo_compiling() and compiled.suits(inputs):
-            return Evaluation(book, inputs, compiled.run(book, inputs, symbols), None)
-        return Evaluation(book, inputs, *calls.run(book, inputs))
+        return Inputs((*structure,), packer.tensors, (*packer.integers,), (*packer.parameters,))
 
     def _pack_settings(self, packer: Packer) -> None:
         for name, setting in self._settings.items():

@@ -59,13 +59,13 @@ class Case(NamedTuple):
 
 CASES = {
     "two atoms": Case(lambda w: ff.forall("x y c", w.has("x c").implies(w.has("y c"))), 2, 9),
-    "rules": Case(lambda w: ff.KnowledgeBase(w.exclusions()), 4, 20),
-    "number weights": Case(lambda w: ff.KnowledgeBase(w.exclusions(), {3: 2, 7: 0}), 2, 84),
+    "rules": Case(lambda w: ff.KnowledgeBase(w.exclusions()), 6, 19),
+    "number weights": Case(lambda w: ff.KnowledgeBase(w.exclusions(), {3: 2, 7: 0}), 6, 19),
     "a learnt weight": Case(
-        lambda w: ff.KnowledgeBase(w.exclusions(), {3: 2, 7: w.weight.exp()}), 2, 102, waits=1
+        lambda w: ff.KnowledgeBase(w.exclusions(), {3: 2, 7: w.weight.exp()}), 4, 71, waits=1
     ),
     "all weights learnt": Case(
-        lambda w: ff.KnowledgeBase(w.exclusions()[:LABELS], w.logits[0].exp()), 2, 118, waits=1
+        lambda w: ff.KnowledgeBase(w.exclusions()[:LABELS], w.logits[0].exp()), 4, 87, waits=1
     ),
     "a relation": Case(lambda w: w.spreads(w.edge), 2, 14),
     "a relation and a mask": Case(lambda w: w.spreads(w.edge & w.known("x")), 3, 29),

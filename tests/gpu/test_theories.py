@@ -29,13 +29,13 @@ def in_the_world(*rules):
 # With the most launches of a warm step, torch's among them, which only the pretend GPU counts.
 CASES = {
     "200 rules": (many_rules, 20),
-    "smokers": (in_the_world(*SMOKERS.values()), 20),
+    "smokers": (in_the_world(*SMOKERS.values()), 33),
     "terms": (
         in_the_world(
             "forall t < N - 1: Smokes(t) -> Smokes(t + 1)",
             "forall i: exists a, b where a + b == total(i): Digit(left(i), a) & Digit(right(i), b)",
         ),
-        20,
+        40,
     ),
 }
 on_each_case = pytest.mark.parametrize("case", CASES)

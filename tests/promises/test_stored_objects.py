@@ -71,7 +71,9 @@ def test_format_4_with_theories():
     for theory in (loaded["theory"], restored):
         result = theory(**tables)
         assert (str(theory), str(result)) == (str(anew), str(expected))
-        torch.testing.assert_close(torch.autograd.grad(result.loss, [*theory.parameters()]), gradients)
+        torch.testing.assert_close(
+            torch.autograd.grad(result.loss, [*theory.parameters()]), gradients
+        )
     for key, formula in loaded["rules"].items():
         assert str(formula) == str(expected.rules[key])
         torch.testing.assert_close(formula.value, expected.truths[key])

@@ -270,3 +270,36 @@ def test_a_vectorised_hessian_of_the_plain_mean():
 def test_a_trace_of_one_row_serves_more(function):
     x = torch.rand(4, 3)
     torch.testing.assert_close(torch.jit.trace(function, x[:1])(x), function(x))
+
+
+def test_a_call_that_is_like_the_latest_still_sees_each_mode():
+    class Counting(torch.utils._python_dispatch.TorchDispatchMode):
+        seen = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.seen += "pow" in str(function)
+            return function(*args, **(kwargs or {}))
+
+    theory, half = ff.Theory(["forall x: A(x)"]), torch.rand(6, dtype=torch.bfloat16)
+    for function, x in [(ff.pmean, half), (lambda x: theory(A=x).value, half.float())]:
+        expected = [function(x) for _ in range(4)][-1]
+        with Counting() as mode:
+            function(x)
+        assert mode.seen
+        with torch.autocast("cpu"):
+            assert function(x).dtype == torch.float32
+        with torch.autograd.forward_ad.dual_level():
+            dual = torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))
+            assert torch.autograd.forward_ad.unpack_dual(function(dual)).tangent > 0
+        with (
+            pytest.raises(ValueError, match="must lie in"),
+            torch.autograd.set_detect_anomaly(True),
+        ):
+            function(x + 1)
+        torch.testing.assert_close(function((-x)._neg_view()), expected)
+        torch.testing.assert_close(torch.func.vmap(function)(x.expand(2, 6)), expected.expand(2))
+        torch.testing.assert_close(function(x.repeat_interleave(2)[::2]), expected)
+        learnt = x.clone().requires_grad_()
+        with torch.no_grad():
+            assert not any(function(learnt).requires_grad for _ in range(4))
+        assert function(learnt).requires_grad

@@ -8,6 +8,7 @@ from fastfuzzy import _functional
 from fastfuzzy._ir import text
 from fastfuzzy._ir.gradient import gradient
 from fastfuzzy._ir.program import Derivation
+from fastfuzzy._logic.aggregators import PMEAN_ERROR
 from fastfuzzy._runtime import operators
 from tests.ir.test_programs import program_of
 from tests.support.formulas import transitivity
@@ -21,7 +22,7 @@ def truths(*shape):
 
 def masked_mean():
     x, mask = torch.rand(5, 3).T.requires_grad_(), torch.arange(5) % 2 == 0
-    return _functional.checked_aggregation(True, x, 2, 1, True, mask, True, 1e-4)[:2]
+    return _functional.checked_aggregation(PMEAN_ERROR, x, 2, 1, True, mask, True, 1e-4)[:2]
 
 
 def formula(size):

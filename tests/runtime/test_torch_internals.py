@@ -36,7 +36,7 @@ with pytest.raises(RuntimeError, match="changed in place"):
 
 
 def test_no_other_file_names_anything_private():
-    private = re.compile(r"\b(torch|forward_ad)[\w.]*\._(?!_)|\._(version|base)\b(?! import)")
+    private = re.compile(r"\b(torch|forward_ad)[\w.]*\._(?!_)|(?<!fastfuzzy)\._(version|base)\b")
     files = [path for path in HOME.parents[1].rglob("*.py") if path != HOME]
     assert [path.name for path in files if private.search(path.read_text())] == []
     assert all(map(private.search, ["torch._C._is_tracing()", "tensor._version"]))

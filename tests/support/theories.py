@@ -68,7 +68,9 @@ class Oracle:
         if not isinstance(tree, syntax.Connection):
             return self._entry(tree, values).double()
         operands = [self._truth(each, values) for each in tree.operands]
-        return 1 - operands[0] if tree.role == "¬" else functools.reduce(_FUZZY[tree.role], operands)
+        return (
+            1 - operands[0] if tree.role == "¬" else functools.reduce(_FUZZY[tree.role], operands)
+        )
 
     def _size(self, name, tree):
         if isinstance(tree, syntax.Application):

@@ -84,7 +84,9 @@ def test_a_missing_or_spare_symbol_gets_the_nearest_name():
         theory(Smokes=A, Smoeks=A, ill=A)
     with pytest.raises(ValueError, match="no rule uses the symbol 'Cancer'"):
         theory(Smokes=A, Smoeks=A, Ill=A, Cancer=A)
-    with pytest.raises(ValueError, match=r"no rule uses the symbol 'smokes'. Did you mean 'Smokes'"):
+    with pytest.raises(
+        ValueError, match=r"no rule uses the symbol 'smokes'. Did you mean 'Smokes'"
+    ):
         ff.Theory(["Smokes(0)"], symbols={"smokes": A})
     with pytest.raises(ValueError, match=r"'y' is missing. Quantify it"):
         ff.Theory(["forall x: A(x) -> A(y)"])(A=A)
