@@ -66,7 +66,12 @@ class Suite(NamedTuple):
 PATHS = "tests/backends/test_kernel_paths.py"
 # The most telling first.
 TESTS = {
-    "steps": Tests("triton", 110, ["tests/gpu", "-k", "not the_gpus_tests"], graphs=3),
+    "steps": Tests(
+        "triton",
+        220,
+        ["tests/gpu", "tests/ir/test_conditions.py", "-k", "not the_gpus_tests and not random"],
+        graphs=3,
+    ),
     "cuda": Tests(
         "cuda",
         160,
@@ -114,9 +119,10 @@ SANITIZED = [
 ]
 SUITES = {
     "operators": Suite(cases=12, graphs=12, kernels=30),
-    "formulas": Suite(cases=13, graphs=11, kernels=45),
+    "formulas": Suite(cases=7, graphs=6, kernels=40),
+    "theories": Suite(cases=3, graphs=3, kernels=45),
     "logics": Suite(cases=7, graphs=8, kernels=50),
-    "sparse": Suite(cases=11, graphs=7, kernels=70),
+    "sparse": Suite(cases=10, graphs=6, kernels=70),
     "ordinary": Suite(cases=11, graphs=0, kernels=40),
     "programs": Suite(cases=4, graphs=0, kernels=30),
 }

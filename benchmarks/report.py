@@ -12,6 +12,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 LTNTORCH = "LTNtorch"
 # Our own code in another form, or the memory's speed: yardsticks, which nobody could use instead.
 YARDSTICKS = {"floor", "copy", "single operators", "streamed p-mean", "all true", "eager"}
+YARDSTICKS |= {"Clauses", "a known size", "with a stored mask"}
 RIVALS = {"algebra by hand": "by hand", "compiled with clamp": "torch.compile of clamp"}
 # For each table of the page: a case's name there, and its name in the result file.
 TABLES = {
@@ -23,6 +24,14 @@ TABLES = {
         "MNIST addition, batch of 32": "MNIST addition, batch of 32",
         "MNIST addition, batch of 256": "MNIST addition, batch of 256",
         "friends, 300 people": "friends, 300 people",
+    },
+    "theories": {
+        "`forall x: A(x) -> B(x)` over 64": "forall x: A(x) -> B(x), 64",
+        "the nine rules of smokers and friends": "the nine rules of smokers and friends, 14 people",
+        "243 rules over one table, batch of 256": "243 rules as disjunctions, batch of 256",
+        "`where x != y` over 2,048, p = 2.5": "A(x) → B(y) where x != y, 2,048, p = 2.5",
+        "digit sums, 32 pairs": "digit sums as text, 32 pairs",
+        "digit sums, 16,384 pairs": "digit sums as text, 16,384 pairs",
     },
     "rules": {
         "pMeanError over 64 values": "64",
@@ -83,6 +92,16 @@ def _headline_table(cases: dict[str, Outcome]) -> str:
     return results.markdown(lines)
 
 
+def _yardsticks(outcomes: dict[str, Outcome]) -> str:
+    """Theories against our own quickest way to do much the same."""
+    lines = [["Case", "ms", "Yardstick"]]
+    for case, (ours, _, rivals) in outcomes.items():
+        for name in rivals.keys() & YARDSTICKS if ours.suite == "theories" else ():
+            ratio = results.cell(results.ratio(ours, rivals[name]))
+            lines.append([case, results.milliseconds(ours), f"{ratio}, {name}"])
+    return results.markdown(lines)
+
+
 def _losses(outcomes: dict[str, Outcome]) -> str:
     """Every case that some rival wins, grouped by the rival, the worst first."""
     by_rival: dict[str, list[str]] = {}
@@ -103,7 +122,8 @@ def blocks_of(rows: list[Row]) -> dict[str, str]:
         for table, cases in TABLES.items()
     }
     ((hardware, versions),) = {(row.hardware, row.versions) for row in rows}
-    return {"machine": f"{hardware}; {versions}.", **tables, "losses": _losses(outcomes)}
+    others = {"yardsticks": _yardsticks(outcomes), "losses": _losses(outcomes)}
+    return {"machine": f"{hardware}; {versions}.", **tables, **others}
 
 
 def draw(rows: list[Row], path: Path) -> None:
@@ -111,7 +131,7 @@ def draw(rows: list[Row], path: Path) -> None:
 
     outcomes = outcomes_of(rows)
     cases = {name: outcomes[case] for table in TABLES.values() for name, case in table.items()}
-    figure, panel = plt.subplots(figsize=(8, 5.2), layout="constrained")
+    figure, panel = plt.subplots(figsize=(8, 6.5), layout="constrained")
     for label, marker, rival_of in (
         ("against LTNtorch", "o", lambda outcome: LTNTORCH),
         ("against the strongest other rival", "D", lambda outcome: outcome.strongest),
@@ -126,7 +146,7 @@ def draw(rows: list[Row], path: Path) -> None:
     panel.set(xscale="log", xlabel="times as fast; in the shade we lose")
     panel.set_xlim(panel.get_xlim())
     panel.axvspan(panel.get_xlim()[0], 1, color="red", alpha=0.08)
-    panel.set_yticks(range(len(cases)), cases)
+    panel.set_yticks(range(len(cases)), [name.replace("`", "") for name in cases])
     panel.invert_yaxis()
     panel.xaxis.set_major_formatter("{x:g}")
     panel.grid(alpha=0.3)

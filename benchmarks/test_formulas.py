@@ -18,6 +18,7 @@ from benchmarks.harness import COMPILED, LTNTORCH, OURS, PLAIN, Contender, Measu
 from benchmarks.rules import CHAINS, CLUSTERS, DIGITS, PAIRS, POINTWISE, TRANSITIVE
 
 SINGLE, ALGEBRA, KEOPS = "single operators", "algebra by hand", "PyKeOps"
+on_the_cpu = pytest.mark.only_on("cpu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +124,18 @@ def functions_of(case: Case, device: torch.device) -> dict[str, Callable[..., Te
     return found
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+# A card is hired by the minute, and other cases tell much the same there.
+_ON_THE_CPU = ("1,024", "200 chain", "2,708", "check=False", "digit sums")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[on_the_cpu] * any(map(case.name.count, _ON_THE_CPU)))
+        for case in CASES
+    ],
+    ids=lambda case: case.name,
+)
 def test_formula(case: Case, setting: Setting, measure: Measure) -> None:
     functions = functions_of(case, setting.device)
     small = inputs_of(case, dataclasses.replace(setting, quick=True))
@@ -139,6 +151,7 @@ def test_formula(case: Case, setting: Setting, measure: Measure) -> None:
     measure(case.name, contenders)
 
 
+@on_the_cpu
 def test_small_rule(setting: Setting, measure: Measure) -> None:
     """Ours is built anew at each call. LTNtorch's bare operators make no objects and no checks."""
     ltn = harness.ltn_on(setting.device)

@@ -51,7 +51,7 @@ CPU_CASES = [
     Case("Reichenbach, 2^24, broadcast", SQUARE, p=None, layout="broadcast"),
     Case("10 times 2^24", (40960, 4096)),
     Case("2^20", (2**20,), {COMPILED: 2}),
-    Case("64", (64,), {LTNTORCH: 2}),
+    Case("64", (64,), {LTNTORCH: 2.2}),
 ]
 ON_AN_H100 = {LTNTORCH: 5, PLAIN: 5, COMPILED: 1, COPY: 0.9}
 GPU_CASES = [

@@ -128,7 +128,11 @@ def in_klay(clauses: list[list[int]], device: torch.device) -> Rule:
 
 @pytest.mark.parametrize(
     ("copies", "batch", "target"),
-    [(1, 256, 3), (1, 65_536, 5), pytest.param(10, 65_536, None, marks=on_the_cpu)],
+    [
+        pytest.param(1, 256, 3, marks=on_the_cpu),
+        (1, 65_536, 5),
+        pytest.param(10, 65_536, None, marks=on_the_cpu),
+    ],
 )
 def test_clauses(
     copies: int, batch: int, target: float | None, setting: Setting, measure: Measure

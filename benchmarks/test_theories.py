@@ -13,7 +13,7 @@ from torch import Tensor
 import fastfuzzy as ff
 from benchmarks import harness, plain
 from benchmarks.harness import COMPILED, LTNTORCH, OURS, PLAIN, Contender, Measure, Setting
-from benchmarks.test_sparse import as_module, by_logarithms, like_road_r
+from benchmarks.test_sparse import as_module, by_logarithms, like_road_r, on_the_cpu
 
 CLAUSES, WARM, WITH_A_MASK = "Clauses", "a known size", "with a stored mask"
 Loss = Callable[..., Tensor]
@@ -52,11 +52,14 @@ class Operators:
 @pytest.mark.parametrize(
     ("text", "size", "target"),
     [
-        (text, size, 2.2 * (size == 64))
-        for text, size in zip(SMALL_RULES, (64, 1000, 30), strict=True)
+        ("forall x: A(x) -> B(x)", 64, 2.2),
+        pytest.param("forall x: ~(A(x) & B(x))", 1000, None, marks=on_the_cpu),
+        pytest.param("forall x, y: A(x) -> B(y)", 30, None, marks=on_the_cpu),
     ],
 )
-def test_one_rule(text: str, size: int, target: float, setting: Setting, measure: Measure) -> None:
+def test_one_rule(
+    text: str, size: int, target: float | None, setting: Setting, measure: Measure
+) -> None:
     """LTNtorch's bare operators make no objects and no checks, and leave out the mean of rules."""
     ltn, theory = harness.ltn_on(setting.device), ff.Theory([text])
 
@@ -119,7 +122,7 @@ def plain_smokers(facts: dict[str, Tensor]) -> Loss:
     return value
 
 
-@pytest.mark.parametrize("people", [14, pytest.param(100, marks=pytest.mark.only_on("cpu"))])
+@pytest.mark.parametrize("people", [14, pytest.param(100, marks=on_the_cpu)])
 def test_smokers(people: int, setting: Setting, measure: Measure) -> None:
     facts = smokers_facts(people, setting.device)
     theory = ff.Theory(SMOKERS, symbols=facts)
@@ -146,32 +149,28 @@ def as_an_implication(clause: list[int]) -> str:
     return conclusions or f"~({premises})"
 
 
+SPELLINGS = {"disjunctions": as_a_disjunction, "implications": as_an_implication}
+
+
+@on_the_cpu
 @pytest.mark.parametrize(
-    ("spelling", "batch"),
-    [
-        (as_a_disjunction, 256),
-        pytest.param(as_an_implication, 32, marks=pytest.mark.only_on("cpu")),
-        pytest.param(as_an_implication, 4096, marks=pytest.mark.only_on("cpu")),
-    ],
+    ("spelling", "batch"), [("disjunctions", 256), ("implications", 32), ("implications", 4096)]
 )
-def test_clauses_as_text(
-    spelling: Callable[[list[int]], str], batch: int, setting: Setting, measure: Measure
-) -> None:
+def test_clauses_as_text(spelling: str, batch: int, setting: Setting, measure: Measure) -> None:
     """A chain of `|` shifts at each link, and so differs from a clause by a few eps."""
     clauses, device = like_road_r()[:: setting.size(1, 40)], setting.device
-    theory = ff.Theory([f"forall x: {spelling(clause)}" for clause in clauses])
+    theory = ff.Theory([f"forall x: {SPELLINGS[spelling](clause)}" for clause in clauses])
     losses = {
         OURS: lambda table: theory(Has=table).value,
         CLAUSES: as_module(clauses, device),
         PLAIN: by_logarithms(clauses, 41, device),
     }
-    how = spelling.__name__.replace("_", " ").replace("as a ", "as ").replace("as an ", "as ")
     table = torch.rand(batch, 41, device=device)
     targets = {CLAUSES: 0.5} if batch == 256 else {}
-    race(measure, f"243 rules {how}s, batch of {batch:,}", losses, [table], targets)
+    race(measure, f"243 rules as {spelling}, batch of {batch:,}", losses, [table], targets)
 
 
-@pytest.mark.only_on("cpu")
+@on_the_cpu
 @pytest.mark.parametrize("count", [1, 6])
 def test_a_new_batch_size(count: int, setting: Setting, measure: Measure) -> None:
     """No pair of a batch size and a number of labels comes twice. Both contenders slice alike."""
@@ -196,6 +195,7 @@ def test_a_new_batch_size(count: int, setting: Setting, measure: Measure) -> Non
     measure(f"a size never seen before, {count} rule{'s' * (count > 1)}", contenders)
 
 
+@on_the_cpu
 def test_a_comparison(setting: Setting, measure: Measure) -> None:
     size = setting.size(2048, 12)
     computed, stored = (
@@ -215,7 +215,7 @@ def test_a_comparison(setting: Setting, measure: Measure) -> None:
 ADDITION = "forall i: exists a, b where a + b == total(i): Digit(left(i), a) & Digit(right(i), b)"
 
 
-@pytest.mark.parametrize("pairs", [32, 16384])
+@pytest.mark.parametrize("pairs", [pytest.param(32, marks=on_the_cpu), 16384])
 def test_addition(pairs: int, setting: Setting, measure: Measure) -> None:
     count, device = setting.size(pairs, 5), setting.device
     left, right = torch.randint(1400, (2, count), device=device)

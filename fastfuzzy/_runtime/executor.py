@@ -254,7 +254,8 @@ def _differentiate_program(
     needs: list[bool],
     incoming: Sequence[Tensor | None],
 ) -> Sequence[Tensor | None]:
-    *tensors, p = [*inputs, *found.parameters]
+    bindings: list[Any] = [*inputs, *found.parameters]
+    *tensors, p = bindings
     *wanted, p_wanted = needs + [False] * len(found.parameters)
     present = [each for each in (*inputs, *incoming) if each is not None]
     request = found.template.engine.request
