@@ -24,7 +24,7 @@ test: $(VENV)/.built
 
 # For use while editing: one back end, and nothing that compiles.
 test-minute: $(VENV)/.built
-	$(PYTEST) -m "not slow" --backends=cpu -k "not compil and not export" \
+	$(PYTEST) -m "not slow" --backends=cpu -k "not (compil or graph or modes)" \
 	  $(addprefix tests/,text theories formulas operators ir sparse promises) $(ARGS)
 
 test-slow: $(VENV)/.built

@@ -22,7 +22,7 @@ from fastfuzzy._ir.program import MAX_AXES, MAXIMUM, MINIMUM, Program
 from fastfuzzy._logic import aggregators, connectives
 from fastfuzzy._logic.aggregators import PMEAN, PMEAN_ERROR, Family
 from fastfuzzy._runtime import executor, latest
-from fastfuzzy._runtime.executor import run_as_one_node
+from fastfuzzy._runtime.function import run_as_one_node
 
 Truth = Tensor | float
 # On so few values, by whether they are on the CPU, one torch operation outruns our launch.
@@ -54,7 +54,8 @@ def aggregate(
         dims = () if dim is None else _checks.reduced_dims(dim, x.dim())
         return _EXTREMES[family.reducer](x, dims, bool(keepdim))
     given = (x,) if mask is None else (x, mask)
-    arguments = family.operator, p, dim, type(dim), keepdim, stable, eps
+    kinds = type(p), *(map(type, dim) if type(dim) is tuple else [type(dim)])  # as True equals 1
+    arguments = family.operator, p, dim, keepdim, stable, eps, kinds
     if found := latest.recall(arguments, given):
         return run_as_one_node(found, *given)[0]
     program, tensors, p = checked_aggregation(family, x, p, dim, keepdim, mask, stable, eps)

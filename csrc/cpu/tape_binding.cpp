@@ -43,15 +43,16 @@ class Allocation {
 
 class BoundTape {
  public:
-  // `dtypes` are torch's, in the order of DType.
+  // `dtypes` are torch's, in the order of DType, and then that of an arena's bytes.
   BoundTape(Replay replay, const py::tuple& dtypes, py::function thread_count, bool keeps_arena)
       : replay_(std::move(replay)), thread_count_(std::move(thread_count)) {
-    const auto add = [&](const Layout& layout, DType dtype) {
+    for (const auto& [layout, dtype] : replay_.results) {
       allocations_.emplace_back(layout, dtypes[static_cast<int>(dtype)]);
-    };
-    for (const auto& [layout, dtype] : replay_.results) add(layout, dtype);
-    if (keeps_arena)
-      add({Dims(1, std::max<Index>(replay_.arena_bytes, 1)), Dims(1, 1)}, DType::kBool);
+    }
+    if (keeps_arena) {
+      const Layout bytes{Dims(1, std::max<Index>(replay_.arena_bytes, 1)), Dims(1, 1)};
+      allocations_.emplace_back(bytes, dtypes[dtypes.size() - 1]);
+    }
   }
 
   // The results, and then the arena if it is kept. None if a value lies outside [0, 1].

@@ -21,7 +21,7 @@ MODULES = {"portable": "_cpu", "avx2": "_cpu_avx2", "avx512": "_cpu_avx512"}
 # By torch's name for the processor's widest set. CMakeLists.txt gives each one's flags.
 _RUNS = {"AVX512": ["avx512", "avx2", "portable"], "AVX2": ["avx2", "portable"]}
 _REMEDY = "GCC or Clang"
-_DTYPES = tuple(DTYPE_CODES)
+_DTYPES = (*DTYPE_CODES, torch.uint8)
 
 
 def instruction_sets() -> list[str]:

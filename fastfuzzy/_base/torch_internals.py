@@ -66,6 +66,7 @@ CAN_LACK_MEMORY = all(
 )
 unwatched = without_torch_dispatch or contextlib.nullcontext
 assert_in_graph = _find("_assert_async", lambda condition, message: None)
+keeps_the_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _perhaps)
 is_transforming = _find("_C._are_functorch_transforms_active", _perhaps)
 current_stream = _find(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream

@@ -223,7 +223,13 @@ class RuleOrder(NamedTuple):
 class Routine(NamedTuple):
     instructions: tuple[Instruction, ...]
     results: Sources
-    rules: RuleOrder | None = None  # for the last result, if the formula is several rules
+    rules: RuleOrder | None = None  # for the results of several rules, or the last of their total
+
+    @property
+    def weight(self) -> int:
+        """In a cache."""
+        lists = [each.numbers for each in self.instructions if isinstance(each, Constant)]
+        return len(self.instructions) + sum(len(n) for n in lists if isinstance(n, tuple)) // 64
 
     def unverified(self) -> "Routine":
         instructions = [each for each in self.instructions if not isinstance(each, Verify)]

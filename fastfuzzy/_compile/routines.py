@@ -38,7 +38,7 @@ class Subject(NamedTuple):
     strategy: str | None = None  # tests force each one
 
 
-_routines: caches.Table[Routine] = caches.Table(2**17)
+_routines: caches.Table[Routine] = caches.Table(2**16)
 
 
 def routine_for(subject: Subject, listing: Listing, shapes: stacking.Shapes | None) -> Routine:
@@ -48,7 +48,7 @@ def routine_for(subject: Subject, listing: Listing, shapes: stacking.Shapes | No
     key = subject, listing, shapes
     if (routine := _routines.get(key)) is None:
         routine = _lowered(subject, listing, shapes)
-        _routines.keep(key, routine, len(routine.instructions) + len(subject.numbers))
+        _routines.keep(key, routine, routine.weight + len(subject.numbers))
     return routine
 
 
@@ -71,8 +71,7 @@ def _lowered(subject: Subject, listing: Listing, shapes: stacking.Shapes | None)
         if subject.verified is not None:
             operands.add(Verify((*operands.covering(subject.verified), *total.alarms())), 0)
     elif isinstance(root.label, labels.Several):
-        truths = lowering.values_of(root.children)
-        results = [operands.add(Join(tuple([each.source for each in truths]), 1))]
+        results = [each.source for each in lowering.values_of(root.children)]
         order = _order(groups, [False] * len(groups))
     elif isinstance(root.label, labels.Least):
         lowering.values_of([])

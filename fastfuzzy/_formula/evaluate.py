@@ -64,7 +64,10 @@ def results_of(formula: Bound) -> tuple[Sequence[Any], Routine]:
 
 def value_of(formula: Bound, strategy: str | None = None) -> Tensor:
     """Tests force each strategy."""
-    label = formula.node.label
+    node = formula.node
+    while isinstance(node.label, (labels.Renamed, labels.Under)):
+        (node,) = node.children
+    label = node.label
     is_table = isinstance(label, labels.Atom) and label.dtype.is_floating_point
     if is_table and len(formula.sizes) == len(label.names):  # type: ignore[union-attr]
         check_unchanged(formula)

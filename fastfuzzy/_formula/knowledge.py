@@ -70,9 +70,11 @@ class KnowledgeBase:
         return self._kept.for_now()
 
     def _computed(self) -> list[Tensor]:
-        (vector,), routine = evaluate.results_of(self._root)
+        groups, routine = evaluate.results_of(self._root)
         assert routine.rules is not None
-        found = vector.unbind()
+        found = [
+            truth for group in groups for truth in (group.unbind() if group.dim() else [group])
+        ]
         truths = [found[position] for position in routine.rules.positions]
         stacked = bound.atom(Binding(torch.stack(truths)), (labels.RULE,), False)
         weights = self._weights_now()

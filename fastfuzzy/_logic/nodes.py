@@ -64,7 +64,10 @@ def interned(
     if is_dynamo_compiling():
         return Node(label, children, placings, own_slots, width)
     key = label, children, placings, own_slots, width
-    return _nodes.get(key) or _nodes.keep(key, Node(*key), 1 + len(children))
+    if (node := _nodes.get(key)) is None:
+        weights = label.weights if isinstance(label, labels.Total) else None
+        node = _nodes.keep(key, Node(*key), 1 + len(children) + len(weights or ()) // 8)
+    return node
 
 
 def _dtype(label: Label, children: tuple[Node, ...]) -> torch.dtype:

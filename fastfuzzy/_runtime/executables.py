@@ -30,6 +30,8 @@ from fastfuzzy._runtime.stepwise import Stepwise
 
 # Going through every point of so small a grid is quicker than a launch on a relation's tuples.
 _SMALL_GRID = 2**14
+# Each launch of these is an autograd node. So one rule's backward leaves the other rules alone.
+_APART = (labels.Least, labels.Several)
 
 
 class Application(NamedTuple):
@@ -52,7 +54,12 @@ class Template:
     stepwise: Stepwise
     recording: Recording | None
     is_stepwise: bool  # torch must differentiate it
-    previous: int = 0  # the id of the executable that was used last
+    latest: Signature | None = None  # of the call that `latest.py` was last told of
+    weight: int = dataclasses.field(init=False)  # in a cache, of itself or of an executable
+
+    def __post_init__(self) -> None:
+        slots = self.work.bindings if isinstance(self.work, Subject) else 2
+        self.weight = slots + self.routine.weight
 
 
 @dataclasses.dataclass(slots=True)
@@ -80,18 +87,21 @@ class Executable:
         self.backwards: dict[Any, BoundBackward] = {}  # by the layouts that backward finds
         self.latest_backward: BoundBackward | None = None
 
-    def comes_again(self) -> bool:
-        """Whether its template's previous use was this one too. Asking counts as a use."""
-        previous, self.template.previous = self.template.previous, id(self)
-        return previous == id(self)
+    @property
+    def needs(self) -> list[bool]:
+        """Whether each tensor needs a gradient."""
+        return [needs_grad for *_, needs_grad in self.signature]
 
-    def for_layouts(self, signature: Signature) -> "Executable | None":
-        """For others of the same size class, if its template serves them."""
-        recording = self.template.recording
-        if recording is not None and not recording.serves_other_sizes:
-            return None
-        found = Executable(self.template, signature, self.parameters)
-        return found if recording is None or found.replay else None
+
+def bound(
+    template: Template, signature: Signature, parameters: tuple[Any, ...]
+) -> Executable | None:
+    """For other layouts of the same size class, if the template serves them."""
+    recording = template.recording
+    if recording is not None and not recording.serves_other_sizes:
+        return None
+    found = Executable(template, signature, parameters)
+    return found if recording is None or found.replay else None
 
 
 def signature_of(tensors: Sequence[Tensor]) -> Signature:
@@ -114,7 +124,7 @@ def size_class(signature: Signature) -> tuple[Any, ...]:
     return *kinds, *map(sizes.index, sizes), *map(int.bit_length, sizes + strides)
 
 
-_executables: caches.Table[Executable] = caches.Table(2**15)
+_executables: caches.Table[Executable] = caches.Table(2**14)
 _templates: caches.Table[Template] = caches.Table(2**16)
 known = _executables.get  # given the work, the signature, the parameters and the back end
 
@@ -126,23 +136,18 @@ def executable_for(
     exponents = [(exponent_kind(p), planner.whole_exponent(p)) for p in parameters]
     key = work, size_class(signature), request, *exponents
     template = _templates.get(key)
-    found = None if template is None else Executable(template, signature, parameters)
-    if found is None or (found.template.recording and not found.replay):
+    if template is None or (found := bound(template, signature, parameters)) is None:
         template = _template(work, signature, parameters, request, apply)
         found = Executable(template, signature, parameters)
         if template.recording is None or template.recording.serves_other_sizes:
-            _templates.keep(key, template, weight_of(found))
+            _templates.keep(key, template, found.template.weight)
     if isinstance(work, Application) and parameters and not found.replay:
         layouts = tuple([each[:-1] for each in signature])
         ready = prepare(work.program, layouts, exponent_kind(parameters[0]), request)
         found.is_stepwise = not ready.is_fused
     if all(type(p) is float for p in parameters):  # the user's operators must not be kept
-        _executables.keep((work, signature, parameters, request), found, weight_of(found))
+        _executables.keep((work, signature, parameters, request), found, found.template.weight)
     return found
-
-
-def weight_of(executable: Executable) -> int:
-    return len(executable.signature) + len(executable.template.routine.instructions)
 
 
 def _template(
@@ -172,7 +177,7 @@ def _template(
             stacking.rough([s for s, *_ in signature]) if routines.has_rules(work.node) else None
         )
         usual = routines.routine_for(work, guards.listing_on(device), shapes)
-        is_recordable &= not isinstance(work.node.label, labels.Least)
+        is_recordable &= not isinstance(work.node.label, _APART)
         candidates = [(usual, math.inf)]
         has_guards = any(not dtype.is_floating_point for _, _, dtype, _, _ in signature)
         if is_recordable and has_guards and isinstance(work.node.label, labels.Total):
@@ -184,7 +189,7 @@ def _template(
             return Template(work, routine, engine, stepwise, recording, False)
     is_stepwise = isinstance(work, Subject) and (
         backend.kernels is None
-        or isinstance(work.node.label, labels.Least)
+        or isinstance(work.node.label, _APART)
         or any(isinstance(each, OwnCall) for each in usual.instructions)
     )
     return Template(work, usual, engine, stepwise, None, is_stepwise)

@@ -17,20 +17,19 @@ from fastfuzzy._sparse import algebra
 
 # Copying tensors of up to so many values together is quicker for a GPU than a launch for each.
 _MOST_POOLED = 2**16
+_constants: caches.Table[Tensor] = caches.Table(2**20)
 
 
 def constant(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     if not modes.is_eager():
         return torch.tensor(numbers, dtype=dtype, device=device)
-    modes.keep_if_captured(kept := _kept_constant(numbers, dtype, device))
+    # Copying numbers to a GPU waits for it, and a CUDA graph cannot hold the copy.
+    if (kept := _constants.get(key := (numbers, dtype, device))) is None:
+        with making_constants():
+            kept = torch.tensor(numbers, dtype=dtype, device=device)
+        _constants.keep(key, kept, 64 + kept.numel())
+    modes.keep_if_captured(kept)
     return kept
-
-
-@caches.memo
-def _kept_constant(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Copying numbers to a GPU waits for it, and a CUDA graph cannot hold the copy."""
-    with making_constants():
-        return torch.tensor(numbers, dtype=dtype, device=device)
 
 
 def row_numbers(shape: Sequence[int], indices: Sequence[Tensor]) -> Tensor:

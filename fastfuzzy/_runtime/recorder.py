@@ -24,8 +24,8 @@ from fastfuzzy._runtime.prepared import Prepared, exponent_kind, prepare
 
 _CPU = torch.device("cpu")
 _MOVABLE = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
-# A tape copies on one thread, and frees nothing before its end.
-_MOST_MOVED, _MOST_SCRATCH = 2**19, 2**22
+# A tape copies on one thread, and frees nothing before the end of backward.
+_MOST_MOVED, _MOST_SCRATCH = 2**19, 2**21
 # On a larger grid the planner may choose otherwise for sizes that are nearly the same.
 _ALWAYS_STREAMED = 2**14
 
@@ -66,7 +66,7 @@ class Value:
     ) -> None:
         self.slot, self.shape, self.dtype = slot, torch.Size(shape), dtype
         self._strides = tuple(strides)
-        self.is_allocation = False
+        self.is_allocation, self.home = False, slot  # the slot whose memory it lies in
 
     def stride(self) -> tuple[int, ...]:
         return self._strides
@@ -103,14 +103,15 @@ class Recorder:
         _require(dtype in DTYPE_CODES and 0 not in shape and len(shape) <= MAX_AXES)
         return Value(self.tape.native.input(DTYPE_CODES[dtype]), shape, strides, dtype)
 
-    def deliver(self, results: Values, is_scratch: bool) -> None:
-        """Each becomes a tensor of its own. All else stays in an arena."""
+    def deliver(self, results: Values, kept: Values) -> None:
+        """Each result becomes a tensor of its own. All else stays in an arena."""
         slots: list[int] = []
         for each in results:
             is_whole = each.is_allocation and each.slot not in slots
             slots.append(each.slot if is_whole else self.convert(each, each.dtype).slot)
-        others = [each for each in self._allocated if each.slot not in slots]
-        _require(not is_scratch or sum(each.shape.numel() for each in others) <= _MOST_SCRATCH)
+        needed = {*slots, *[each.home for each in kept]}
+        scratch = sum(each.shape.numel() for each in self._allocated if each.slot not in needed)
+        _require(scratch <= _MOST_SCRATCH)
         self.tape.native.deliver(slots)
 
     def _allocate(
@@ -139,7 +140,9 @@ class Recorder:
             if cut.target is not None:
                 strides[cut.target] += cut.step * stride
         slot = self.tape.native.view(whole.slot, window, [size[:2] for size in sizes])
-        return Value(slot, [size.example for size in sizes], strides, whole.dtype)
+        part = Value(slot, [size.example for size in sizes], strides, whole.dtype)
+        part.home = whole.home
+        return part
 
     def view(self, tensor: Value, window: Window, lengths: Lengths) -> Value:
         pairs = zip(window, tensor.sizes, strict=True)

@@ -44,7 +44,9 @@ class Recording:
         self._recorder, self._kept, self.tape = recorder, trail.kept, recorder.tape
         self.results, self.inert = len(self._results), self._way.inert
         self.keeps_arena = len(self.inert) < self.results
-        recorder.deliver(self._results, is_scratch=not self.keeps_arena)
+        recorder.deliver(self._results, trail.kept)
+        read = {value.home for value in trail.kept}
+        self.unread = frozenset([n for n in self._way.constants if inputs[n].slot not in read])
         self.serves_other_sizes = recorder.serves_other_sizes
         self._backwards: dict[Any, Backward] = {}
         if self.keeps_arena:  # so that a backward that cannot be recorded is known now
@@ -67,7 +69,7 @@ class Recording:
             ]
             gradients = self._way.gradients(recorder, self._kept, given)
             found = [number for number, each in enumerate(gradients) if each is not None]
-            recorder.deliver([gradients[number] for number in found], is_scratch=True)
+            recorder.deliver([gradients[number] for number in found], ())
             places = {number: place for place, number in enumerate(found)}
             order = tuple([places.get(number, len(found)) for number in range(len(gradients))])
             self._backwards[key] = Backward(recorder.tape, operator.itemgetter(-1, *order))

@@ -27,13 +27,13 @@ class Stepwise(OnTensors):
     ) -> None:
         """`apply` runs one program, and `request` names the back end."""
         super().__init__(device)
-        self._apply, self._request, self._strategy = apply, request, strategy
+        self.apply, self._request, self._strategy = apply, request, strategy
 
     def stage(self, stage: Stage, operands: Values) -> Values:
         tensors, p = stage.apart(operands)
         if stage.bound:
             return [self._quantifier(stage.program, tensors, p)]
-        return self._apply(stage.program, tensors, p, self._request)[: len(stage.program.outputs)]
+        return self.apply(stage.program, tensors, p, self._request)[: len(stage.program.outputs)]
 
     def _quantifier(self, program: Program, tensors: Sequence[Tensor], p: float | Tensor) -> Tensor:
         """By the strategy that suits its sizes."""
@@ -45,8 +45,8 @@ class Stepwise(OnTensors):
             if may_list and planner.on_its_mask(plan, program, tensors):
                 assert program.mask is not None
                 listed = algebra.snapshot(tensors[program.mask])
-                return self._apply(programs.on_its_mask(program), [*tensors, listed], p, request)[0]
-            return strategies.follow(plan, self._apply, program, tensors, p, request)
+                return self.apply(programs.on_its_mask(program), [*tensors, listed], p, request)[0]
+            return strategies.follow(plan, self.apply, program, tensors, p, request)
         if modes.suits_the_operator(everything):
             is_hooked = (
                 program.reads_p and not isinstance(p, Tensor) and modes.was_compiled_under_hooks()

@@ -53,6 +53,11 @@ class Way(NamedTuple):
         """The results that have no gradient."""
         return [place for place, number in enumerate(self.results) if number is None]
 
+    @property
+    def constants(self) -> frozenset[int]:
+        """The inputs that need no gradient."""
+        return frozenset([place for place, number in enumerate(self.inputs) if number is None])
+
     def gradients(self, engine: Engine, kept: Values, incoming: Values) -> list[Any]:
         sums = _Sums(engine)
         for number, gradient in zip(self.results, incoming, strict=True):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,8 @@ from fastfuzzy._base.modes import Signature
 from fastfuzzy._base.torch_internals import is_eager, is_plain, making_constants
 from fastfuzzy._compile.instructions import OutOfRangeError, RuleOrder
 from fastfuzzy._runtime import executor, latest
-from fastfuzzy._runtime.executables import Executable, signature_of, size_class, weight_of
+from fastfuzzy._runtime.executables import Executable, bound, signature_of, size_class
+from fastfuzzy._runtime.function import run_as_one_node
 from fastfuzzy._runtime.machines import constant
 from fastfuzzy._theory.book import Book, Checking
 from fastfuzzy._theory.inputs import Inputs
@@ -28,7 +29,7 @@ class _Call(NamedTuple):
     dtype: torch.dtype | None  # of its results, if that depends on torch's modes
 
 
-_calls: caches.Table[_Call] = caches.Table(2**15)
+_calls: caches.Table[_Call] = caches.Table(2**14)
 # These are by the sizes' orders of magnitude. The second serves any p as well.
 _similar: caches.Table[_Call] = caches.Table(2**16)
 _statements: caches.Table[Statement] = caches.Table(2**17)
@@ -54,7 +55,7 @@ def run(
         call = _calls.get(key)
         if call is None or not _has_its_dtype(call):
             call = _prepared(book, inputs, checking, key)
-        elif arguments and call.dtype is None and call.executable.comes_again():
+        elif arguments and call.dtype is None:
             latest.remember(arguments, tensors, call.executable, (call, structure, parameters))
         return _started(call, tensors)
     except OutOfRangeError:
@@ -67,9 +68,10 @@ def run(
 
 
 def run_again(
-    arguments: Hashable, tensors: list[Any]
+    arguments: Hashable, book: Book, symbols: Mapping[str, Any]
 ) -> tuple[tuple[Any, ...], Sequence[Tensor], RuleOrder | None] | None:
     """The inputs' fields and what `run` gives, for a call that is like the latest and is sound."""
+    tensors: list[Any] = [symbols.get(name) for name in book.symbols]
     if (found := latest.recall(arguments, tensors)) is None:
         return None
     call, structure, parameters = found
@@ -84,7 +86,7 @@ def _started(call: _Call, tensors: list[Tensor]) -> tuple[Sequence[Tensor], Rule
     if constants and constants[0].is_cuda:
         for each in constants:
             modes.keep_if_captured(each)
-    run = executor.run if executable.is_stepwise else executor.run_as_one_node
+    run = executor.run if executable.is_stepwise else run_as_one_node
     return run(executable, *tensors, *constants), executable.template.routine.rules
 
 
@@ -113,9 +115,11 @@ def _prepared(book: Book, inputs: Inputs, checking: Checking, key: tuple[Any, ..
     if similar is not None and similar.statement.serves(sizes) and _has_its_dtype(similar):
         constants = similar.statement.constants_for(sizes)
         layouts = signature + signature_of(constants) if constants else signature
-        if executable := similar.executable.for_layouts(layouts):
+        if executable := bound(similar.executable.template, layouts, similar.executable.parameters):
             call = _Call(executable, constants, similar.statement, similar.dtype)
-            return _calls.keep(key, call, weight_of(executable)) if next(_now_and_then) else call
+            return (
+                _calls.keep(key, call, executable.template.weight) if next(_now_and_then) else call
+            )
 
     statement = _statement(book, inputs, checking, rough[:2], sizes)
     subject, constants = statement.subject(), statement.constants_for(sizes)
@@ -124,8 +128,8 @@ def _prepared(book: Book, inputs: Inputs, checking: Checking, key: tuple[Any, ..
     dtype = subject.dtype if statement.has_changing_dtype else None
     call = _Call(executable, constants, statement, dtype)
     if all(type(p) is float for p in parameters):  # the user's operators must not be kept
-        _calls.keep(key, call, weight_of(executable))
-        _similar.keep(rough, call, weight_of(executable) + len(statement.numbers))
+        _calls.keep(key, call, executable.template.weight)
+        _similar.keep(rough, call, executable.template.weight + len(statement.numbers))
     return call
 
 

@@ -33,6 +33,7 @@ class _Setting(NamedTuple):
     parameters: tuple[float, ...]
     request: str
     dtype: torch.dtype  # of the operator's results
+    tensors: int  # how many. With none, the operator gets one for its device
 
 
 # No cache: a graph holds only the name, and may run for as long as the process does.
@@ -42,7 +43,7 @@ _settings: dict[str, _Setting] = {}
 def suits(inputs: Inputs) -> bool:
     """The user's own operators must be traced, since they may have weights and effects."""
     has_own = any(isinstance(each, Own) for each in inputs.parameters)
-    return len(inputs.tensors) > 0 and modes.suits_the_operator(inputs.tensors) and not has_own
+    return modes.suits_the_operator(inputs.tensors) and not has_own
 
 
 def run(book: Book, inputs: Inputs, symbols: Mapping[str, Any]) -> list[Tensor]:
@@ -50,19 +51,16 @@ def run(book: Book, inputs: Inputs, symbols: Mapping[str, Any]) -> list[Tensor]:
     dtype = promoted([_dtype_of(symbols[name]) for name in book.symbols])
     dtype = torch.get_default_dtype() if dtype == torch.bool else dtype
     structure = [
-        FormulaEntry(_records(each.node), each.kinds, each.names)
-        if isinstance(each, FormulaEntry)
-        else each
+        FormulaEntry(_records(each.node), *each[1:]) if isinstance(each, FormulaEntry) else each
         for each in inputs.structure
     ]
-    name = _name_of(
-        book.digest, structure, inputs.parameters, selection.in_use(), arithmetic_dtype(dtype)
-    )
+    rest = inputs.parameters, selection.in_use(), arithmetic_dtype(dtype), len(inputs.tensors)
+    name = _name_of(book.digest, structure, *rest)
     tensors = [
         each.to(arithmetic_dtype(each.dtype)) if each.is_floating_point() else each
         for each in inputs.tensors
     ]
-    results = torch.ops.fastfuzzy.theory(name, tensors, [*inputs.integers])
+    results = torch.ops.fastfuzzy.theory(name, tensors or [torch.empty(0)], [*inputs.integers])
     return [each.to(modes.aggregate_dtype(dtype, each.device)) for each in results]
 
 
@@ -105,9 +103,9 @@ def _name_of(book: str, structure: list[Any], *rest: Any) -> str:
 def _results(
     name: str, tensors: list[Tensor], integers: Sequence[int], has_passed: bool
 ) -> list[Tensor]:
-    book, structure, parameters, request, dtype = _settings[name]
+    book, structure, parameters, request, dtype, count = _settings[name]
     with selection.use_backend(request) if request else contextlib.nullcontext():
-        inputs = Inputs(structure, tensors, tuple(integers), parameters)
+        inputs = Inputs(structure, tensors[:count], tuple(integers), parameters)
         (value, loss, stored), order = calls.run(book, inputs, has_passed)
     assert order is not None
     return [each.to(dtype) for each in (value, loss, calls.in_order(stored, order))]

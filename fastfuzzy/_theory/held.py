@@ -36,7 +36,8 @@ class HeldSymbols(torch.nn.Module):
         self._formulas: dict[str, _Formula] = {}
         for name, value in given.items():
             if name in exponents:
-                symbols.checked_exponent(name, value, torch.device("cpu"))
+                number = symbols.checked_exponent(name, value, torch.device("cpu"))
+                value = value if isinstance(value, Tensor) else number
             else:
                 value = symbols.checked(name, value)
             if isinstance(value, Bound):
@@ -48,26 +49,32 @@ class HeldSymbols(torch.nn.Module):
                 self._numbers[name] = value
 
     def _held(self, prefix: str, formula: Bound) -> "_Formula":
-        form, extents, relations = flatten(formula.node), set(), {}
+        form, extents, sized_by = flatten(formula.node), set(), {}
         for label, children, bindings, _ in form:
+            own_extents = [form[child].bindings[0] for child in labels.extents_of(label, children)]
+            extents.update(own_extents)
             if isinstance(label, labels.Relation):
-                relations[bindings[0]] = [form[child].bindings[0] for child in children]
-            extents.update(
-                [form[child].bindings[0] for child in labels.extents_of(label, children)]
-            )
+                sized_by[bindings[0]] = own_extents
+        # Its terms were checked once, when it was made, so what they depend on must never change.
+        has_terms = any(isinstance(each.label, (labels.Lookup, labels.Arithmetic)) for each in form)
         slots = []
         for number, binding in enumerate(formula.bindings):
             key = prefix if number == len(formula.bindings) - 1 else f"{prefix}:{number}"
-            slot = {"kind": "fixed", "value": binding.value, "name": binding.name}
-            if number in relations:
-                sizes = [len(formula.bindings[extent].value) for extent in relations[number]]
+            value = binding.value
+            slot = {"kind": "fixed", "value": value, "name": binding.name}
+            if isinstance(value, Own):
+                slot.update(kind="operator", value=value.operator)
+            elif not isinstance(value, Tensor) or number in extents:
+                pass
+            elif has_terms and not value.is_floating_point():
+                slot.update(value=value if number in sized_by else value.clone())
+            elif number in sized_by:
+                sizes = [len(formula.bindings[extent].value) for extent in sized_by[number]]
                 slot.update(kind="tuples", key=key, sizes=sizes)
-            elif isinstance(binding.value, Own):
-                slot.update(kind="operator", value=binding.value.operator)
-            elif isinstance(binding.value, Tensor) and number not in extents:
-                is_exponent = binding.source is not None
-                hold(self, key, binding.value if binding.source is None else binding.source)
-                slot.update(kind="exponent" if is_exponent else "table", key=key, value=None)
+            else:
+                hold(self, key, value if binding.source is None else binding.source)
+                kind = "table" if binding.source is None else "exponent"
+                slot.update(kind=kind, key=key, value=None)
             slots.append(slot)
         return _Formula(formula.node, slots)
 
@@ -104,6 +111,9 @@ class HeldSymbols(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for slot in self._slots("tuples"):
             destination[prefix + slot["key"]] = slot["value"].clone()
+        for name, number in self._numbers.items():
+            dtype = torch.float64 if isinstance(number, float) else torch.int64
+            destination[f"{prefix}of_{name}"] = torch.tensor(number, dtype=dtype, device="cpu")
 
     def _load_from_state_dict(
         self,
@@ -115,6 +125,11 @@ class HeldSymbols(torch.nn.Module):
         *lists: Any,
     ) -> None:
         others = dict(state_dict)
+        for name in self._numbers:
+            if (key := f"{prefix}of_{name}") in others:
+                self._numbers[name] = others.pop(key).item()
+            else:
+                missing_keys.append(key)
         for slot in self._slots("tuples"):
             if (key := prefix + slot["key"]) not in others:
                 missing_keys.append(key)

@@ -14,6 +14,7 @@ from fastfuzzy._formula import bound, logics
 from fastfuzzy._formula.bound import Binding, Bound, Own
 from fastfuzzy._formula.quantifiers import Choice
 from fastfuzzy._logic import aggregators, labels
+from fastfuzzy._logic.form import flatten
 from fastfuzzy._theory import symbols
 from fastfuzzy._theory.book import Book
 from fastfuzzy._theory.reading import Choices
@@ -44,6 +45,7 @@ class FormulaEntry(NamedTuple):
     node: Any  # a Node, or on the way through a compiler, its plain records
     kinds: tuple[str, ...]  # of each binding
     names: tuple[str | None, ...]
+    is_held: bool  # and so its tables may have changed since its atoms checked them
 
 
 class _Mean(NamedTuple):
@@ -81,7 +83,8 @@ class Packer:
         symbol = given if is_dense else symbols.checked(name, given)
         if isinstance(symbol, Bound):
             kinds = tuple([self.value(binding.value) for binding in symbol.bindings])
-            return FormulaEntry(symbol.node, kinds, tuple([each.name for each in symbol.bindings]))
+            names = tuple([each.name for each in symbol.bindings])
+            return FormulaEntry(symbol.node, kinds, names, isinstance(given, Bound))
         if not isinstance(symbol, Tensor):
             self.integers.append(symbol)
             return INTEGER
@@ -115,6 +118,7 @@ class Unpacked:
         self.parameters = [Binding(parameter) for parameter in inputs.parameters]
         self._unread = {TENSOR: iter(self.tensors), PARAMETER: iter(self.parameters)}
         self._integers = iter(inputs.integers)
+        self.tables: list[tuple[str, Binding]] = []  # whose range is to be checked, by symbol
         entries: Iterator[Any] = iter(inputs.structure)
         self.symbols = {name: self._symbol(name, next(entries)) for name in book.symbols}
         self.device = symbols.common_device(
@@ -153,12 +157,18 @@ class Unpacked:
             for binding, own_name in zip(bindings, entry.names, strict=True):
                 is_alone = isinstance(entry.node.label, labels.Relation) or len(bindings) == 1
                 binding.name = own_name or (name if is_alone else None)
+            for label, _, own, variables in flatten(entry.node) if entry.is_held else ():
+                is_whole = isinstance(label, labels.Atom) and label.names == variables
+                if is_whole and label.in_range and label.dtype.is_floating_point:  # type: ignore[union-attr]
+                    self.tables.append((name, bindings[own[0]]))
             stale = Bound(entry.node, bindings, {}, bindings[0].value.device)
             return bound.taken_apart(stale).bound  # which finds the sizes and dtypes anew
         if entry == INTEGER:
             return next(self._integers)
         binding = self._next(TENSOR)
         binding.name, binding.value = name, symbols.checked(name, binding.value)
+        if binding.value.is_floating_point():
+            self.tables.append((name, binding))
         return binding
 
     def _choice(self, entry: Any) -> Choice:

@@ -4,9 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from fastfuzzy import _checks
 from fastfuzzy._formula import bound, quantifiers
@@ -118,20 +116,17 @@ class _Reader:
         self._most_gathered = _MOST_GATHERED.get(scope.world.device.type, _MOST_GATHERED["other"])
 
     def proposition(self, tree: syntax.Proposition, is_guard: bool) -> Bound:
-        if isinstance(tree, syntax.Connection):
-            operands = [self.proposition(operand, is_guard) for operand in tree.operands]
-            return self._limited(tree, _joined, tree.role, operands, is_guard)
-        if isinstance(tree, syntax.Comparison):
-            return self._limited(tree, self._comparison, tree)
-        if isinstance(tree, syntax.Quantifier):
+        try:
+            if isinstance(tree, syntax.Connection):
+                operands = [self.proposition(operand, is_guard) for operand in tree.operands]
+                return _joined(tree.role, operands, is_guard)
+            if isinstance(tree, syntax.Comparison):
+                return self._comparison(tree)
+            if not isinstance(tree, syntax.Quantifier):
+                return self._predicate(tree, is_guard, False)
             if is_guard:
                 raise self._scope.error(tree.at, "a guard is crisp, and cannot hold a quantifier")
             return self._quantifier(tree)
-        return self._predicate(tree, is_guard, False)
-
-    def _limited(self, tree: syntax.Proposition, build: Any, *arguments: Any) -> Bound:
-        try:
-            return build(*arguments)
         except bound.TooWideError as error:
             raise self._scope.error(tree.at, str(error)) from None
 
@@ -140,7 +135,7 @@ class _Reader:
         one, other = left.node.label, right.node.label
         if isinstance(one, labels.Integer) and isinstance(other, labels.Integer):
             holds = _COMPARISONS[tree.operator](one.number, other.number)
-            return bound.atom(Binding(torch.full((), holds, device=left.device)), (), True)
+            return self._scope.world.truth(holds)
         return bound.over(labels.Comparison(tree.operator), [left, right])
 
     def _predicate(
@@ -164,7 +159,7 @@ class _Reader:
                     arguments[axis] = self._variable_for(argument, shape[axis])
                     sides = [terms.as_term(scope, each) for each in (arguments[axis], argument)]
                     equations.append(bound.over(labels.Comparison("=="), sides))
-        elif frame.is_fused and not is_guard:
+        elif frame.is_fused and not is_guard and 0 not in shape:
             self._gather_in_the_kernel(arguments, shape)
         if is_relation and is_conjunct:
             frame.on_tuples.update([each.name for each in arguments if each.name])
@@ -201,7 +196,8 @@ class _Reader:
             frame.on_tuples.update(term.sizes)
 
     def _variable_for(self, argument: Argument, axis: int) -> Argument:
-        name, variables = printer.text_of(argument.tree), self._scope.variables
+        # The brackets keep it apart from every symbol.
+        name, variables = f"[{printer.text_of(argument.tree)}]", self._scope.variables
         while name in variables and (
             name not in self._frame.added or variables[name].number != axis
         ):
@@ -227,9 +223,7 @@ class _Reader:
         scope.variables, scope.faults, self._frame = outer
         if all(size.number for size in own.values()):
             scope.faults += [_somewhere(fault, names, guards) for fault, guards in faults]
-        return self._limited(
-            tree, quantifiers.quantified, tree.is_universal, names, choice, body, guard
-        )
+        return quantifiers.quantified(tree.is_universal, names, choice, body, guard)
 
     def _sizes(self, tree: syntax.Quantifier) -> dict[str, Size]:
         scope, found = self._scope, {}

@@ -50,6 +50,9 @@ class World:
             self.extents[size] = Binding(operators.extent(size.number, self.device))
         return bound.atom(self.extents[size], (name,), True)
 
+    def truth(self, holds: bool) -> Bound:
+        return bound.atom(Binding(torch.full((), holds, device=self.device)), (), True)
+
     def rely_on(self, axis: int, at_least: int) -> None:
         self.least_sizes[axis] = max(at_least, self.least_sizes.get(axis, 0))
 

@@ -37,11 +37,7 @@ class Rules:
                 logics.read_in(each, given.meanings, tuple(given.operators))
                 for each in self.formulas
             ]
-        self.tables = {
-            name: symbol
-            for name, symbol in given.symbols.items()
-            if is_checked and isinstance(symbol, Binding) and symbol.value.is_floating_point()
-        }
+        self.tables = given.tables if is_checked else []
 
     def total(self, checking: Checking) -> Bound:
         given, numbers, rules = self.given, self.book.weights, self.formulas
@@ -60,7 +56,7 @@ class Rules:
 
     def name_the_cause(self) -> None:
         """Of a check that has failed. It raises, if there is one."""
-        for name, table in self.tables.items():
+        for name, table in self.tables:
             check_table(name, table.value)
         if self.given.weights is not None:
             check_weights(self.book.keys, self.given.weights.value.tolist())
@@ -117,7 +113,7 @@ def statement_of(
     verified = None
     is_wanted = checking != Checking.NONE and (book.check or given.device.type == "cpu")
     if is_wanted and modes.seems_eager():
-        verified = tuple([numbers[table] for table in rules.tables.values()])
+        verified = tuple([numbers[table] for _, table in rules.tables])
     axes: dict[Binding, int] = {}
     limits: list[tuple[int, int, float]] = []
     if sizes is not None:

@@ -57,16 +57,17 @@ def line_of(scope: Scope, tree: syntax.Term) -> Line | None:
     left, right = line_of(scope, tree.left), line_of(scope, tree.right)
     if left is None or right is None:
         return None
-    if left.variable is None and right.variable is None:
-        return Line(None, _computed(scope, tree, left.first, right.first))
-    variable = left.variable or right.variable
-    if tree.operator in _DIVISIONS or (left.variable and right.variable):
+    variable, combine = left.variable or right.variable, _OPERATIONS[tree.operator]
+    if (left.variable and right.variable) or (
+        tree.operator in _DIVISIONS and (variable or right.first == 0)
+    ):
         return None
     if tree.operator == "*":
         step = left.step * right.first + right.step * left.first
-        return Line(variable, left.first * right.first, step)
-    combine = _OPERATIONS[tree.operator]
-    return Line(variable, combine(left.first, right.first), combine(left.step, right.step))
+    else:
+        step = combine(left.step, right.step) if variable else 0
+    first = combine(left.first, right.first)
+    return Line(variable, _checked(scope, tree.at, first), _checked(scope, tree.at, step))
 
 
 def _computed(scope: Scope, tree: syntax.Arithmetic, left: int, right: int) -> int:
@@ -76,7 +77,7 @@ def _computed(scope: Scope, tree: syntax.Arithmetic, left: int, right: int) -> i
 
 
 def _checked(scope: Scope, at: int, number: int) -> int:
-    if abs(number) >= 2**63:
+    if not -(2**63) <= number < 2**63:
         raise scope.error(at, "this integer does not fit in 64 bits")
     return number
 
@@ -126,7 +127,10 @@ def term_of(scope: Scope, tree: syntax.Term) -> Bound:
     left, right = term_of(scope, tree.left), term_of(scope, tree.right)
     if tree.operator in _DIVISIONS:
         if right.node.label == labels.Integer(0):
-            raise scope.error(tree.at, "this divides by 0", ZeroDivisionError)
+            scope.add_fault(
+                scope.world.truth(True), ZeroDivisionError, tree.at, "this divides by 0"
+            )
+            return left
         if right.bindings:
             zero = bound.integer(0, scope.world.device)
             is_zero = bound.over(labels.Comparison("=="), [right, zero])
@@ -157,6 +161,8 @@ def _on_its_axis(scope: Scope, tree: syntax.Term, axis: int) -> Argument | None:
     last = line.first + line.step * (size.number - 1)
     if last >= axis:
         return None
+    if size.number <= 1 and line.variable is not None:  # a stride times its step might overflow
+        line = Line(line.variable, line.first, 1)
     if size.is_of_an_axis and not is_whole:
         world.exact_sizes.add(size.number)
     if is_whole and not size.is_of_an_axis:

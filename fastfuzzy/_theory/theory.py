@@ -109,6 +109,7 @@ class Theory(torch.nn.Module):
             quantifiers.check_aggregator(operator, p if name == "aggregator" else 2, name)
         if logics.checked(logic) is not logics.checked("product"):
             self._settings["logic"] = logics.checked(logic)
+        self._hold_what_operators_learn()
         self._book = self._open_book()
         if not isinstance(symbols, Mapping | None):
             raise TypeError(f"symbols must be a dict, not {type(symbols).__name__}")
@@ -131,6 +132,14 @@ class Theory(torch.nn.Module):
                     hold(self, name := f"weight_{position}", weight)
                     self._weights[position] = name
 
+    def _hold_what_operators_learn(self) -> None:
+        logic = self._settings.get("logic")
+        for name, operator in {**self._settings, **(vars(logic) if logic else {})}.items():
+            if isinstance(operator, torch.nn.Module):
+                self.add_module(f"of_{name}", operator)
+            elif isinstance(p := getattr(operator, "p", None), torch.nn.Parameter):
+                self.register_parameter(f"p_of_{name}", p)
+
     def _open_book(self) -> Book:
         weights, numbers = self._weights, None
         if isinstance(weights, list) and not any(isinstance(each, str) for each in weights):
@@ -141,17 +150,17 @@ class Theory(torch.nn.Module):
         book = self._book
         if self._holds_symbols:
             symbols = {**self.symbols.values(), **symbols}
-        arguments = None
-        if not (self._settings or is_dynamo_compiling()):  # those may change from call to call
-            arguments = book, self.p, self._weights is None, len(symbols)
-            if found := calls.run_again(arguments, [*map(symbols.get, book.symbols)]):
-                return Evaluation(book, *found)
+        # For a call that has only tensors, all else follows from these.
+        constants = book, self.p, self._weights is None, len(symbols)
+        if not self._settings and (found := calls.run_again(constants, book, symbols)):
+            return Evaluation(book, *found)
         inputs = self._packed(symbols)
         if is_dynamo_compiling() and compiled.suits(inputs):
             return Evaluation(book, inputs, compiled.run(book, inputs, symbols), None)
-        are_tables = not book.exponents and all(each == TENSOR for each in inputs.structure[:-1])
-        if not (are_tables and type(self.p) in NUMBERS):
-            arguments = None
+        has_only_tensors = len(inputs.structure) == len(book.symbols) + 1 and (
+            inputs.structure.count(TENSOR) == len(book.symbols) and type(self.p) in NUMBERS
+        )
+        arguments = constants if has_only_tensors and not self._settings else None
         return Evaluation(book, inputs, *calls.run(book, inputs, arguments=arguments))
 
     def _packed(self, symbols: Mapping[str, Any]) -> Inputs:

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from torch.compiler import is_dynamo_compiling
+
 from fastfuzzy._text import messages, syntax
 from fastfuzzy._text.syntax import Application, Name, Proposition, Quantifier, Term
 
@@ -50,8 +52,10 @@ def uses_in(tree: Proposition) -> list[Use]:
 
 
 def missing(rule: Rule, use: Use, offered: Collection[str]) -> ValueError:
-    remedy = "Quantify it, or give it as a symbol." if use.is_bare_term else "Give it as a symbol."
-    hint = messages.suggestion(use.name, offered) or f" {remedy}"
+    may_be_bound = use.is_bare_term and not use.is_in_a_range
+    remedy = "Quantify it, or give it as a symbol." if may_be_bound else "Give it as a symbol."
+    nearest = "" if is_dynamo_compiling() else messages.suggestion(use.name, offered)
+    hint = nearest or f" {remedy}"
     return ValueError(rule.located(use.at, f"the symbol {use.name!r} is missing.{hint}"))
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
+from fastfuzzy._base import caches
 from fastfuzzy._runtime import machines
 from tests.support.gpu import captured, needs_a_gpu, waits_of
 
@@ -133,10 +134,10 @@ def test_a_mask_beside_a_join_waits_once_and_refuses_a_capture(backend):
 def test_what_a_graph_reads_outlives_the_cache(backend):
     rules = World(backend.device).exclusions()[:2]
     captured(lambda: ff.KnowledgeBase(rules, [0.25, 4]).value)
-    vector = weakref.ref(machines._kept_constant((0.25, 4.0), torch.float64, backend.device))
-    machines._kept_constant.cache_clear()
+    constants = [*map(weakref.ref, machines._constants._entries.values())]
+    caches.clear()
     gc.collect()
-    assert vector() is not None
+    assert {constant() is None for constant in constants} == {False}
 
 
 def test_a_weight_that_turns_negative_is_named(backend):

@@ -1,5 +1,7 @@
 """Tensors that come back changed: through saved-tensor hooks, and through `.data`."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -153,3 +155,37 @@ def test_storage_that_was_freed_before_backward():
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="its storage has been freed"):
         torch.autograd.grad(value, x)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cpu-portable"], indirect=True)
+def test_a_tensor_that_backward_does_not_read_may_change(backend):
+    a, b = torch.rand(3, requires_grad=True), torch.rand(3)
+    value = (ff.forall("x", ff.atom(a, "x")) & ff.exists("x", ff.atom(b, "x"))).value
+    (expected,) = torch.autograd.grad(value, a, retain_graph=True)
+    b.mul_(0.5)
+    with pytest.raises(RuntimeError, match="changed in place after"):
+        torch.autograd.grad(value, a, create_graph=True)
+    assert torch.equal(torch.autograd.grad(value, a)[0], expected)
+    storage = weakref.ref(b.untyped_storage())
+    del b
+    assert storage() is None
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+@pytest.mark.parametrize("pack", [torch.clone, torch.Tensor.double])
+def test_a_hook_on_each_saved_tensor(backend, pack):
+    a = torch.rand(4, 5, dtype=torch.float64, requires_grad=True)
+    for _ in range(3):
+        (expected,) = torch.autograd.grad(ff.pmean(a), a)
+    value = ff.pmean(a)
+    for saved in value.grad_fn._raw_saved_tensors:
+        saved.register_hooks(pack, lambda tensor: tensor)
+    torch.testing.assert_close(torch.autograd.grad(value, a)[0], expected)
+
+
+def test_what_needs_no_gradient_is_not_kept_for_backward():
+    formula, learnt = ff.atom(torch.rand(600, 600), "x y"), torch.rand(3, requires_grad=True)
+    for _ in range(12):
+        formula = ff.exists("z", formula & ff.atom(torch.rand(2), "z"))
+    value = (ff.forall("x y", formula) & ff.forall("c", ff.atom(learnt, "c"))).value
+    assert sum(each.nbytes for each in value.grad_fn.saved_tensors if each is not None) < 1000

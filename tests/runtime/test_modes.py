@@ -303,3 +303,21 @@ def test_a_call_that_is_like_the_latest_still_sees_each_mode():
         with torch.no_grad():
             assert not any(function(learnt).requires_grad for _ in range(4))
         assert function(learnt).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_call_that_is_nearly_like_the_latest_is_checked_anew():
+    x, theory = torch.rand(4, 4), ff.Theory(["forall x, y: A(x, y)"])
+    for _ in range(4):
+        whole, _, _ = ff.pmean(x, 1), ff.pmean(x, 1, (1,)), theory(A=x)
+    assert ff.pmean(x, 1, mask=x > 0.5) > whole
+    for p, dim in [(True, (1,)), (1, (True,)), (1, (1.0,))]:
+        with pytest.raises(TypeError):
+            ff.pmean(x, p, dim)
+    nested = [
+        torch.nested.nested_tensor([*x], layout=each) for each in (torch.strided, torch.jagged)
+    ]
+    for other in (*nested, x.to_sparse(), x.to_sparse_csr(), x.to_mkldnn(), x.tolist(), None):
+        for function in (lambda x: ff.pmean(x, 1), lambda x: theory(A=x)):
+            with pytest.raises(TypeError, match="must be a"):
+                function(other)

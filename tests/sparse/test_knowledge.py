@@ -147,3 +147,14 @@ RULE = ff.forall("x", ff.atom(torch.rand(3), "x"))
 def test_mistakes_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         ff.KnowledgeBase(*arguments)
+
+
+def test_one_rules_backward_leaves_the_others_alone():
+    a, b = torch.rand(4, requires_grad=True), torch.full((5,), math.nan, requires_grad=True)
+    rules = [ff.forall("x", ff.atom(each, "x", check=False)) for each in (a, b, torch.rand(6))]
+    first, second, constant = ff.KnowledgeBase(rules).truths.values()
+    first *= 2
+    first.backward()
+    assert (a.grad.isfinite().all(), b.grad, constant.requires_grad) == (True, None, False)
+    second.backward()
+    assert b.grad.isnan().all()

@@ -179,3 +179,9 @@ def test_checkpoint():
 
     found = torch.utils.checkpoint.checkpoint(loss, *tables, use_reentrant=False)
     torch.testing.assert_close(with_gradients(found, tables), with_gradients(loss(*tables), tables))
+
+
+def test_a_compiled_theory_with_no_tensors():
+    theory = ff.Theory(["forall[mean] t < n: t < 2"])
+    compiled = torch.compile(lambda n: theory(n=n).truths[0], fullgraph=True, backend="aot_eager")
+    assert [float(compiled(n)) for n in (4, 8, 16)] == [0.5, 0.25, 0.125]

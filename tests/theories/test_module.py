@@ -141,3 +141,27 @@ def test_a_name_is_read_as_python_reads_it():
     assert ff.Theory([micro], symbols={micro: half})().truths[0] == 0.5
     assert ff.Theory([micro])(**{micro: half}).truths[0] == 0.5
     assert ff.rule(micro, **{micro: half}).value == 0.5
+
+
+def test_a_formula_that_is_held_stays_sound():
+    a, f = torch.tensor([0.25, 0.5]), torch.tensor([0])
+    symbols = {"F": ff.rule("A(f(x))", A=a, f=f)}
+    theory = ff.Theory(["F(0)"], symbols=symbols)
+    f[0] = 99
+    assert theory().truths[0] == 0.25
+    a.fill_(7)
+    with pytest.raises(ValueError, match="the truth values of 'F' must lie in"):
+        theory()
+
+
+def test_numbers_and_an_aggregators_p_are_in_the_state_dict():
+    def theory(n, p):
+        exists = ff.fuzzy_ops.AggregPMean(torch.nn.Parameter(torch.tensor(p)))
+        rules = ["exists t < n: A(t)", "forall[p=sharp] x: A(x)"]
+        return ff.Theory(rules, symbols={"n": n, "sharp": p}, exists=exists)
+
+    one, other, a = theory(2, 1.5), theory(3, 4.0), torch.rand(3)
+    other.load_state_dict(one.state_dict())
+    assert str(other(A=a)) == str(one(A=a))
+    other.double()(A=a.double()).loss.backward()
+    assert [bool(parameter.grad) for parameter in other.parameters()] == [True]

@@ -63,7 +63,7 @@ def test_a_warm_step_takes_few_python_calls():
     theory, tables = ff.Theory(["forall x: A(x) -> B(x)"]), torch.rand(2, 64)
     a, b = (table.requires_grad_() for table in tables)
     files = []
-    for _ in range(2):
+    for _ in range(5):
         files.clear()
         sys.setprofile(lambda frame, event, _: files.append((event, frame.f_code.co_filename)))
         try:

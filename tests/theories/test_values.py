@@ -249,3 +249,26 @@ def test_random_rules(seed):
             ff.Theory(rules)(**symbols)
     else:
         check_theory(rules, symbols, relations=RELATIONS[: seed % 3])
+
+
+def test_an_int_indexes_a_large_relation():
+    edge, a = ff.relation(torch.tensor([[0, 1], [0, 1]]), "x y", 1100), torch.eye(1, 1100)[0]
+    rule = "forall[min] y where E(k, y): A(y) & forall[min] t < k + 1: A(t)"
+    truths = [float(ff.rule(rule, E=edge, A=a, k=k).under("godel")) for k in (0, 1)]
+    assert truths == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("rule", "symbols"),
+    [
+        ("forall x where k > 0 & x % k == 0: A(x)", {"A": torch.rand(3), "k": 0}),
+        ("forall x: A(x) -> A((x + 1) % n)", {"A": torch.rand(0), "n": 0}),
+        (
+            "forall i, a where f(i) >= 0: D(f(i), a)",
+            {"D": torch.rand(0, 1100), "f": torch.full((1000,), -1)},
+        ),
+        ("forall x < 1: A(x * 4611686018427387904, 0)", {"A": torch.ones(3, 4)}),
+    ],
+)
+def test_a_term_is_sound_at_every_grounding_that_counts(rule, symbols):
+    assert float(ff.Theory([rule])(**symbols)) == pytest.approx(1, abs=3e-4)

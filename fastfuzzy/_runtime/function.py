@@ -1,0 +1,221 @@
+"""The one autograd Function of eager calls, which runs a whole executable."""
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from fastfuzzy._base import modes, torch_internals
+from fastfuzzy._base.torch_internals import (
+    has_saved_tensor_hooks,
+    has_tangents,
+    is_eager,
+    is_plain,
+    version_of,
+)
+from fastfuzzy._compile.instructions import OutOfRangeError
+from fastfuzzy._compile.routines import Subject
+from fastfuzzy._ir.program import Program
+from fastfuzzy._runtime import rules
+from fastfuzzy._runtime.executables import Application, BoundBackward, Executable
+from fastfuzzy._runtime.trail import Trail
+
+_UNCHANGED = contextlib.nullcontext()
+_IS_GIVEN = functools.partial(operator.is_not, type(None))
+_Tensors = tuple[Tensor, ...]
+
+
+class _Routine(torch.autograd.Function):
+    """`forward(ctx, ...)` costs the least, but cannot serve `torch.func`."""
+
+    @staticmethod
+    def forward(ctx: Any, found: Executable, *tensors: Tensor) -> _Tensors:
+        ctx.executable, ctx.unread = found, None
+        # A hook may round what it is given, which a state cannot bear: n alone overflows float16.
+        ctx.exact = _exact_ones(found, tensors) if has_saved_tensor_hooks() else None
+        recording = found.template.recording
+        if recording is None or found.replay is None:
+            results, kept = _trailed(ctx, found, tensors)
+            inert, unread = ctx.way.inert, ctx.way.constants
+        elif (made := found.replay(tensors, None)) is None:
+            raise OutOfRangeError
+        else:
+            results, kept = made[: recording.results], made[recording.results :]
+            inert, unread = recording.inert, recording.unread
+
+        if ctx.exact is not None:
+            ctx.save_for_backward(*tensors)
+        elif unread and len(inert) < len(results):
+            # The user may change these, unless a higher derivative is going to need them.
+            ctx.unread = {n: (tensors[n], version_of(tensors[n])) for n in unread}
+            ctx.save_for_backward(
+                *[None if n in unread else t for n, t in enumerate(tensors)], *kept
+            )
+        else:
+            ctx.save_for_backward(*tensors, *kept)
+        if inert:
+            ctx.mark_non_differentiable(*[results[number] for number in inert])
+        if len(results) > 1:
+            ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        found = ctx.executable
+        if (is_traced := is_dynamo_compiling()) and isinstance(found.template.work, Subject):
+            return _backward_between_graphs(ctx, *incoming)  # compiled autograd cannot trace it
+        saved, unread = ctx.saved_tensors, ctx.unread
+        inputs, kept = saved[: len(found.signature)], saved[len(found.signature) :]
+        if unread:
+            inputs = tuple([unread[n][0] if n in unread else t for n, t in enumerate(inputs)])
+            if not (is_traced or torch_internals.keeps_the_graph()):
+                ctx.unread = None
+        if ctx.exact is None and not (is_traced or is_grad_enabled() or has_tangents()):
+            kinds = tuple(map(type, incoming))
+            given = tuple(itertools.compress(incoming, map(_IS_GIVEN, kinds)))
+            tensors, bound = inputs + given, found.latest_backward
+            if bound is None or bound.kinds != kinds or not bound.fits(*tensors, *kept):
+                is_usual = is_eager() and all(map(is_plain, given))
+                if is_usual and found.replay is None:
+                    _check_unchanged(found, inputs)
+                    return None, *ctx.way.gradients(found.template.engine, kept, incoming)
+                bound = _bound_backward(found, tensors, kept[0], incoming) if is_usual else None
+            if bound is not None:
+                return bound.arrange((*bound.replay(tensors, *kept), None))
+        if any(version_of(tensor) != version for tensor, version in (unread or {}).values()):
+            raise RuntimeError(
+                "a tensor was changed in place after the formula was evaluated, and this kind of "
+                "backward needs it. Use a clone"
+            )
+        return None, *_differentiate_again(found, _restored(found, ctx.exact, inputs), incoming)
+
+
+run_as_one_node = torch_internals.direct_apply(_Routine)
+_backward_between_graphs = torch_internals.never_compiled(_Routine.backward)
+
+
+def _trailed(ctx: Any, found: Executable, tensors: _Tensors) -> tuple[_Tensors, _Tensors]:
+    """The results, and what backward needs."""
+    template, needs = found.template, found.needs
+    trail = Trail(template.engine, template.stepwise, tensors, needs)
+    # The hooks are for what the Function saves, and not for a graph apart.
+    with _UNCHANGED if ctx.exact is None else torch_internals.without_saved_tensor_hooks():
+        results = template.routine.run(trail, [*tensors, *found.parameters])
+    results, ctx.way = trail.finish(results)
+    return tuple(results), tuple(trail.kept)
+
+
+def _bound_backward(
+    found: Executable, tensors: _Tensors, arena: Tensor, incoming: Sequence[Tensor | None]
+) -> BoundBackward | None:
+    """For the inputs and the gradients that have come. None if no tape can serve."""
+    layouts, recording = modes.signature(tensors), found.template.recording
+    assert recording is not None
+    if not (arena.dtype == torch.uint8 and arena.is_cpu and arena.is_contiguous()):  # by a hook
+        return None
+    kinds = tuple(map(type, incoming))
+    if bound := found.backwards.get((layouts, kinds)):  # only layouts that come again get a test
+        bound.fits = bound.fits or torch_internals.layout_test((*tensors, arena))
+        found.latest_backward = bound
+        return bound
+    _check_unchanged(found, tensors[: len(found.signature)])
+    backward = recording.backward(tuple([None if g is None else g.stride() for g in incoming]))
+    replay = backward and backward.tape.bind(layouts, found.parameters, False)
+    if backward is None or replay is None:
+        return None
+    bound = found.backwards[layouts, kinds] = BoundBackward(replay, backward.arrange, kinds)
+    return bound
+
+
+def _exact_ones(found: Executable, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    """States, indices and p, which no hook may round."""
+    work = found.template.work
+    if isinstance(work, Application):
+        specs = work.program.inputs
+        rounded = {n for n, spec in enumerate(specs) if not (spec.is_state or spec.is_index)}
+    else:
+        rounded = {n for n, each in enumerate(tensors) if each.is_floating_point() and each.dim()}
+    return {number: each for number, each in enumerate(tensors) if number not in rounded}
+
+
+def _restored(
+    found: Executable, exact: dict[int, Tensor] | None, inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    if exact is not None:
+        dtypes = [dtype for _, _, dtype, _, _ in found.signature]
+        with torch.enable_grad():
+            inputs = [exact.get(n, each).to(dtypes[n]) for n, each in enumerate(inputs)]
+    _check_unchanged(found, inputs)
+    return list(inputs)
+
+
+def _check_unchanged(found: Executable, inputs: Sequence[Tensor]) -> None:
+    for (shape, _, dtype, device, _), now in zip(found.signature, inputs, strict=True):
+        if (shape, dtype, device) != (now.shape, now.dtype, now.device):
+            raise RuntimeError(
+                "a tensor was changed through `.data` between forward and backward: it was "
+                f"{tuple(shape)}, {dtype} on {device}, and is now "
+                f"{tuple(now.shape)}, {now.dtype} on {now.device}"
+            )
+
+
+def _differentiate_again(
+    found: Executable, inputs: list[Tensor], incoming: Sequence[Tensor | None]
+) -> Sequence[Tensor | None]:
+    """By the route that suits backward: for a higher derivative, hooks, a batch or a trace."""
+    template, needs = found.template, found.needs
+    if isinstance(template.work, Application):
+        return _differentiate_program(template.work.program, found, inputs, needs, incoming)
+    is_recorded = is_grad_enabled()
+    with torch.enable_grad():
+        # Through views, so that an input that was computed from another counts only once.
+        aliases = [
+            each.view_as(each) if need else each for each, need in zip(inputs, needs, strict=True)
+        ]
+        results = template.routine.unverified().run(
+            template.stepwise, [*aliases, *found.parameters]
+        )
+    pairs = [
+        (r, g) for r, g in zip(results, incoming, strict=True) if g is not None and r.requires_grad
+    ]
+    if not pairs:
+        return [None] * len(inputs)
+    outputs, given = zip(*pairs, strict=True)
+    learnt = [*itertools.compress(aliases, needs)]
+    gradients = iter(
+        torch.autograd.grad(outputs, learnt, given, create_graph=is_recorded, allow_unused=True)
+    )
+    return [next(gradients) if need else None for need in needs]
+
+
+def _differentiate_program(
+    program: Program,
+    found: Executable,
+    inputs: list[Tensor],
+    needs: list[bool],
+    incoming: Sequence[Tensor | None],
+) -> Sequence[Tensor | None]:
+    bindings: list[Any] = [*inputs, *found.parameters]
+    *tensors, p = bindings
+    *wanted, p_wanted = needs + [False] * len(found.parameters)
+    present = [each for each in (*inputs, *incoming) if each is not None]
+    request = found.template.engine.request
+
+    def route(program: Program, tensors: Sequence[Tensor], p: Any, _: str) -> Sequence[Tensor]:
+        """One for both passes, since another route's arithmetic may round differently."""
+        return found.template.stepwise.apply(program, tensors, p, request, True, present)
+
+    if program.reducer.has_state:  # the saved state has no history
+        tensors.append(route(program, tensors, p, request)[-1])
+        if len(incoming) == 1:  # the state was not among the outputs
+            incoming = (*incoming, None)
+    by_p, *by_input = rules.differentiate(
+        route, program, tensors, p, request, [p_wanted, *wanted], incoming
+    )
+    return by_input if found.parameters else [*by_input, by_p]
