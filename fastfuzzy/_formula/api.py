@@ -95,8 +95,8 @@ class Formula(HasValue):
         return self.value.permute([free.index(name) for name in names])
 
     def _connect(self, kind: str, other: "Formula") -> "Formula":
-        operands = self._bound, bound_of(other, "each operand")
-        return Formula(bound.over(labels.Connected(kind, (default_eps(),)), operands))
+        label = labels.Connected(kind, (default_eps(),))
+        return Formula(bound.connected(label, self._bound, bound_of(other, "each operand")))
 
     def negated(self) -> "Formula":
         """`~formula`, in a spelling that `torch.compile` can trace."""

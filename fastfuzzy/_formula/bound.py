@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy._base import torch_internals
 from fastfuzzy._ir.domain import Names
@@ -84,6 +85,23 @@ def negation(operand: Bound) -> Bound:
     return Bound(node, operand.bindings, operand.sizes, operand.device)
 
 
+def connected(label: Label, left: Bound, right: Bound) -> Bound:
+    """`over`, written out for what most of a formula is."""
+    first, second, sizes = left.bindings, right.bindings, left.sizes
+    if left.device != right.device or is_dynamo_compiling() or not set(first).isdisjoint(second):
+        return over(label, (left, right))
+    if right.sizes != sizes:
+        sizes = _joined(dict(sizes), right.sizes.items())
+    node = interned(label, (left.node, right.node), (0, len(first)), 0, len(first) + len(second))
+    return Bound(node, first + second, sizes, left.device)
+
+
+def quantified(label: labels.Quantified, body: Bound, aggregator: Binding) -> Bound:
+    """Likewise, with no guard."""
+    node = interned(label, (body.node,), (0,), 1, len(body.bindings) + 1)
+    return Bound(node, (*body.bindings, aggregator), _without(body.sizes, label.bound), body.device)
+
+
 def over(label: Label, children: Sequence[Bound], own: tuple[Binding, ...] = ()) -> Bound:
     first = children[0]
     for child in children:
@@ -129,13 +147,20 @@ def _sizes(node: Node, children: Sequence[Bound]) -> dict[str, int]:
             _joined(sizes, child.sizes.items())
     if isinstance(label, (labels.Connected, labels.Under)):
         return sizes
-    for name in label.bound if isinstance(label, labels.Quantified) else ():
-        if name not in sizes:
+    if isinstance(label, labels.Quantified):
+        return _without(sizes, label.bound)
+    return {name: sizes[name] for name in node.variables}
+
+
+def _without(sizes: dict[str, int], bound: Names) -> dict[str, int]:
+    free = dict(sizes)
+    for name in bound:
+        if free.pop(name, None) is None:
             raise ValueError(
                 f"cannot quantify over {name!r}: it is unbound, as the free variables here are "
                 f"({', '.join(sizes)})"
             )
-    return {name: sizes[name] for name in node.variables}
+    return free
 
 
 def _seen_through(label: Label, table: Bound) -> dict[str, int]:

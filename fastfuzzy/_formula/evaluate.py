@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy._base import modes
 from fastfuzzy._compile.instructions import Routine
@@ -47,15 +48,20 @@ def task_of(formula: Bound, strategy: str | None = None) -> Task:
     """Equal values count as one binding, however often they occur."""
     check_unchanged(formula)
     values = [binding.value for binding in formula.bindings]
-    tensors: dict[Tensor, int] = {}
-    numbers = [tensors.setdefault(v, len(tensors)) if isinstance(v, Tensor) else -1 for v in values]
+    # A tensor's own hash is slow, but a compiler cannot follow `id`.
+    key_of: Any = (lambda value: value) if is_dynamo_compiling() else id
+    tensors = {key_of(value): value for value in values if isinstance(value, Tensor)}
+    slots = dict(zip(tensors, range(len(tensors)), strict=True))
     parameters: dict[Any, int] = {}
-    for slot, value in enumerate(values):
-        if numbers[slot] < 0:
-            numbers[slot] = parameters.setdefault(value, len(tensors) + len(parameters))
+    numbers = [
+        slots[key_of(value)]
+        if isinstance(value, Tensor)
+        else parameters.setdefault(value, len(tensors) + len(parameters))
+        for value in values
+    ]
     dtype, count = result_dtype(formula.node, formula.device), len(tensors) + len(parameters)
     subject = Subject(formula.node, tuple(numbers), count, dtype, None, strategy)
-    return Task(subject, [*tensors], (*parameters,), formula.device)
+    return Task(subject, [*tensors.values()], (*parameters,), formula.device)
 
 
 def results_of(formula: Bound) -> tuple[Sequence[Any], Routine]:

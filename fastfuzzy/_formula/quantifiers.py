@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy import _checks, _stock, fuzzy_ops
+from fastfuzzy._base import caches
+from fastfuzzy._base.exponents import NUMBERS, exponent
 from fastfuzzy._formula import bound
 from fastfuzzy._formula.bound import Binding, Bound, Own
 from fastfuzzy._ir.domain import Names
 from fastfuzzy._ir.program import POWER_MEAN
 from fastfuzzy._logic import labels
-from fastfuzzy._logic.aggregators import PMEAN, PMEAN_ERROR, Aggregator, Family
+from fastfuzzy._logic.aggregators import FAMILIES, PMEAN, PMEAN_ERROR, Aggregator, Family
 
 
 class Choice(NamedTuple):
@@ -21,7 +24,9 @@ class Choice(NamedTuple):
 
 
 def of_family(family: Family, p: Any, eps: float, device: torch.device) -> Choice:
-    if type(p) in (int, float):
+    if type(p) in NUMBERS and not is_dynamo_compiling():
+        return _of_a_number(family.operator, p, eps)
+    if type(p) in NUMBERS:
         binding = Binding(_checks.exponent_for(p, device))
     else:
         with torch.enable_grad():  # the mode that counts is the one in which it is read
@@ -29,6 +34,11 @@ def of_family(family: Family, p: Any, eps: float, device: torch.device) -> Choic
         if isinstance(p, Tensor) and isinstance(binding.value, Tensor):
             binding.source = p
     return Choice(family.member(binding.value, eps), binding)
+
+
+@caches.memo
+def _of_a_number(operator: str, p: float, eps: float) -> Choice:
+    return Choice(FAMILIES[operator].member(exponent(p), eps), Binding(exponent(p)))
 
 
 def of_exponent(is_universal: bool, p: Any, device: torch.device) -> Choice:
@@ -55,7 +65,9 @@ def quantified(
     is_universal: bool, names: Names, choice: Choice, body: Bound, guard: Bound | None = None
 ) -> Bound:
     label = labels.Quantified(is_universal, names, choice.aggregator)
-    return bound.over(label, [body] if guard is None else [body, guard], (choice.binding,))
+    if guard is None:
+        return bound.quantified(label, body, choice.binding)
+    return bound.over(label, [body, guard], (choice.binding,))
 
 
 def takes_numbers(choice: Choice) -> bool:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import selection
+from fastfuzzy._base import caches
 from fastfuzzy._compile.instructions import ClauseMean
+from fastfuzzy._ir.program import Program
 from fastfuzzy._sparse import algebra, programs
 from fastfuzzy._sparse.tuples import Ordering
 
@@ -67,9 +69,9 @@ def kernel_for(work: ClauseMean, operands: Sequence[Any], request: str) -> Kerne
     if type(p) is not float or not programs.needs_no_scale(work.mean.program.reducer.eps, p):
         return None
     sides = 1 if program.inputs[0].complement is None else 2
-    (axis,) = [axis for axis, column in program.domain.columns.items() if column == _LABEL]
-    dim = program.inputs[0].axes.index(axis)
-    literals, labels = algebra.tuples_of(program.domain.expression, operands), table.shape[dim]
+    dim = _dim_of_the_labels(program)
+    literals = algebra.relation_tuples(operands[program.domain.expression.source])
+    labels = table.shape[dim]
     if not literals.count or labels < max(2, literals.limits[_LABEL]):
         return None
     clauses = literals.ordered_by((_CLAUSE,))
@@ -79,6 +81,13 @@ def kernel_for(work: ClauseMean, operands: Sequence[Any], request: str) -> Kerne
     if _tile_bytes(sides * labels, clauses) > max(stored, _NEGLIGIBLE_BYTES):
         return None
     return Kernel(work, p, dim, sides, terms, clauses, backend.kernels)
+
+
+@caches.memo
+def _dim_of_the_labels(program: Program) -> int:
+    assert program.domain is not None
+    (axis,) = [axis for axis, column in program.domain.columns.items() if column == _LABEL]
+    return program.inputs[0].axes.index(axis)
 
 
 def _tile_bytes(columns: int, clauses: Ordering) -> int:

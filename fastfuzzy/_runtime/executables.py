@@ -17,15 +17,16 @@ from fastfuzzy._backends import selection
 from fastfuzzy._base import caches
 from fastfuzzy._base.modes import Signature
 from fastfuzzy._compile import guards, routines, stacking
-from fastfuzzy._compile.instructions import OwnCall, Routine, Stage
+from fastfuzzy._compile.instructions import ClauseMean, OwnCall, Routine, Stage
 from fastfuzzy._compile.routines import Subject
+from fastfuzzy._ir.gradient import inert_inputs
 from fastfuzzy._ir.program import Program
 from fastfuzzy._logic import labels
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime.engines import Immediate
-from fastfuzzy._runtime.prepared import exponent_kind, prepare
+from fastfuzzy._runtime.prepared import Prepared, exponent_kind, prepare
 from fastfuzzy._runtime.recorder import Recorder, UnrecordableError
-from fastfuzzy._runtime.recording import Recording, Replay
+from fastfuzzy._runtime.recording import Recording, Replay, constants_of
 from fastfuzzy._runtime.stepwise import Stepwise
 
 # Going through every point of so small a grid is quicker than a launch on a relation's tuples.
@@ -54,6 +55,7 @@ class Template:
     stepwise: Stepwise
     recording: Recording | None
     is_stepwise: bool  # torch must differentiate it
+    constants: frozenset[int] = frozenset()  # inputs that a trail saves only where it reads them
     latest: Signature | None = None  # of the call that `latest.py` was last told of
     weight: int = dataclasses.field(init=False)  # in a cache, of itself or of an executable
 
@@ -72,7 +74,7 @@ class BoundBackward:
 
 class Executable:
     __slots__ = (
-        *("backwards", "is_stepwise", "latest_backward"),
+        *("backwards", "is_stepwise", "latest_backward", "launch"),
         *("parameters", "replay", "signature", "template"),
     )
 
@@ -84,6 +86,7 @@ class Executable:
         self.replay: Replay | None = None
         if recording is not None:
             self.replay = recording.tape.bind(signature, parameters, recording.keeps_arena)
+        self.launch: Prepared | None = None  # if it is one program, which needs no trail
         self.backwards: dict[Any, BoundBackward] = {}  # by the layouts that backward finds
         self.latest_backward: BoundBackward | None = None
 
@@ -145,6 +148,10 @@ def executable_for(
         layouts = tuple([each[:-1] for each in signature])
         ready = prepare(work.program, layouts, exponent_kind(parameters[0]), request)
         found.is_stepwise = not ready.is_fused
+        learnt = {number for number, needs in enumerate(found.needs) if needs}
+        inert = frozenset() if work.program.derivation else inert_inputs(work.program)
+        if ready.is_fused and not work.with_state and not (learnt and learnt <= inert):
+            found.launch = ready
     if all(type(p) is float for p in parameters):  # the user's operators must not be kept
         _executables.keep((work, signature, parameters, request), found, found.template.weight)
     return found
@@ -187,9 +194,12 @@ def _template(
             recorder = Recorder(backend.kernels.new_tape(), request, strategy, most_guarded)  # type: ignore[union-attr]
             recording = Recording(routine, recorder, stepwise, signature, needs, parameters)
             return Template(work, routine, engine, stepwise, recording, False)
-    is_stepwise = isinstance(work, Subject) and (
-        backend.kernels is None
-        or isinstance(work.node.label, _APART)
-        or any(isinstance(each, OwnCall) for each in usual.instructions)
+    kinds = {type(each) for each in usual.instructions}
+    # With no tape a trail is no quicker than autograd. It gives a theory its one node.
+    needs_a_trail = isinstance(work, Application) or (
+        (isinstance(work.node.label, labels.Total) or ClauseMean in kinds)
+        and not isinstance(work.node.label, _APART)
+        and backend.kernels is not None
+        and OwnCall not in kinds
     )
-    return Template(work, usual, engine, stepwise, None, is_stepwise)
+    return Template(work, usual, engine, stepwise, None, not needs_a_trail, constants_of(signature))

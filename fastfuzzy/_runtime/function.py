@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from fastfuzzy._base.torch_internals import (
 from fastfuzzy._compile.instructions import OutOfRangeError
 from fastfuzzy._compile.routines import Subject
 from fastfuzzy._ir.program import Program
-from fastfuzzy._runtime import rules
+from fastfuzzy._runtime import prepared, rules
 from fastfuzzy._runtime.executables import Application, BoundBackward, Executable
 from fastfuzzy._runtime.trail import Trail
 
@@ -40,9 +40,17 @@ class _Routine(torch.autograd.Function):
         # A hook may round what it is given, which a state cannot bear: n alone overflows float16.
         ctx.exact = _exact_ones(found, tensors) if has_saved_tensor_hooks() else None
         recording = found.template.recording
-        if recording is None or found.replay is None:
+        inert: Collection[int]
+        unread: Collection[int]
+        if found.launch is not None:
+            made, outputs = (
+                found.launch.run(tensors, *found.parameters),
+                len(found.launch.program.outputs),
+            )
+            results, kept, inert, unread = (*made[:outputs],), (*made[outputs:],), (), ()
+        elif recording is None or found.replay is None:
             results, kept = _trailed(ctx, found, tensors)
-            inert, unread = ctx.way.inert, ctx.way.constants
+            inert, unread = ctx.way.inert, found.template.constants
         elif (made := found.replay(tensors, None)) is None:
             raise OutOfRangeError
         else:
@@ -83,8 +91,7 @@ class _Routine(torch.autograd.Function):
             if bound is None or bound.kinds != kinds or not bound.fits(*tensors, *kept):
                 is_usual = is_eager() and all(map(is_plain, given))
                 if is_usual and found.replay is None:
-                    _check_unchanged(found, inputs)
-                    return None, *ctx.way.gradients(found.template.engine, kept, incoming)
+                    return None, *_untaped_gradients(ctx, inputs, kept, incoming)
                 bound = _bound_backward(found, tensors, kept[0], incoming) if is_usual else None
             if bound is not None:
                 return bound.arrange((*bound.replay(tensors, *kept), None))
@@ -109,6 +116,21 @@ def _trailed(ctx: Any, found: Executable, tensors: _Tensors) -> tuple[_Tensors, 
         results = template.routine.run(trail, [*tensors, *found.parameters])
     results, ctx.way = trail.finish(results)
     return tuple(results), tuple(trail.kept)
+
+
+def _untaped_gradients(
+    ctx: Any, inputs: _Tensors, kept: _Tensors, incoming: Sequence[Tensor | None]
+) -> Sequence[Tensor | None]:
+    found, engine = ctx.executable, ctx.executable.template.engine
+    _check_unchanged(found, inputs)
+    if found.launch is None:
+        return ctx.way.gradients(engine, kept, incoming)
+    program, (p,), wanted = found.launch.program, found.parameters, [False, *found.needs]
+    incoming = (*incoming, *[None] * len(kept))  # for the state
+    _, *gradients = rules.differentiate(
+        prepared.launch, program, inputs + kept, p, engine.request, wanted, incoming
+    )
+    return gradients
 
 
 def _bound_backward(

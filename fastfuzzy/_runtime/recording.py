@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastfuzzy._backends.cpu import Tape
@@ -24,6 +25,17 @@ class Backward(NamedTuple):
     tape: Tape
     # Given its results and then a None, it returns a None and each input's gradient.
     arrange: Callable[[Any], Any]
+
+
+def constants_of(signature: Signature) -> frozenset[int]:
+    """The inputs that need no gradient, apart from tuples and extents, which never change."""
+    return frozenset(
+        [
+            number
+            for number, (_, strides, dtype, _, needs_grad) in enumerate(signature)
+            if not (needs_grad or dtype == torch.int32 or (dtype, strides) == (torch.bool, (0,)))
+        ]
+    )
 
 
 class Recording:
@@ -46,7 +58,7 @@ class Recording:
         self.keeps_arena = len(self.inert) < self.results
         recorder.deliver(self._results, trail.kept)
         read = {value.home for value in trail.kept}
-        self.unread = frozenset([n for n in self._way.constants if inputs[n].slot not in read])
+        self.unread = frozenset([n for n in constants_of(signature) if inputs[n].slot not in read])
         self.serves_other_sizes = recorder.serves_other_sizes
         self._backwards: dict[Any, Backward] = {}
         if self.keeps_arena:  # so that a backward that cannot be recorded is known now

@@ -53,11 +53,6 @@ class Way(NamedTuple):
         """The results that have no gradient."""
         return [place for place, number in enumerate(self.results) if number is None]
 
-    @property
-    def constants(self) -> frozenset[int]:
-        """The inputs that need no gradient."""
-        return frozenset([place for place, number in enumerate(self.inputs) if number is None])
-
     def gradients(self, engine: Engine, kept: Values, incoming: Values) -> list[Any]:
         sums = _Sums(engine)
         for number, gradient in zip(self.results, incoming, strict=True):
@@ -114,7 +109,7 @@ class Trail:
         self._steps: list[_Step] = []
         self._numbered: list[Any] = []  # so that no id is used again
         self._numbers: dict[int, int] = {}
-        self._borrowed = {id(each) for each in inputs}  # their memory is not theirs alone
+        self._borrowed = {*map(id, inputs)}  # their memory is not theirs alone
         self._inputs = [
             self._number(each) if is_needed else None
             for each, is_needed in zip(inputs, needs, strict=True)
@@ -141,7 +136,7 @@ class Trail:
         self, pull: Any, sources: Values, results: Values, kept: Values = (), is_new: bool = False
     ) -> None:
         numbers = [self._numbers.get(id(each)) for each in sources]
-        if any(number is not None for number in numbers):
+        if numbers.count(None) < len(numbers):
             span = slice(len(self.kept), len(self.kept) + len(kept))
             self.kept += kept
             self._borrowed.update(map(id, kept))

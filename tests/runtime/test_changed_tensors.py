@@ -160,7 +160,7 @@ def test_storage_that_was_freed_before_backward():
 @pytest.mark.parametrize("backend", ["cpu", "cpu-portable"], indirect=True)
 def test_a_tensor_that_backward_does_not_read_may_change(backend):
     a, b = torch.rand(3, requires_grad=True), torch.rand(3)
-    value = (ff.forall("x", ff.atom(a, "x")) & ff.exists("x", ff.atom(b, "x"))).value
+    value = ff.Theory(["(forall x: A(x)) & exists x: B(x)"])(A=a, B=b).value
     (expected,) = torch.autograd.grad(value, a, retain_graph=True)
     b.mul_(0.5)
     with pytest.raises(RuntimeError, match="changed in place after"):
