@@ -234,7 +234,7 @@ def _differentiate_program(
         return found.template.stepwise.apply(program, tensors, p, request, True, present)
 
     if program.reducer.has_state:  # the saved state has no history
-        tensors.append(route(program, tensors, p, request)[-1])
+        tensors = [*tensors, route(program, tensors, p, request)[-1]]
         if len(incoming) == 1:  # the state was not among the outputs
             incoming = (*incoming, None)
     by_p, *by_input = rules.differentiate(

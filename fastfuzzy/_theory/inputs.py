@@ -106,7 +106,7 @@ class Packer:
 
     def logic(self, logic: logics.Logic) -> tuple[Any, ...]:
         meanings, own = logics.meanings_of(logic)
-        self.parameters += map(Own, own)
+        self.parameters += [Own(operator) for operator in own]
         return meanings
 
 

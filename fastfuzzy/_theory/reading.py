@@ -228,7 +228,8 @@ class _Reader:
     def _sizes(self, tree: syntax.Quantifier) -> dict[str, Size]:
         scope, found = self._scope, {}
         within = [tree.body] if tree.guard is None else [tree.guard, tree.body]
-        for name, limit, at in tree.variables:
+        for variable in tree.variables:  # Dynamo 2.11 cannot unpack a constant record
+            name, limit, at = variable.name, variable.limit, variable.at
             if limit is None:
                 found[name] = scope.size_of(name, at, within)
             elif (number := terms.number_of(scope, limit)) > MAX_INDEX:

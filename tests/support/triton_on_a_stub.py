@@ -92,7 +92,9 @@ def with_conditions(quantifier, guard, size=256):
     table, edges = values(size, size), ff.relation(torch.randint(size, (2, 5000)), "x y", size)
     symbols = {"R": ff.atom(table, "x y", check=False), **({"E": edges} if "E" in guard else {})}
     text = f"{quantifier} x, y, z where {guard}: R(x, y) & x < z -> R(y, z)"
-    return evaluate.value_of(ff.rule(text, **symbols)._bound, "streaming"), table
+    with ff.use_backend("cpu"):  # which can tell that no divisor is 0
+        rule = ff.rule(text, **symbols)
+    return evaluate.value_of(rule._bound, "streaming"), table
 
 
 def alone(aggregator, x, dim):
@@ -137,7 +139,7 @@ CASES = {
     "neighbours": lambda: on_a_graph("y", 1, 20, HALF),
     "edges float64": lambda: on_a_graph("y", 7, 2.5, DOUBLE),
     "distinct": lambda: with_conditions("forall", "x != y"),
-    "quotients, minimum": lambda: with_conditions("forall[min]", "(x + y) % 7 == z // y", 100),
+    "quotients, minimum": lambda: with_conditions("forall[min]", "(x + y) % 7 == z // (y + 1)", 100),
     "edges with a condition": lambda: with_conditions("forall", "E(x, y) & ~(x + z == 5000000000)"),
     "p on the device": lambda: unread_p(lambda p: pmean(values(SIDE, SIDE), p, 1)),
     "formula with p on the device": lambda: unread_p(lambda p: transitivity(256, p)),
