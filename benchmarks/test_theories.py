@@ -188,7 +188,7 @@ def test_a_new_batch_size(count: int, setting: Setting, measure: Measure) -> Non
     unseen, known = iter(sizes[8:]), itertools.cycle(sizes[:8])
     contenders = {
         OURS: Contender(lambda: step(*next(unseen))),
-        WARM: Contender(lambda: step(*next(known)), 1 / 1.5),
+        WARM: Contender(lambda: step(*next(known)), 0.667),
     }
     for _ in range(1000):  # each order of magnitude is planned once
         contenders[OURS].step()

@@ -7,6 +7,7 @@ magnitude, so that a new size only binds a tape that has been recorded already.
 import contextlib
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ class Application(NamedTuple):
 Work = Subject | Application
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(eq=False)
 class Template:
     """All that sizes of one order of magnitude have in common."""
 
@@ -62,6 +63,11 @@ class Template:
     def __post_init__(self) -> None:
         slots = self.work.bindings if isinstance(self.work, Subject) else 2
         self.weight = slots + self.routine.weight
+        self.name = str(id(self))  # by which compiled autograd knows it
+        by_name[self.name] = self
+
+
+by_name: weakref.WeakValueDictionary[str, Template] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(slots=True)

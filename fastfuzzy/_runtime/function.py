@@ -20,9 +20,7 @@ from fastfuzzy._base.torch_internals import (
     version_of,
 )
 from fastfuzzy._compile.instructions import OutOfRangeError
-from fastfuzzy._compile.routines import Subject
-from fastfuzzy._ir.program import Program
-from fastfuzzy._runtime import prepared, rules
+from fastfuzzy._runtime import prepared, recomputation, rules
 from fastfuzzy._runtime.executables import Application, BoundBackward, Executable
 from fastfuzzy._runtime.trail import Trail
 
@@ -76,8 +74,7 @@ class _Routine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         found = ctx.executable
-        if (is_traced := is_dynamo_compiling()) and isinstance(found.template.work, Subject):
-            return _backward_between_graphs(ctx, *incoming)  # compiled autograd cannot trace it
+        is_traced = is_dynamo_compiling()
         saved, unread = ctx.saved_tensors, ctx.unread
         inputs, kept = saved[: len(found.signature)], saved[len(found.signature) :]
         if unread:
@@ -95,16 +92,19 @@ class _Routine(torch.autograd.Function):
                 bound = _bound_backward(found, tensors, kept[0], incoming) if is_usual else None
             if bound is not None:
                 return bound.arrange((*bound.replay(tensors, *kept), None))
+        if is_traced:
+            return None, *recomputation.traced_gradients(
+                found, _restored(found, ctx.exact, inputs), incoming
+            )
         if any(version_of(tensor) != version for tensor, version in (unread or {}).values()):
             raise RuntimeError(
                 "a tensor was changed in place after the formula was evaluated, and this kind of "
                 "backward needs it. Use a clone"
             )
-        return None, *_differentiate_again(found, _restored(found, ctx.exact, inputs), incoming)
+        return None, *recomputation.gradients(found, _restored(found, ctx.exact, inputs), incoming)
 
 
 run_as_one_node = torch_internals.direct_apply(_Routine)
-_backward_between_graphs = torch_internals.never_compiled(_Routine.backward)
 
 
 def _trailed(ctx: Any, found: Executable, tensors: _Tensors) -> tuple[_Tensors, _Tensors]:
@@ -185,59 +185,3 @@ def _check_unchanged(found: Executable, inputs: Sequence[Tensor]) -> None:
                 f"{tuple(shape)}, {dtype} on {device}, and is now "
                 f"{tuple(now.shape)}, {now.dtype} on {now.device}"
             )
-
-
-def _differentiate_again(
-    found: Executable, inputs: list[Tensor], incoming: Sequence[Tensor | None]
-) -> Sequence[Tensor | None]:
-    """By the route that suits backward: for a higher derivative, hooks, a batch or a trace."""
-    template, needs = found.template, found.needs
-    if isinstance(template.work, Application):
-        return _differentiate_program(template.work.program, found, inputs, needs, incoming)
-    is_recorded = is_grad_enabled()
-    with torch.enable_grad():
-        # Through views, so that an input that was computed from another counts only once.
-        aliases = [
-            each.view_as(each) if need else each for each, need in zip(inputs, needs, strict=True)
-        ]
-        results = template.routine.unverified().run(
-            template.stepwise, [*aliases, *found.parameters]
-        )
-    pairs = [
-        (r, g) for r, g in zip(results, incoming, strict=True) if g is not None and r.requires_grad
-    ]
-    if not pairs:
-        return [None] * len(inputs)
-    outputs, given = zip(*pairs, strict=True)
-    learnt = [*itertools.compress(aliases, needs)]
-    gradients = iter(
-        torch.autograd.grad(outputs, learnt, given, create_graph=is_recorded, allow_unused=True)
-    )
-    return [next(gradients) if need else None for need in needs]
-
-
-def _differentiate_program(
-    program: Program,
-    found: Executable,
-    inputs: list[Tensor],
-    needs: list[bool],
-    incoming: Sequence[Tensor | None],
-) -> Sequence[Tensor | None]:
-    bindings: list[Any] = [*inputs, *found.parameters]
-    *tensors, p = bindings
-    *wanted, p_wanted = needs + [False] * len(found.parameters)
-    present = [each for each in (*inputs, *incoming) if each is not None]
-    request = found.template.engine.request
-
-    def route(program: Program, tensors: Sequence[Tensor], p: Any, _: str) -> Sequence[Tensor]:
-        """One for both passes, since another route's arithmetic may round differently."""
-        return found.template.stepwise.apply(program, tensors, p, request, True, present)
-
-    if program.reducer.has_state:  # the saved state has no history
-        tensors = [*tensors, route(program, tensors, p, request)[-1]]
-        if len(incoming) == 1:  # the state was not among the outputs
-            incoming = (*incoming, None)
-    by_p, *by_input = rules.differentiate(
-        route, program, tensors, p, request, [p_wanted, *wanted], incoming
-    )
-    return by_input if found.parameters else [*by_input, by_p]

@@ -175,8 +175,11 @@ def test_transforms_inside_a_graph(dynamic):
 def test_compiled_autograd_over_an_eager_forward():
     r = truths(5, 5)
     value = transitivity(r, 2.5).value + ff.pmean(ff.and_prod(r, r[0]))
+    value = value + ff.Theory(["forall x where m(x): R(x, 0)"])(R=r, m=r[0] > 0.5).loss
     (expected,) = torch.autograd.grad(value, r, retain_graph=True)
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+    with torch._dynamo.compiled_autograd._enable(
+        torch.compile(backend="aot_eager", fullgraph=True)
+    ):
         value.backward()
     torch.testing.assert_close(r.grad, expected)
 

@@ -139,7 +139,7 @@ CASES = {
     "neighbours": lambda: on_a_graph("y", 1, 20, HALF),
     "edges float64": lambda: on_a_graph("y", 7, 2.5, DOUBLE),
     "distinct": lambda: with_conditions("forall", "x != y"),
-    "quotients, minimum": lambda: with_conditions("forall[min]", "(x + y) % 7 == z // (y + 1)", 100),
+    "quotients, min": lambda: with_conditions("forall[min]", "(x + y) % 7 == z // (y + 1)", 100),
     "edges with a condition": lambda: with_conditions("forall", "E(x, y) & ~(x + z == 5000000000)"),
     "p on the device": lambda: unread_p(lambda p: pmean(values(SIDE, SIDE), p, 1)),
     "formula with p on the device": lambda: unread_p(lambda p: transitivity(256, p)),
