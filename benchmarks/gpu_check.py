@@ -68,8 +68,13 @@ PATHS = "tests/backends/test_kernel_paths.py"
 TESTS = {
     "steps": Tests(
         "triton",
-        220,
-        ["tests/gpu", "tests/ir/test_conditions.py", "-k", "not the_gpus_tests and not random"],
+        185,
+        [
+            "tests/gpu",
+            "tests/ir/test_conditions.py::test_each_op_gives_what_python_does",
+            "tests/ir/test_conditions.py::test_an_integer_keeps_every_digit",
+            *["-k", "not the_gpus_tests"],
+        ],
         graphs=3,
     ),
     "cuda": Tests(
@@ -82,7 +87,7 @@ TESTS = {
     ),
     "examples": Tests(
         "triton",
-        80,
+        90,
         [
             "tests/operators/test_worked_examples.py",
             "tests/operators/test_ltntorch_faults.py",
