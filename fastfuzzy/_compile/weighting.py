@@ -23,7 +23,7 @@ def weighted(
         sign = -1 if (aggregator.reducer == MINIMUM if is_extreme else p < 0) else 1
         root = sign * torch.where(counts, sign * terms, -math.inf).amax()
     elif type(p) is float and p >= 1 and aggregator.eps**p > torch.finfo(terms.dtype).tiny ** 0.5:
-        # No power can underflow, and this takes a third of the operations.
+        # No power can underflow, so the logarithms and their many operations can be spared.
         counted = torch.where(counts | (terms <= 1), terms, 0.0)  # a weight of 0 hides a NaN
         root = (shares * counted**p).sum() ** (1 / p)
     else:

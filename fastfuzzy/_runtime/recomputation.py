@@ -1,13 +1,13 @@
 """Gradients by running an executable again, where what its forward kept cannot serve."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
-from fastfuzzy._base import modes
+from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._ir.program import Program
 from fastfuzzy._runtime import executables, rules
 from fastfuzzy._runtime.executables import Application, Executable, signature_of
@@ -20,15 +20,28 @@ def gradients(
     template, needs = found.template, found.needs
     if isinstance(template.work, Application):
         return _differentiate_program(template.work.program, found, inputs, needs, incoming)
+    routine = template.routine.unverified()
+
+    def run(tensors: list[Tensor]) -> Sequence[Tensor]:
+        return routine.run(template.stepwise, [*tensors, *found.parameters])
+
+    return pulled_back(run, inputs, needs, incoming)
+
+
+def pulled_back(
+    function: Callable[[list[Tensor]], Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    needs: Sequence[bool],
+    incoming: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """Each input's gradient through the function. They have a graph if grad mode is on."""
     is_recorded = is_grad_enabled()
     with torch.enable_grad():
         # Through views, so that an input that was computed from another counts only once.
         aliases = [
             each.view_as(each) if need else each for each, need in zip(inputs, needs, strict=True)
         ]
-        results = template.routine.unverified().run(
-            template.stepwise, [*aliases, *found.parameters]
-        )
+        results = function(aliases)
     pairs = [
         (r, g) for r, g in zip(results, incoming, strict=True) if g is not None and r.requires_grad
     ]
@@ -86,17 +99,36 @@ def _gradients(
     needs: list[bool],
     incoming: list[Tensor | None],
 ) -> list[Tensor]:
-    with torch.inference_mode(False):  # an operator runs below autograd, which this switches on
+    def differentiate(leaves: list[Tensor]) -> Sequence[Tensor | None]:
+        with torch.enable_grad():
+            signature = signature_of(leaves)
+        found = Executable(executables.by_name[name], signature, tuple(parameters))
+        return gradients(found, leaves, incoming)
+
+    return within_an_operator(differentiate, inputs, needs)
+
+
+def within_an_operator(
+    differentiate: Callable[[list[Tensor]], Sequence[Tensor | None]],
+    inputs: list[Tensor],
+    needs: list[bool],
+) -> list[Tensor]:
+    """The gradients that are needed. Compiled code relies on their strides and their own memory."""
+    # An operator runs below autograd, and this mode switches that on again.
+    with torch.inference_mode(False), torch_internals.without_saved_tensor_hooks():
         leaves = [t.detach().requires_grad_(need) for t, need in zip(inputs, needs, strict=True)]
-        found = Executable(executables.by_name[name], signature_of(leaves), tuple(parameters))
         with torch.no_grad():
-            wanted = itertools.compress(gradients(found, leaves, incoming), needs)
-    pairs = zip(map(torch.empty_like, itertools.compress(inputs, needs)), wanted, strict=True)
+            wanted = itertools.compress(differentiate(leaves), needs)
+    pairs = zip(promised(inputs, needs), wanted, strict=True)
     return [like.zero_() if each is None else like.copy_(each) for like, each in pairs]
+
+
+def promised(inputs: list[Tensor], needs: list[bool]) -> list[Tensor]:
+    return [*map(torch.empty_like, itertools.compress(inputs, needs))]
 
 
 @_gradients.register_fake
 def _promised_gradients(
     _name: str, inputs: list[Tensor], _parameters: list[float], needs: list[bool], *_: Any
 ) -> list[Tensor]:
-    return [*map(torch.empty_like, itertools.compress(inputs, needs))]
+    return promised(inputs, needs)

@@ -5,7 +5,7 @@ compiles as quickly for a thousand rules as for one. Backward computes the rules
 """
 
 import contextlib
-import itertools
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from fastfuzzy._formula.api import Formula
 from fastfuzzy._formula.bound import Bound, Own
 from fastfuzzy._ir.program import arithmetic_dtype
 from fastfuzzy._logic.nodes import Node, interned, promoted
+from fastfuzzy._runtime import recomputation
 from fastfuzzy._theory import book as books
 from fastfuzzy._theory import calls
 from fastfuzzy._theory.book import Book
@@ -131,17 +132,9 @@ def _differentiated(
     integers: list[int],
     wanted: list[bool],
     incoming: list[Tensor | None],
-    is_recorded: bool,
-) -> Sequence[Tensor]:
-    results = _results(name, tensors, integers, has_passed=True)
-    pairs = [(r, g) for r, g in zip(results, incoming, strict=True) if g is not None]
-    learnt = [*itertools.compress(tensors, wanted)]
-    if not (pairs := [(result, given) for result, given in pairs if result.requires_grad]):
-        return [*map(torch.zeros_like, learnt)]
-    outputs, given = zip(*pairs, strict=True)
-    return torch.autograd.grad(
-        outputs, learnt, given, create_graph=is_recorded, materialize_grads=True
-    )
+) -> list[Tensor | None]:
+    run = functools.partial(_results, name, integers=integers, has_passed=True)
+    return recomputation.pulled_back(run, tensors, wanted, incoming)
 
 
 @torch.library.custom_op("fastfuzzy::theory_gradients", mutates_args=(), tags=modes.NOT_FOR_GRAPHS)
@@ -152,21 +145,16 @@ def _gradients(
     wanted: list[bool],
     incoming: list[Tensor | None],
 ) -> list[Tensor]:
-    # An operator runs below autograd, and this mode switches that on again.
-    with torch.inference_mode(False), torch_internals.without_saved_tensor_hooks():
-        pairs = zip(tensors, wanted, strict=True)
-        leaves = [each.detach().requires_grad_() if needs else each for each, needs in pairs]
-        found = _differentiated(name, leaves, integers, wanted, incoming, False)
-    promised = _fake_gradients(name, tensors, integers, wanted)
-    # Compiled code relies on these strides, and on each gradient having memory of its own.
-    return [like.copy_(each) for each, like in zip(found, promised, strict=True)]
+    return recomputation.within_an_operator(
+        lambda leaves: _differentiated(name, leaves, integers, wanted, incoming), tensors, wanted
+    )
 
 
 @_gradients.register_fake
 def _fake_gradients(
     _name: str, tensors: list[Tensor], _integers: list[int], wanted: list[bool], *_: Any
 ) -> list[Tensor]:
-    return [*map(torch.empty_like, itertools.compress(tensors, wanted))]
+    return recomputation.promised(tensors, wanted)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -178,15 +166,14 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 def _backward(ctx: Any, incoming: list[Tensor | None]) -> tuple[Any, ...]:
     _, wanted, integers_wanted = ctx.needs_input_grad
     tensors = [*ctx.saved_tensors]
-    if torch.is_grad_enabled():  # through views, so that a tensor given twice counts once each time
-        pairs = zip(tensors, wanted, strict=True)
-        aliases = [each.view_as(each) if needs else each for each, needs in pairs]
-        found = iter(_differentiated(ctx.name, aliases, ctx.integers, wanted, incoming, True))
+    if torch.is_grad_enabled():
+        gradients = _differentiated(ctx.name, tensors, ctx.integers, wanted, incoming)
     else:
         found = iter(_gradients(ctx.name, tensors, ctx.integers, wanted, incoming))
+        gradients = [next(found) if needs else None for needs in wanted]
     # Torch takes an empty list for one of tensors, and wants the same shape back.
     none_for_integers: list[None] | None = [] if integers_wanted == [] else None
-    return None, [next(found) if needs else None for needs in wanted], none_for_integers
+    return None, gradients, none_for_integers
 
 
 _theory.register_autograd(_backward, setup_context=_remember)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from fastfuzzy import _checks
 from fastfuzzy._formula import bound, quantifiers
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.quantifiers import Choice
+from fastfuzzy._ir.conditions import CRISP_OPS
 from fastfuzzy._logic import aggregators, connectives, labels
 from fastfuzzy._logic.connectives import (
     CONJUNCTION,
@@ -30,14 +30,6 @@ _KINDS = {
     DISJUNCTION: connectives.OR,
     IMPLICATION: connectives.REICHENBACH,
     EQUIVALENCE: connectives.EQUIV,
-}
-_COMPARISONS = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
 }
 # An atom that is read at terms is gathered ahead, unless that would store more values than this,
 # and far more than its tensors have. The other way sorts indices, which waits for a GPU.
@@ -134,7 +126,7 @@ class _Reader:
         left, right = terms.term_of(self._scope, tree.left), terms.term_of(self._scope, tree.right)
         one, other = left.node.label, right.node.label
         if isinstance(one, labels.Integer) and isinstance(other, labels.Integer):
-            holds = _COMPARISONS[tree.operator](one.number, other.number)
+            holds = bool(CRISP_OPS[tree.operator].value(one.number, other.number))
             return self._scope.world.truth(holds)
         return bound.over(labels.Comparison(tree.operator), [left, right])
 
