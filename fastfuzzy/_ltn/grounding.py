@@ -1,7 +1,6 @@
 """Calls a model or a guard as LTNtorch does: on a batch with a row for each grounding."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ltn
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from fastfuzzy._base import caches
 from fastfuzzy._base.torch_internals import is_plain
-from fastfuzzy._ltn import repeated, sparing
 from fastfuzzy._ltn.hollow import Tiling
 
 _SYMBOLS = (ltn.Variable, ltn.Constant)
@@ -34,7 +32,6 @@ class Batching(NamedTuple):
     names: tuple[str, ...]
     grid: tuple[int, ...]
     operands: tuple[_Operand, ...]
-    load: sparing.Load | None = None  # unless no row repeats
 
 
 def batching_of(operands: Sequence[Any]) -> Batching | None:
@@ -62,37 +59,12 @@ def _batching(*forms: tuple[Any, ...]) -> Batching | None:
         order += range(len(names), len(shape))
         tiling = Tiling(grid, tuple([sizes[name] if name in names else 1 for name in sizes]))
         operands.append(_Operand(tuple(order) if len(names) > 1 else None, len(names), tiling))
-    batching = Batching(tuple(sizes), grid, tuple(operands))
-    if not forms or any(0 in shape for shape, *_ in forms):
-        return batching
-    individuals = [shape[len(names) :] for shape, *names in forms]
-    widest, individual = max(
-        zip(operands, individuals, strict=True), key=lambda pair: pair[1].numel()
-    )
-    kind = tuple([tuple([name in names for name in sizes]) for _, *names in forms])
-    load = sparing.Load(widest.tiling.repeats, individual.numel(), individual[1:].numel(), kind)
-    return batching._replace(load=load if load.repeats else None)
+    return Batching(tuple(sizes), grid, tuple(operands))
 
 
-def call(
-    run: Callable[..., Any],
-    options: dict[str, Any],
-    model: Any,
-    operands: Sequence[Any],
-    batching: Batching,
-) -> Any:
-    """What `run` makes of the batches. `model` is the user's code behind it, to be spared rows."""
-    pairs = [*zip(operands, batching.operands, strict=True)]
-    # A change to a shared operand could not be undone for a second try.
-    if batching.load is None or any(itertools.starmap(_is_shared, pairs)):
-        return run(*itertools.starmap(_whole, pairs), **options)
-    return sparing.call(
-        model,
-        batching.load,
-        operands[0].value.device,
-        lambda: run(*itertools.starmap(_hollow, pairs), **options),
-        lambda: run(*itertools.starmap(_whole, pairs), **options),
-    )
+def all_rows(operands: Sequence[Any], batching: Batching) -> list[Tensor]:
+    """The batches that LTNtorch would make."""
+    return [*map(_whole, operands, batching.operands)]
 
 
 def _is_shared(operand: Any, form: _Operand) -> bool:
@@ -114,10 +86,3 @@ def _whole(operand: Any, form: _Operand) -> Tensor:
     if counts == grid:
         return form.distinct(value).clone(memory_format=torch.contiguous_format)
     return form.tiling.tiled(form.distinct(value))
-
-
-def _hollow(operand: Any, form: _Operand) -> Tensor:
-    if not form.tiling.repeats:
-        return _whole(operand, form)
-    copy = form.distinct(operand.value).clone(memory_format=torch.contiguous_format)
-    return repeated.repeating(copy, form.tiling)

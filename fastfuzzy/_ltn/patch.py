@@ -9,7 +9,9 @@ from fastfuzzy._ltn_source import edits, swaps
 from fastfuzzy._ltn_source.finder import import_ltn
 
 
-def patch_ltn(*, predicates: bool = True) -> contextlib.AbstractContextManager[Any]:
+def patch_ltn(
+    *, predicates: bool = True, rowwise: bool = False
+) -> contextlib.AbstractContextManager[Any]:
     """Fuses LTNtorch's connectives and quantifiers, and spares its predicates repeated work.
 
     With `predicates=False`, predicates and functions stay LTNtorch's, and guards get ordinary
@@ -25,6 +27,9 @@ def patch_ltn(*, predicates: bool = True) -> contextlib.AbstractContextManager[A
         warnings.warn(_warning(ltn, left), RuntimeWarning, stacklevel=2)
     undo = contextlib.ExitStack()
     undo.callback(_install, swaps.installed())
+    from fastfuzzy._ltn import predicate
+
+    predicate.IS_ROWWISE = rowwise
     _install({} if missing else _replacements(predicates))
     return undo
 

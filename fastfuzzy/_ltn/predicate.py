@@ -7,8 +7,10 @@ from torch import Tensor
 
 from fastfuzzy import _checks
 from fastfuzzy._base import modes
-from fastfuzzy._ltn import grounding, results
+from fastfuzzy._ltn import grounding, results, sparing
 from fastfuzzy._ltn_source import swaps
+
+IS_ROWWISE = False
 
 
 def predicate(self: Any, *inputs: Any, **options: Any) -> Any:
@@ -32,7 +34,13 @@ def function(self: Any, *inputs: Any, **options: Any) -> Any:
 
 
 def _output(model: Any, inputs: Any, batching: grounding.Batching, options: Any) -> Tensor:
-    output = grounding.call(model, options, model, inputs, batching)
+    forms = batching.operands
+    repeats = max([form.tiling.repeats for form in forms], default=0)
+    if IS_ROWWISE and sparing.pays(repeats, 1000):
+        pairs = zip(inputs, forms, strict=True)
+        output = sparing.call(model, [(f.distinct(x.value), f.tiling) for x, f in pairs], options)
+    else:
+        output = model(*grounding.all_rows(inputs, batching), **options)
     if not isinstance(output, Tensor):
         raise TypeError(f"the model must return a tensor, not {type(output).__name__}")
     return output

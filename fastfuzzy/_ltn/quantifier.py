@@ -13,8 +13,8 @@ from fastfuzzy._formula import quantifiers
 from fastfuzzy._formula.bound import ClashError
 from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._ltn import batching as stacking
-from fastfuzzy._ltn import grounding, operators, predicate, results, terms
-from fastfuzzy._ltn_source import edits, swaps
+from fastfuzzy._ltn import grounding, operators, results, terms
+from fastfuzzy._ltn_source import edits
 
 _IS_UNIVERSAL = {"f": True, "e": False}
 
@@ -115,12 +115,8 @@ def _fused(
 
 def _guard(variables: list[Any], batching: grounding.Batching, condition: Any) -> terms.Term:
     """Calls the condition as LTNtorch does, on every tuple of its own variables."""
-
-    def run(*batches: torch.Tensor) -> Any:
-        return condition(*[ltn.LTNObject(batch, [*batching.names]) for batch in batches])
-
-    spares_rows = swaps.find("core.Predicate.forward") is predicate.predicate
-    mask = grounding.call(run, {}, condition if spares_rows else None, variables, batching)
+    batches = grounding.all_rows(variables, batching)
+    mask = condition(*[ltn.LTNObject(batch, [*batching.names]) for batch in batches])
     _checks.bool_mask(mask := torch.reshape(mask, batching.grid))
     # Backward reads it again, and by then the user may have changed their own.
     return terms.atom(mask.clone(), batching.names)

@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._ltn.hollow import Hollow, Tiling, replaced
-from fastfuzzy._ltn.inspection import WEIGHTS_PER_ACTIVATION
 from fastfuzzy._ltn.rowwise import RULES, Call, Kind, Rule
 
 _NUMBERS = (int, float, bool)  # `isinstance(number, Tensor)` is slow to fail
@@ -63,7 +62,7 @@ def _spared(rule: Rule, call: Call, result: Tensor) -> int:
     tiling, per_row = result._memory.tiling, math.prod(result.shape[1:])
     if rule.kind is Kind.MAPPING:  # as if it were a linear layer, or a reduction
         read = call.args[0].numel() // tiling.rows
-        per_row = max(per_row, read) + per_row * read // WEIGHTS_PER_ACTIVATION
+        per_row = max(per_row, read) + per_row * read
     return tiling.repeats * per_row
 
 
