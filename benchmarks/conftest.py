@@ -30,6 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "only_on(device): a case for one kind of device")
     config.addinivalue_line("markers", "paged: a case that is also timed with torch's usual pages")
+    config.addinivalue_line("markers", "training_step: a whole step of an LTNtorch program")
     config.stash[_ROWS] = []
 
 

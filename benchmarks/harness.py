@@ -39,7 +39,7 @@ class Setting:
 
 class Contender(NamedTuple):
     step: Step
-    target: float | None = None  # how many times faster than this one fastfuzzy should be
+    target: float | None = None  # as in `results.Row`
     traffic: int = 0  # the fewest bytes that must move, where that is the yardstick
     context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 

@@ -3,46 +3,14 @@
 Predicates wrap modules, and the variables are made anew at each step from that step's batch.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
-
 import ltn
 import torch
 from torch import Tensor, nn
 
-from benchmarks.programs import And, Equiv, Exists, Forall, Implies, Not, Program, Sat, mlp
-
-_BATCHES = 8
-
-
-def batches(size: int, make: Callable[[int], tuple[Tensor, ...]]) -> Iterator[tuple[Tensor, ...]]:
-    return itertools.cycle([make(size) for _ in range(_BATCHES)])
-
-
-class Probability(nn.Module):
-    """The truth of a relation among its arguments."""
-
-    def __init__(self, *widths: int) -> None:
-        super().__init__()
-        self.network = mlp(*widths, 1)
-
-    def forward(self, *arguments: Tensor) -> Tensor:
-        features = arguments[0] if len(arguments) == 1 else torch.cat(arguments, dim=1)
-        return torch.sigmoid(self.network(features))
-
-
-class HasLabel(nn.Module):
-    """The probability of a label, which is given one-hot or by its number."""
-
-    def __init__(self, network: nn.Module, squash: nn.Module) -> None:
-        super().__init__()
-        self.network, self.squash = network, squash
-
-    def forward(self, x: Tensor, label: Tensor) -> Tensor:
-        probabilities = self.squash(self.network(x))
-        if label.is_floating_point():
-            return torch.sum(probabilities * label, dim=1)
-        return torch.gather(probabilities, 1, label)
+from benchmarks import tasks
+from benchmarks.networks import HasLabel, mlp
+from benchmarks.programs import And, Equiv, Exists, Forall, Implies, Not, Sat
+from benchmarks.tasks import Program
 
 
 def similarity() -> ltn.Predicate:
@@ -53,9 +21,13 @@ def one_hot_constants(count: int) -> list[ltn.Constant]:
     return [ltn.Constant(row) for row in torch.eye(count)]
 
 
+def trainable_constants(parameters: nn.ParameterList) -> list[ltn.Constant]:
+    return [ltn.Constant(parameter, trainable=True) for parameter in parameters]
+
+
 def binary(batch: int = 64) -> Program:
-    inside = ltn.Predicate(Probability(2, 16, 16))
-    data = batches(batch, lambda size: (torch.randn(size, 2),))
+    model, data = tasks.binary(batch)
+    inside = ltn.Predicate(model)
 
     def satisfaction() -> Tensor:
         (points,) = next(data)
@@ -67,8 +39,8 @@ def binary(batch: int = 64) -> Program:
 
 
 def classes(batch: int = 64) -> Program:
-    is_of = ltn.Predicate(HasLabel(mlp(4, 16, 16, 8, 3), nn.Softmax(dim=1)))
-    labels, data = one_hot_constants(3), batches(batch, lambda size: (torch.randn(size, 4),))
+    network, data = tasks.classes(batch)
+    is_of, labels = ltn.Predicate(HasLabel(network, nn.Softmax(dim=1))), one_hot_constants(3)
 
     def satisfaction() -> Tensor:
         (points,) = next(data)
@@ -81,8 +53,8 @@ def classes(batch: int = 64) -> Program:
 
 def labels(batch: int = 64) -> Program:
     """Four labels in two exclusive pairs."""
-    has = ltn.Predicate(HasLabel(mlp(5, 16, 16, 8, 4), nn.Sigmoid()))
-    tags, data = one_hot_constants(4), batches(batch, lambda size: (torch.randn(size, 5),))
+    network, data = tasks.labels(batch)
+    has, tags = ltn.Predicate(HasLabel(network, nn.Sigmoid())), one_hot_constants(4)
 
     def satisfaction() -> Tensor:
         (points,) = next(data)
@@ -99,8 +71,8 @@ def labels(batch: int = 64) -> Program:
 
 
 def regression(batch: int = 64) -> Program:
-    f, equal = ltn.Function(mlp(6, 8, 8, 1)), similarity()
-    data = batches(batch, lambda size: (x := torch.randn(size, 6), x[:, 0] - x[:, 1]))
+    network, data = tasks.regression(batch)
+    f, equal = ltn.Function(network), similarity()
 
     def satisfaction() -> Tensor:
         inputs, outputs = next(data)
@@ -111,14 +83,10 @@ def regression(batch: int = 64) -> Program:
 
 
 def smokers(people: int = 14) -> Program:
-    """Everyone is a trainable constant. Within each of two groups, all friendships are known."""
-    everyone = [ltn.Constant(torch.rand(5), trainable=True) for _ in range(people)]
-    friends, smokes, ill = (ltn.Predicate(Probability(width, 16, 16)) for width in (10, 5, 5))
-    trained = nn.ModuleList([friends, smokes, ill, nn.ParameterList([c.value for c in everyone])])
-    for constant, parameter in zip(everyone, trained[-1], strict=True):
-        constant.value = parameter
-    first, second = range(people * 4 // 7), range(people * 4 // 7, people)
-    pairs = [pair for group in (first, second) for pair in itertools.combinations(group, 2)]
+    """Everyone is a trainable constant."""
+    trained, facts = tasks.smokers(people)
+    friends, smokes, ill = (ltn.Predicate(model) for model in trained[:3])
+    everyone = trainable_constants(trained[3])
 
     def known(truth: ltn.LTNObject, holds: bool) -> ltn.LTNObject:
         return truth if holds else Not(truth)
@@ -126,14 +94,13 @@ def smokers(people: int = 14) -> Program:
     def satisfaction() -> Tensor:
         x, y = (ltn.Variable(name, torch.stack([c.value for c in everyone])) for name in "xy")
         friendships = [
-            known(friends(everyone[a], everyone[b]), (a + b) % 3 == 0)
-            for pair in pairs
-            for a, b in (pair, pair[::-1])
+            known(friends(everyone[a], everyone[b]), holds)
+            for (a, b), holds in facts.friends.items()
         ]
         return Sat(
             Sat(*friendships),
-            Sat(*[known(smokes(person), i % 2 == 0) for i, person in enumerate(everyone)]),
-            Sat(*[known(ill(everyone[i]), i % 4 == 0) for i in first]),
+            Sat(*[known(smokes(everyone[i]), holds) for i, holds in facts.smokes.items()]),
+            Sat(*[known(ill(everyone[i]), holds) for i, holds in facts.ill.items()]),
             Forall(x, Not(friends(x, x)), p=5),
             Forall([x, y], Implies(friends(x, y), friends(y, x)), p=5),
             Forall(x, Exists(y, friends(x, y), p=6)),
@@ -150,7 +117,7 @@ def similar_points(batch: int = 512) -> Program:
     is_of = ltn.Predicate(HasLabel(mlp(2, 5, 5, 2), nn.Softmax(dim=1)))
     similar, tags = similarity(), one_hot_constants(2)
     a, b = ltn.Constant(torch.tensor([3.0, 3.0])), ltn.Constant(torch.tensor([1.0, 1.0]))
-    data = batches(batch, lambda size: (4 * torch.rand(size, 2),))
+    data = tasks.batches(lambda: (4 * torch.rand(batch, 2),))
 
     def satisfaction() -> Tensor:
         (points,) = next(data)
@@ -166,27 +133,11 @@ def similar_points(batch: int = 512) -> Program:
     return is_of, satisfaction
 
 
-def lenet() -> nn.Module:
-    return nn.Sequential(
-        *(nn.Conv2d(1, 6, 5), nn.ELU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(6, 16, 5), nn.ELU(), nn.MaxPool2d(2), nn.Flatten()),
-        *(nn.Linear(256, 100), nn.BatchNorm1d(100), nn.Tanh()),
-        *(nn.Linear(100, 84), nn.BatchNorm1d(84), nn.Tanh(), nn.Linear(84, 10)),
-    ).to(ltn.device)
-
-
 def addition(batch: int = 32, digits: int = 1) -> Program:
-    """Two numbers of so many digits, as MNIST-sized noise, and their sum."""
-    shows = ltn.Predicate(HasLabel(lenet(), nn.Softmax(dim=1)))
+    network, data = tasks.addition(batch, digits)
+    shows = ltn.Predicate(HasLabel(network, nn.Softmax(dim=1)))
     places = [10**place for place in range(digits)] * 2
     guesses = [ltn.Variable(f"d{number}", torch.arange(10)) for number in range(len(places))]
-    data = batches(
-        batch,
-        lambda size: (
-            torch.rand(size, len(places), 1, 28, 28),
-            torch.randint(2 * 10**digits - 1, (size,)),
-        ),
-    )
 
     def adds_up(*variables: ltn.LTNObject) -> Tensor:
         *figures, total = (variable.value for variable in variables)

@@ -3,29 +3,21 @@
 Each returns its trainable module and a function that computes the satisfaction.
 """
 
-import itertools
-from collections.abc import Callable
-
 import ltn
 import torch
 from torch import Tensor, nn
 
-Program = tuple[nn.Module, Callable[[], Tensor]]
+from benchmarks import tasks
+from benchmarks.networks import mlp
+from benchmarks.tasks import Program
 
 ops = ltn.fuzzy_ops
 Not, And = ltn.Connective(ops.NotStandard()), ltn.Connective(ops.AndProd())
-Implies = ltn.Connective(ops.ImpliesReichenbach())
+Or, Implies = ltn.Connective(ops.OrProbSum()), ltn.Connective(ops.ImpliesReichenbach())
 Equiv = ltn.Connective(ops.Equiv(ops.AndProd(), ops.ImpliesReichenbach()))
 Forall = ltn.Quantifier(ops.AggregPMeanError(p=2), "f")
 Exists = ltn.Quantifier(ops.AggregPMean(p=2), "e")
 Sat = ops.SatAgg()
-
-
-def mlp(*widths: int) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(widths):
-        layers += [nn.Linear(inputs, outputs), nn.ELU()]
-    return nn.Sequential(*layers[:-1]).to(ltn.device)
 
 
 def sigmoid_predicate(network: nn.Module) -> ltn.Predicate:
@@ -37,10 +29,8 @@ def class_predicate(network: nn.Module) -> ltn.Predicate:
 
 
 def clustering(points: int = 2000) -> Program:
-    centres = torch.tensor([[0.5, 0.5], [0.5, -0.5], [-0.5, 0.5], [-0.5, -0.5]])
-    data = centres[torch.arange(points) % 4] + 0.15 * torch.randn(points, 2)
+    network, data = tasks.clustering(points)
     x, y, c = ltn.Variable("x", data), ltn.Variable("y", data), ltn.Variable("c", torch.arange(4))
-    network = mlp(2, 16, 16, 4)
     member = class_predicate(network)
 
     def distance(a: ltn.LTNObject, b: ltn.LTNObject) -> Tensor:

@@ -1,30 +1,55 @@
-"""Redraws the tables and the chart of docs/performance.md from one run's result file."""
+"""Redraws the tables and the chart of docs/performance.md from a result file."""
 
 import argparse
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from benchmarks import results
-from benchmarks.results import Row
+from benchmarks.results import AS_A_THEORY, BY_HAND, ROWWISE, Row
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 DOCS = Path(__file__).parents[1] / "docs"
-LTNTORCH = "LTNtorch"
+OURS, LTNTORCH = "fastfuzzy", "LTNtorch"
 # Our own code in another form, or the memory's speed: yardsticks, which nobody could use instead.
 YARDSTICKS = {"floor", "copy", "single operators", "streamed p-mean", "all true", "eager"}
 YARDSTICKS |= {"Clauses", "a known size", "with a stored mask"}
 RIVALS = {"algebra by hand": "by hand", "compiled with clamp": "torch.compile of clamp"}
-# For each table of the page: a case's name there, and its name in the result file.
+VERSIONS = {
+    OURS: "Default patch",
+    ROWWISE: "`rowwise=True`",
+    AS_A_THEORY: "As a theory",
+    BY_HAND: "By hand",
+}
+STEP_TABLES = {
+    "steps": [
+        "∀x P(x) and ∀y ¬P(y), batch of 64",
+        "regression, batch of 64",
+        "three classes, batch of 64",
+        "four labels and six rules, batch of 64",
+        "smokers and friends, 14 people",
+        "clustering, 200 points",
+        "MNIST addition, batch of 32",
+        "MNIST addition, batch of 256",
+        "a timetable, 650 calls of lambdas",
+        "a taxonomy, 1,500 calls of one row",
+        "an LSTM, 32 texts by 10 labels",
+        "subsets by label, batch of 64",
+    ],
+    "larger steps": [
+        "similar points, batch of 512",
+        "two-digit addition, batch of 32",
+        "two-digit addition, batch of 256",
+        "clustering, 2,000 points",
+        "friends, 300 people",
+        "200 rules, batch of 4,096",
+        "multi-label, batch of 65,536",
+    ],
+}
+# For each other table of the page: a case's name there, and its name in the result file.
 TABLES = {
-    "steps": {
-        "regression, batch of 64": "regression, batch of 64",
-        "four labels and six rules, batch of 64": "four labels and six rules, batch of 64",
-        "smokers and friends, 14 people": "smokers and friends, 14 people",
-        "clustering, 200 points": "clustering, 200 points",
-        "MNIST addition, batch of 32": "MNIST addition, batch of 32",
-        "MNIST addition, batch of 256": "MNIST addition, batch of 256",
-        "friends, 300 people": "friends, 300 people",
-    },
     "theories": {
         "`forall x: A(x) -> B(x)` over 64": "forall x: A(x) -> B(x), 64",
         "the nine rules of smokers and friends": "the nine rules of smokers and friends, 14 people",
@@ -64,28 +89,53 @@ class Outcome(NamedTuple):
 
 
 def outcomes_of(rows: list[Row]) -> dict[str, Outcome]:
-    """By case, with huge pages for all."""
+    """By case and version of ours, with huge pages for all."""
     suites = dict.fromkeys(r.suite for r in rows if not r.suite.endswith(results.WITH_USUAL_PAGES))
     found = {}
     for ours, rivals in [case for suite in suites for case in results.by_case(rows, suite)]:
         timed = [name for name, row in rivals.items() if row.seconds and name not in YARDSTICKS]
         ratios = {name: results.ratio(ours, rivals[name]) for name in timed}
-        found[ours.case] = Outcome(ours, ratios, rivals)
+        found[results.title(ours)] = Outcome(ours, ratios, rivals)
     return found
 
 
+def contenders_on(case: str, rows: list[Row]) -> dict[str, Row]:
+    return {
+        row.contender: row
+        for row in rows
+        if row.case == case and not row.suite.endswith(results.WITH_USUAL_PAGES)
+    }
+
+
+def leads_over_ltntorch(contenders: dict[str, Row]) -> dict[str, results.Figure]:
+    timed = [name for name in VERSIONS if name in contenders]
+    return {name: results.ratio(contenders[name], contenders[LTNTORCH]) for name in timed}
+
+
+def _step_table(cases: list[str], rows: list[Row]) -> str:
+    lines = [["Program", "LTNtorch, ms", *VERSIONS.values(), "MiB"]]
+    for case in cases:
+        contenders = contenders_on(case, rows)
+        leads = leads_over_ltntorch(contenders)
+        lines.append(
+            [
+                *(case, results.milliseconds(contenders[LTNTORCH])),
+                *[results.cell(leads[name]) if name in leads else "" for name in VERSIONS],
+                " / ".join(results.mebibytes(contenders[name]) for name in (LTNTORCH, *leads)),
+            ]
+        )
+    return results.markdown(lines)
+
+
 def _headline_table(cases: dict[str, Outcome]) -> str:
-    has_others = any(outcome.strongest for outcome in cases.values())
-    others = ["Strongest other rival"] * has_others
-    lines = [["Case", "ms", LTNTORCH, *others, "MiB", "LTNtorch's MiB"]]
+    lines = [["Case", "ms", LTNTORCH, "Strongest other rival", "MiB", "LTNtorch's MiB"]]
     for name, (ours, ratios, rivals) in cases.items():
         best = cases[name].strongest
-        against_best = [f"{results.cell(ratios[best])}, {RIVALS.get(best, best)}"] if best else []
         lines.append(
             [
                 *(name, results.milliseconds(ours)),
                 results.cell(ratios[LTNTORCH]) if LTNTORCH in ratios else "",
-                *against_best,
+                f"{results.cell(ratios[best])}, {RIVALS.get(best, best)}" if best else "",
                 *(results.mebibytes(ours), results.mebibytes(rivals.get(LTNTORCH))),
             ]
         )
@@ -103,7 +153,17 @@ def _yardsticks(outcomes: dict[str, Outcome]) -> str:
 
 
 def _losses(outcomes: dict[str, Outcome]) -> str:
-    """Every case that some rival wins, grouped by the rival, the worst first."""
+    """Every case that some rival wins, grouped by the rival, the worst first.
+
+    The steps by hand are left to their tables, as they would fill the list.
+    """
+    steps = {case for cases in STEP_TABLES.values() for case in cases}
+    outcomes = {
+        name: outcome._replace(ratios={LTNTORCH: outcome.ratios[LTNTORCH]})
+        if outcome.ours.case in steps
+        else outcome
+        for name, outcome in outcomes.items()
+    }
     by_rival: dict[str, list[str]] = {}
     for case, outcome in sorted(outcomes.items(), key=lambda pair: pair[1].worst):
         if outcome.worst < 1:
@@ -121,36 +181,48 @@ def blocks_of(rows: list[Row]) -> dict[str, str]:
         table: _headline_table({name: outcomes[case] for name, case in cases.items()})
         for table, cases in TABLES.items()
     }
+    steps = {table: _step_table(cases, rows) for table, cases in STEP_TABLES.items()}
     ((hardware, versions),) = {(row.hardware, row.versions) for row in rows}
     others = {"yardsticks": _yardsticks(outcomes), "losses": _losses(outcomes)}
-    return {"machine": f"{hardware}; {versions}.", **tables, **others}
+    return {"machine": f"{hardware}; {versions}.", **steps, **tables, **others}
+
+
+def _plot(panel: "Axes", ratios: dict[str, dict[str, float]], markers: dict[str, str]) -> None:
+    """A line for each case, with a marker for each of its ratios."""
+    for label, marker in markers.items():
+        points = [(of[label], place) for place, of in enumerate(ratios.values()) if label in of]
+        panel.plot(*zip(*points, strict=True), marker, label=label.replace("`", ""))
+    panel.set(xscale="log")
+    panel.set_xlim(panel.get_xlim())
+    panel.axvspan(panel.get_xlim()[0], 1, color="red", alpha=0.08)
+    panel.set_yticks(range(len(ratios)), [name.replace("`", "") for name in ratios])
+    panel.invert_yaxis()
+    panel.xaxis.set_major_formatter("{x:g}")
+    panel.grid(alpha=0.3)
+    panel.legend(loc="upper right")
 
 
 def draw(rows: list[Row], path: Path) -> None:
     import matplotlib.pyplot as plt  # the tables need none
 
-    outcomes = outcomes_of(rows)
-    cases = {name: outcomes[case] for table in TABLES.values() for name, case in table.items()}
-    figure, panel = plt.subplots(figsize=(8, 6.5), layout="constrained")
-    for label, marker, rival_of in (
-        ("against LTNtorch", "o", lambda outcome: LTNTORCH),
-        ("against the strongest other rival", "D", lambda outcome: outcome.strongest),
-    ):
-        points = [
-            (outcome.ratios[rival_of(outcome)].median, place)
-            for place, outcome in enumerate(cases.values())
-            if rival_of(outcome) in outcome.ratios
-        ]
-        panel.plot(*zip(*points, strict=True), marker, label=label)
+    figure, (upper, lower) = plt.subplots(2, figsize=(8, 9), layout="constrained")
     figure.suptitle(rows[0].hardware)
-    panel.set(xscale="log", xlabel="times as fast; in the shade we lose")
-    panel.set_xlim(panel.get_xlim())
-    panel.axvspan(panel.get_xlim()[0], 1, color="red", alpha=0.08)
-    panel.set_yticks(range(len(cases)), [name.replace("`", "") for name in cases])
-    panel.invert_yaxis()
-    panel.xaxis.set_major_formatter("{x:g}")
-    panel.grid(alpha=0.3)
-    panel.legend(loc="upper right")
+
+    steps = {}
+    for case in STEP_TABLES["steps"]:
+        leads = leads_over_ltntorch(contenders_on(case, rows))
+        steps[case] = {VERSIONS[name]: lead.median for name, lead in leads.items()}
+    _plot(upper, steps, dict(zip(VERSIONS.values(), "os^|", strict=True)))
+    upper.set(xlabel="a whole training step, times as fast as LTNtorch")
+
+    outcomes, others = outcomes_of(rows), {}
+    labels = "against LTNtorch", "against the strongest other rival"
+    for name, case in [pair for table in TABLES.values() for pair in table.items()]:
+        ratios = outcomes[case].ratios
+        rivals = zip(labels, (LTNTORCH, outcomes[case].strongest), strict=True)
+        others[name] = {label: ratios[rival].median for label, rival in rivals if rival in ratios}
+    _plot(lower, others, dict(zip(labels, "oD", strict=True)))
+    lower.set(xlabel="times as fast; in the shade we lose")
     figure.savefig(path, dpi=100)
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 WITH_USUAL_PAGES = (
     " with usual pages"  # ends the name of a suite that ran without torch's huge ones
 )
-_OURS, _SAT_OUT = "fastfuzzy", "-"
+_OURS, _LTNTORCH, _SAT_OUT = "fastfuzzy", "LTNtorch", "-"
+ROWWISE, AS_A_THEORY, BY_HAND = f"{_OURS} rowwise=True", f"{_OURS} as a theory", "by hand"
 
 
 class Row(NamedTuple):
@@ -20,7 +21,7 @@ class Row(NamedTuple):
     seconds: list[float | None]  # for a step in each round. Empty if memory ran out
     peak_bytes: int | None
     traffic_bytes: int  # the least that must move through memory, where that is the yardstick
-    target: float | None  # how many times faster than this contender fastfuzzy should be
+    target: float | None  # our lead over this rival, or in a row of ours, its lead over LTNtorch
     hardware: str
     versions: str
     date: str
@@ -79,6 +80,11 @@ def is_ours(row: Row) -> bool:
     return row.contender.split()[0] == _OURS
 
 
+def title(ours: Row) -> str:
+    """The case, and which back end or version of ours ran it."""
+    return ours.case + ours.contender.removeprefix(_OURS).replace(" ", ": ", 1)
+
+
 def by_case(rows: list[Row], suite: str) -> list[tuple[Row, dict[str, Row]]]:
     """Each of our rows, with its rivals on the same case."""
     rows = [row for row in rows if row.suite == suite]
@@ -113,8 +119,9 @@ def _comparison(ours: Row, rival: Row | None, with_target: bool) -> str:
     if not rival.seconds:
         return "out of memory"
     reached = ratio(ours, rival)
-    if with_target and rival.target:
-        return f"{reached} ({'met' if reached.median >= rival.target else 'MISSED'} {rival.target})"
+    target = rival.target or (ours.target if rival.contender == _LTNTORCH else None)
+    if with_target and target:
+        return f"{reached} ({'met' if reached.median >= target else 'MISSED'} {target})"
     return cell(reached)
 
 
@@ -138,7 +145,7 @@ def table(rows: list[Row], suite: str, with_targets: bool = False) -> str:
     for ours, others in cases:
         lines.append(
             [
-                ours.case + ours.contender.removeprefix(_OURS).replace(" ", ": "),
+                title(ours),
                 milliseconds(ours),
                 *[_comparison(ours, others.get(name), with_targets) for name in rivals],
                 mebibytes(ours),

@@ -10,6 +10,17 @@ from torch import Tensor
 import fastfuzzy as ff
 
 PRODUCT = ("AndProd", "ImpliesReichenbach")
+SMOKERS = [
+    "forall x, y where known(x, y): Friends(x, y) <-> befriended(x, y)",
+    "forall x: Smokes(x) <-> smoker(x)",
+    "forall x where examined(x): Ill(x) <-> sick(x)",
+    "forall[p=5] x: ~Friends(x, x)",
+    "forall[p=5] x, y: Friends(x, y) -> Friends(y, x)",
+    "forall x: exists[p=6] y: Friends(x, y)",
+    "forall x, y: Friends(x, y) & Smokes(x) -> Smokes(y)",
+    "forall x: Smokes(x) -> Ill(x)",
+    "forall x: ~Ill(x) -> ~Smokes(x)",
+]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,8 +14,9 @@ import fastfuzzy as ff
 from benchmarks import harness, plain
 from benchmarks.harness import COMPILED, LTNTORCH, OURS, Contender, Measure, Setting
 from benchmarks.plain import hi, lo
+from benchmarks.results import BY_HAND
 
-BY_HAND, KLAY, ALL_TRUE = "by hand", "KLay", "all true"
+KLAY, ALL_TRUE = "KLay", "all true"
 Rule = Callable[..., Tensor]
 on_the_cpu = pytest.mark.only_on("cpu")
 GRAPHS = {

@@ -13,6 +13,7 @@ from torch import Tensor
 import fastfuzzy as ff
 from benchmarks import harness, plain
 from benchmarks.harness import COMPILED, LTNTORCH, OURS, PLAIN, Contender, Measure, Setting
+from benchmarks.rules import SMOKERS
 from benchmarks.test_sparse import as_module, by_logarithms, like_road_r, on_the_cpu
 
 CLAUSES, WARM, WITH_A_MASK = "Clauses", "a known size", "with a stored mask"
@@ -72,19 +73,6 @@ def test_one_rule(
         losses[LTNTORCH] = with_operators(Operators(ltn.fuzzy_ops))
     tensors = [torch.rand(size, device=setting.device) for _ in range(2)]
     race(measure, f"{text}, {size:,}", losses, tensors, {LTNTORCH: target} if target else {})
-
-
-SMOKERS = [
-    "forall x, y where known(x, y): Friends(x, y) <-> befriended(x, y)",
-    "forall x: Smokes(x) <-> smoker(x)",
-    "forall x where examined(x): Ill(x) <-> sick(x)",
-    "forall[p=5] x: ~Friends(x, x)",
-    "forall[p=5] x, y: Friends(x, y) -> Friends(y, x)",
-    "forall x: exists[p=6] y: Friends(x, y)",
-    "forall x, y: Friends(x, y) & Smokes(x) -> Smokes(y)",
-    "forall x: Smokes(x) -> Ill(x)",
-    "forall x: ~Ill(x) -> ~Smokes(x)",
-]
 
 
 def smokers_facts(people: int, device: torch.device) -> dict[str, Tensor]:

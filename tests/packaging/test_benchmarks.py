@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.results import AS_A_THEORY, BY_HAND, ROWWISE
+
 pytest.importorskip("pytest_benchmark")
 pytest.importorskip("ltn")
 
@@ -23,12 +25,13 @@ def test_a_run_is_saved_and_a_slower_one_fails_the_comparison(tmp_path, monkeypa
     report = tmp_path / "report.json"
     assert benchmark(tmp_path / "runs", f"--benchmark-json={report}").returncode == 0
     saved = json.loads(report.read_text())
-    names = [f"regression, batch of 64: {contender}" for contender in ("fastfuzzy", "LTNtorch")]
+    contenders = "LTNtorch", "fastfuzzy", ROWWISE, AS_A_THEORY, BY_HAND
+    names = [f"regression, batch of 64: {contender}" for contender in contenders]
     assert [entry["name"] for entry in saved["benchmarks"]] == names
     assert all(entry["stats"]["median"] > 0 for entry in saved["benchmarks"])
 
-    saved["benchmarks"][0]["stats"]["median"] /= 1e6
-    saved["benchmarks"][1]["stats"]["median"] *= 1e6
+    for entry in saved["benchmarks"]:
+        entry["stats"]["median"] *= 1e-6 if entry["name"].endswith(": fastfuzzy") else 1e6
     report.write_text(json.dumps(saved))
     options = f"--benchmark-compare={report}", "--benchmark-compare-fail=median:50%"
     compared = benchmark(tmp_path / "runs", *options)
