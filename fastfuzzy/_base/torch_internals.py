@@ -6,7 +6,6 @@ Where a name is gone, its stand-in gives the cautious answer, which leads to a s
 import contextlib
 import operator
 import sys
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,10 +15,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_COMPILED_OR_HOOKED = (
-    *("_torchdynamo_orig_callable", "dynamo_ctx", "_compiled_call_impl"),
-    *("_forward_hooks", "_backward_hooks", "_backward_pre_hooks"),
-)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -49,7 +45,6 @@ _top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _perhaps)
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 _NO_HOOKS = (Tensor.detach, lambda tensor: tensor)
 _FakeTensor = _find("_subclasses.FakeTensor", ())
-_SCRIPTED = (_find("jit.ScriptModule", ()), _find("jit.ScriptFunction", ()))
 _make_wrapper = _find("Tensor._make_wrapper_subclass")
 _forbid_addresses = _find("_C._set_throw_on_mutable_data_ptr")
 
@@ -59,11 +54,14 @@ never_compiled = _find(
     "_disable_dynamo", lambda f: lambda *given: torch.compiler.disable(f)(*given)
 )
 without_torch_function = _find("_C.DisableTorchFunctionSubclass")
+with_torch_function = _find("_C._EnableTorchFunction")
 without_torch_dispatch = _find("_C._DisableTorchDispatch")
+top_function_mode = _find("overrides._get_current_function_mode")
+_has_global_hooks = _find("nn.modules.module._has_any_global_hook", _perhaps)
 _frame_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback", _perhaps)
 CAN_LACK_MEMORY = all(
     (_make_wrapper, _forbid_addresses, without_torch_function, without_torch_dispatch)
-)
+) and all((with_torch_function, top_function_mode))
 unwatched = without_torch_dispatch or contextlib.nullcontext
 assert_in_graph = _find("_assert_async", lambda condition, message: None)
 keeps_the_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _perhaps)
@@ -185,18 +183,20 @@ def is_asked_by_dynamo() -> bool:
     return (module, function) == ("torch._dynamo.symbolic_convert", "call_function")
 
 
-def is_compiled_or_hooked(thing: Any) -> bool:
-    """For a module or a function. Anything else is neither."""
-    if isinstance(thing, _SCRIPTED):
-        return True
-    if not isinstance(thing, (torch.nn.Module, types.FunctionType)):
-        return False
-    return any(map(vars(thing).get, _COMPILED_OR_HOOKED))
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether a call of the module runs more than its class's `forward`."""
+    own = vars(module)
+    return "forward" in own or any(own.get(name, True) for name in _HOOKS) or _has_global_hooks()
 
 
-def may_have_buffers(module: torch.nn.Module) -> bool:
-    """Quicker than asking for them."""
-    return bool(vars(module).get("_buffers", True))
+def is_address_error(error: RuntimeError) -> bool:
+    """Whether something asked for the address of a tensor that is `without_memory`."""
+    return str(error).startswith("Cannot access data pointer of Tensor")
+
+
+def has_compiler() -> bool:
+    """Whether the compiler has been imported. Until then nothing can have been compiled."""
+    return "torch._dynamo" in sys.modules
 
 
 def is_static(number: float) -> bool:

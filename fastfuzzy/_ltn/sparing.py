@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._base import torch_internals
-from fastfuzzy._ltn import repeated
-from fastfuzzy._ltn.hollow import Tiling
+from fastfuzzy._ltn import following, hollow, repeated, row_axis
+from fastfuzzy._ltn.hollow import Scope, Tiling
 
 # Following the rows through a model costs about as much as this many multiplications.
 _LEAST_WORK = 2**16
@@ -22,12 +22,40 @@ def call(
     model: Callable[..., Any], batches: Sequence[tuple[Tensor, Tiling]], options: dict[str, Any]
 ) -> Any:
     """The model's output for all the rows. Each batch is given as its distinct rows."""
-    hollows = [
-        repeated.repeating(distinct.clone(memory_format=torch.contiguous_format), tiling)
-        for distinct, tiling in batches
-    ]
-    with repeated.following():
-        return repeated.written_out(model(*hollows, **options))
+    scope = Scope(has_gradients=torch.is_grad_enabled())
+    try:
+        return _follow(model, batches, options, scope)
+    except RuntimeError as error:
+        if not torch_internals.is_address_error(error):
+            raise
+        raise RuntimeError(
+            f"the model reads the memory of a tensor whose rows were spared. {hollow.REMEDY}"
+        ) from error
+    finally:
+        with torch_internals.without_torch_function():
+            scope.close()
+
+
+def _follow(
+    model: Callable[..., Any],
+    batches: Sequence[tuple[Tensor, Tiling]],
+    options: dict[str, Any],
+    scope: Scope,
+) -> Any:
+    """Once this has returned, only the hollow tensors that the model has kept are left."""
+    with torch_internals.without_torch_function():
+        arguments = [
+            hollow.repeating(
+                distinct.clone(memory_format=torch.contiguous_format), tiling, row_axis.FIRST, scope
+            )
+            for distinct, tiling in batches
+        ]
+    with following.diversion, following.Following() as mode:
+        output = model(*arguments, **options)
+    with torch_internals.without_torch_function():
+        if mode.has_exposed_memory:
+            scope.carry_back_unseen_writes()
+        return hollow.written_out(output)
 
 
 def _is_possible() -> bool:
