@@ -1,5 +1,6 @@
 """Every example computes on the device that it is given."""
 
+import importlib.util
 import runpy
 import sys
 from pathlib import Path
@@ -31,7 +32,9 @@ class ReachedBackwardError(Exception):
 @pytest.mark.parametrize("on_the_cpu", [True, False])
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_the_first_loss_is_on_the_given_device(monkeypatch, example, on_the_cpu):
-    reads_values = example.stem in ("digit_neighbours", "wine_clustering")
+    reads_values = example.stem in ("digit_neighbours", "knowledge_graph", "wine_clustering")
+    if example.stem == "knowledge_graph" and not importlib.util.find_spec("pykeen"):
+        pytest.skip("needs PyKEEN's triples")
     device = "cpu" if on_the_cpu else "cuda" if torch.cuda.is_available() else "meta"
     if reads_values and device == "meta":
         pytest.skip("needs a GPU, as the meta device has no values to read")
