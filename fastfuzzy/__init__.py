@@ -18,6 +18,7 @@ from fastfuzzy._functional import (
     pmean,
     pmean_error,
 )
+from fastfuzzy._ground.predicates import predicate
 from fastfuzzy._ltn.patch import patch_ltn, unpatch_ltn
 from fastfuzzy._theory.rule import rule
 from fastfuzzy._theory.theory import Theory
@@ -46,6 +47,7 @@ __all__ = [
     "patch_ltn",
     "pmean",
     "pmean_error",
+    "predicate",
     "relation",
     "rule",
     "unpatch_ltn",

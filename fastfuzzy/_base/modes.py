@@ -61,6 +61,12 @@ def holds_values(tensor: Tensor) -> bool:
     return not is_captured(tensor)
 
 
+def has_one_value(tensor: Tensor) -> bool:
+    """Whether a plain tensor lies below any transforms, and `vmap` has not made a batch of it."""
+    plain = torch.func.debug_unwrap(tensor)
+    return is_plain(plain) and plain.dim() == tensor.dim()
+
+
 def is_captured(tensor: Tensor) -> bool:
     """Whether work on the tensor goes into a CUDA graph, and is not done now."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

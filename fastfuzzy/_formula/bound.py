@@ -15,6 +15,8 @@ from fastfuzzy._logic.form import flatten
 from fastfuzzy._logic.labels import RULE, Label
 from fastfuzzy._logic.nodes import Node, Placing, interned
 
+UNKNOWN_SIZE = -1  # of an axis of a model's result, before the model has run
+
 
 class ClashError(ValueError):
     """Two parts of a formula differ in a variable's size, or in their device."""

@@ -1,6 +1,8 @@
 """Makes a relation's node from what the user gives."""
 
+import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,12 +11,14 @@ from torch import Tensor
 from fastfuzzy import _checks
 from fastfuzzy._base import modes
 from fastfuzzy._base.torch_internals import is_plain
-from fastfuzzy._formula import bound
+from fastfuzzy._formula import bound, quantifiers
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._ir.domain import Names
-from fastfuzzy._logic import labels
+from fastfuzzy._logic import aggregators, connectives, labels
 from fastfuzzy._sparse import algebra, operators
 from fastfuzzy._sparse.tuples import MAX_INDEX
+
+ROW = "row's number"  # a space keeps it apart from the user's variables
 
 
 def of_indices(indices: Any, names: Names, sizes: Any, name: str | None = None) -> Bound:
@@ -42,6 +46,18 @@ def of_indices(indices: Any, names: Names, sizes: Any, name: str | None = None) 
         algebra.relation_tuples(tuples)  # so that the first step is like the others
     extents = [extent(*pair, tuples.device) for pair in zip(names, sizes, strict=True)]
     return bound.over(labels.Relation(), extents, (Binding(tuples, name),))
+
+
+def picked(values: Bound, hidden: Names, guards: Sequence[Bound]) -> Bound:
+    """The values at the one grounding of the hidden variables that the guards allow, or else 0.
+
+    It is a quantifier, and so inside a sparse guard it runs only on that guard's tuples.
+    """
+    both = labels.Connected(connectives.AND, (0.0,))
+    guard = functools.reduce(lambda left, right: bound.over(both, [left, right]), guards)
+    greatest = aggregators.FAMILIES["AggregMax"].member(aggregators.NO_P, 0.0)
+    choice = quantifiers.Choice(greatest, Binding(aggregators.NO_P))
+    return quantifiers.quantified(False, hidden, choice, values, guard)
 
 
 def extent(name: str, size: int, device: torch.device) -> Bound:

@@ -21,7 +21,7 @@ class Node:
     """Its own slots come after all its children's."""
 
     __slots__ = (
-        *("children", "dtype", "has_open_clauses", "is_crisp", "is_quantified"),
+        *("children", "dtype", "has_open_clauses", "has_relation", "is_crisp", "is_quantified"),
         *("label", "own_slots", "placings", "variables", "width"),
     )
 
@@ -42,6 +42,9 @@ class Node:
         self.is_crisp: bool = _is_crisp(label, children)  # a guard can use it
         self.is_quantified: bool = isinstance(label, _REDUCING) or any(
             child.is_quantified for child in children
+        )
+        self.has_relation: bool = isinstance(label, labels.Relation) or any(
+            child.has_relation for child in children
         )
         self.has_open_clauses: bool = not isinstance(label, labels.Under) and (
             not label.disjunction.is_settled

@@ -21,12 +21,15 @@ _snapshots = WeakIdKeyDictionary()  # of the user's masks
 _own_masks = WeakIdKeyDictionary()  # what follows from each snapshot
 
 
-class _Table(NamedTuple):
+class NamedTuples(NamedTuple):
     names: Names
     columns: Tensor
 
     def pick(self, names: Sequence[str]) -> list[Tensor]:
         return [self.columns[self.names.index(name)] for name in names]
+
+    def where(self, holds: Tensor) -> "NamedTuples":
+        return NamedTuples(self.names, self.columns[:, holds])
 
 
 def relation_tuples(tensor: Tensor) -> Tuples:
@@ -110,17 +113,17 @@ def tuples_of(expression: Expression, tensors: Sequence[Tensor]) -> Tuples:
     return derived.results[expression]
 
 
-def _table(expression: Expression, tensors: Sequence[Tensor]) -> _Table:
-    return _Table(expression.variables, tuples_of(expression, tensors).columns)
+def _table(expression: Expression, tensors: Sequence[Tensor]) -> NamedTuples:
+    return NamedTuples(expression.variables, tuples_of(expression, tensors).columns)
 
 
-def _computed(expression: Expression, tensors: Sequence[Tensor]) -> _Table:
+def _computed(expression: Expression, tensors: Sequence[Tensor]) -> NamedTuples:
     kind, names, parts, source = expression
     if kind == domain.MASK:
-        return _Table(names, tensors[source].nonzero().T.to(torch.int32))
+        return NamedTuples(names, tensors[source].nonzero().T.to(torch.int32))
     if not parts:  # a variable that stands twice
-        table = _Table(names, relation_tuples(tensors[source]).columns)
-        return _Table(
+        table = NamedTuples(names, relation_tuples(tensors[source]).columns)
+        return NamedTuples(
             names, table.columns[:, (torch.stack(table.pick(names)) == table.columns).all(0)]
         )
     if kind == domain.AND:
@@ -129,13 +132,13 @@ def _computed(expression: Expression, tensors: Sequence[Tensor]) -> _Table:
     if kind == domain.NUMBERED:
         (columns,) = [table.columns for table in tables]
         numbers = torch.arange(columns.shape[1], dtype=columns.dtype, device=columns.device)
-        return _Table(variables, torch.cat([columns, numbers[None]]))
-    return _Table(
+        return NamedTuples(variables, torch.cat([columns, numbers[None]]))
+    return NamedTuples(
         variables, distinct(torch.cat([torch.stack(t.pick(variables)) for t in tables], 1))
     )
 
 
-def _conjunction(parts: Sequence[Expression], tensors: Sequence[Tensor]) -> _Table:
+def _conjunction(parts: Sequence[Expression], tensors: Sequence[Tensor]) -> NamedTuples:
     """Filters as soon as it can, and else joins the part that shares the most variables."""
     first = next(part for part in parts if part.is_sparse)
     table, waiting = _table(first, tensors), [part for part in parts if part is not first]
@@ -143,15 +146,15 @@ def _conjunction(parts: Sequence[Expression], tensors: Sequence[Tensor]) -> _Tab
         known = set(table.names)
         if filters := [part for part in waiting if known.issuperset(part.variables)]:
             waiting.remove(filters[0])
-            table = _Table(table.names, table.columns[:, _holds(filters[0], table, tensors)])
+            table = table.where(_holds(filters[0], table, tensors))
         else:
             sparse = [part for part in waiting if part.is_sparse]
             waiting.remove(closest := max(sparse, key=lambda p: len(known & set(p.variables))))
-            table = _join(table, _table(closest, tensors))
+            table = join(table, _table(closest, tensors))
     return table
 
 
-def _holds(expression: Expression, table: _Table, tensors: Sequence[Tensor]) -> Tensor:
+def _holds(expression: Expression, table: NamedTuples, tensors: Sequence[Tensor]) -> Tensor:
     """At each of the table's tuples."""
     kind, names, parts, source = expression
     if kind == domain.MASK:
@@ -161,10 +164,14 @@ def _holds(expression: Expression, table: _Table, tensors: Sequence[Tensor]) -> 
     if kind in (domain.AND, domain.OR):
         each = torch.stack([_holds(part, table, tensors) for part in parts])
         return each.all(0) if kind == domain.AND else each.any(0)
-    return torch.isin(*_shared_keys(table, _table(expression, tensors)))
+    return are_among(table, _table(expression, tensors))
 
 
-def _shared_keys(left: _Table, right: _Table) -> tuple[Tensor, Tensor]:
+def are_among(table: NamedTuples, others: NamedTuples) -> Tensor:
+    return torch.isin(*_shared_keys(table, others))
+
+
+def _shared_keys(left: NamedTuples, right: NamedTuples) -> tuple[Tensor, Tensor]:
     counts = [left.columns.shape[1], right.columns.shape[1]]
     shared = [name for name in left.names if name in right.names]
     columns = [torch.cat(pair) for pair in zip(left.pick(shared), right.pick(shared), strict=True)]
@@ -172,7 +179,11 @@ def _shared_keys(left: _Table, right: _Table) -> tuple[Tensor, Tensor]:
     return left_keys, right_keys
 
 
-def _join(left: _Table, right: _Table) -> _Table:
+def join(left: NamedTuples, right: NamedTuples) -> NamedTuples:
+    if not left.names and left.columns.shape[1]:
+        return right
+    if set(right.names) <= set(left.names):
+        return left.where(are_among(left, right))
     left_keys, right_keys = _shared_keys(left, right)
     right_keys, right_order = right_keys.sort(stable=True)
     firsts = torch.searchsorted(right_keys, left_keys)
@@ -189,7 +200,7 @@ def _join(left: _Table, right: _Table) -> _Table:
     lags = (partners.cumsum(0) - partners - firsts)[from_left]
     from_right = right_order[torch.arange(count, device=lags.device) - lags]
     columns = [left.columns[:, from_left], torch.stack(right.pick(added))[:, from_right]]
-    return _Table(names, torch.cat(columns))
+    return NamedTuples(names, torch.cat(columns))
 
 
 def check_fits(what: str, needed: int, device: torch.device) -> None:

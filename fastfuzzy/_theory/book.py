@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Collection, Hashable
 
 from fastfuzzy._theory import uses
-from fastfuzzy._theory.rule import parsed
 
 
 class Checking(enum.IntEnum):
@@ -28,15 +27,19 @@ class Book:
         texts: tuple[str, ...],
         weights: tuple[float, ...] | None,
         check: bool,
+        free: tuple[str, ...] | None = None,
     ) -> None:
-        """The weights are given if all of them are numbers."""
+        """The weights are given if all are numbers, and the free variables for a lone rule."""
         self.keys, self.weights, self.check = keys, weights, check
-        self.digest = digest_of((keys, texts, weights, check))  # by which a compiler knows it
+        self.digest = digest_of((keys, texts, weights, check, free))  # by which a compiler knows it
         self.checking = Checking.HOPEFUL  # until a guard is seen to hide a stray term
         self.rules = [
-            parsed(text, f"the rule {key!r}") for key, text in zip(keys, texts, strict=True)
+            uses.parsed(text, f"the rule {key!r}" if free is None else "the rule")
+            for key, text in zip(keys, texts, strict=True)
         ]
         found = [(rule, use) for rule in self.rules for use in uses.uses_in(rule.tree)]
+        self.free = {name: next(u.at for _, u in found if u.name == name) for name in free or ()}
+        found = [(rule, use) for rule, use in found if use.name not in self.free]
         self._first_uses = {use.name: (rule, use) for rule, use in found[::-1]}
         self.names = frozenset(self._first_uses)
         self.symbols = tuple({use.name: None for _, use in found if not use.is_exponent})
@@ -64,10 +67,11 @@ def book_of(
     texts: tuple[str, ...],
     weights: tuple[float, ...] | None,
     check: bool,
+    free: tuple[str, ...] | None = None,
 ) -> Book:
     """Equal theories get the same one, and so share all that has been compiled."""
-    found = by_digest.get(digest_of((keys, texts, weights, check)))
+    found = by_digest.get(digest_of((keys, texts, weights, check, free)))
     if found is None or found.keys != keys:
-        found = Book(keys, texts, weights, check)
+        found = Book(keys, texts, weights, check, free)
         by_digest[found.digest] = found
     return found

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks, _stock
+from fastfuzzy._base import caches
 from fastfuzzy._formula import bound, logics
 from fastfuzzy._formula.bound import Binding, Bound, Own
 from fastfuzzy._formula.quantifiers import Choice
+from fastfuzzy._ground.plans import Address
+from fastfuzzy._ground.predicates import Predicate, table_number
 from fastfuzzy._logic import aggregators, labels
 from fastfuzzy._logic.form import flatten
 from fastfuzzy._theory import symbols
 from fastfuzzy._theory.book import Book
 from fastfuzzy._theory.reading import Choices
-from fastfuzzy._theory.scope import Symbol
+from fastfuzzy._theory.scope import Awaited, Computed, Place, Symbol
 
 TENSOR, INTEGER, PARAMETER = "tensor", "integer", "parameter"  # which list holds a value
 
@@ -48,6 +51,29 @@ class FormulaEntry(NamedTuple):
     is_held: bool  # and so its tables may have changed since its atoms checked them
 
 
+class PredicateEntry(NamedTuple):
+    table: int
+    domains: int  # how many
+    logits: bool
+
+
+class Addresses:
+    """Of all the atoms of one table. There may be thousands, so it is hashed by its identity."""
+
+    def __init__(self, by_place: dict[Place, Address]) -> None:
+        self.by_place = by_place
+
+
+_addresses: caches.Table[Addresses] = caches.Table(2**16)
+
+
+def addresses_of(places: tuple[Place, ...], addresses: tuple[Address, ...]) -> Addresses:
+    if (found := _addresses.get((places, addresses))) is None:
+        found = Addresses(dict(zip(places, addresses, strict=True)))
+        _addresses.keep((places, addresses), found, 1 + len(places))
+    return found
+
+
 class _Mean(NamedTuple):
     family: str | None  # None for the user's own
     eps: float
@@ -55,7 +81,7 @@ class _Mean(NamedTuple):
 
 
 class Setting(NamedTuple):
-    name: str  # forall, exists, logic or weights
+    name: str  # forall, exists, logic, weights, or the predicates' results and addresses
     entry: Any
 
 
@@ -69,10 +95,20 @@ class Packer:
         self.tensors: list[Tensor] = []
         self.integers: list[int] = []
         self.parameters: list[Any] = []
+        self.tables: list[Predicate] = []
+        self.titles: list[str] = []  # of those
 
     @property
     def device(self) -> torch.device:
+        for table in self.tables:
+            if (device := table.known_device) is not None:
+                return device
+        if self.tables and not self.tensors:
+            return self.tables[0].device
         return self.tensors[0].device if self.tensors else torch.device("cpu")
+
+    def inputs(self) -> Inputs:
+        return Inputs((*self.structure,), self.tensors, (*self.integers,), (*self.parameters,))
 
     def value(self, value: Any) -> str:
         (self.tensors if isinstance(value, Tensor) else self.parameters).append(value)
@@ -81,6 +117,10 @@ class Packer:
     def symbol(self, name: str, given: Any, is_in_a_range: bool) -> Any:
         is_dense = type(given) is Tensor and given.layout == torch.strided  # the rest can wait
         symbol = given if is_dense else symbols.checked(name, given)
+        if isinstance(symbol, Predicate):
+            if (table := table_number(self.tables, symbol)) == len(self.titles):
+                self.titles.append(f"the predicate {name!r}")
+            return PredicateEntry(table, len(symbol.domains), symbol.logits)
         if isinstance(symbol, Bound):
             kinds = tuple([self.value(binding.value) for binding in symbol.bindings])
             names = tuple([each.name for each in symbol.bindings])
@@ -113,21 +153,22 @@ class Packer:
 class Unpacked:
     """With a binding for each tensor and parameter."""
 
-    def __init__(self, book: Book, inputs: Inputs) -> None:
+    def __init__(self, book: Book, inputs: Inputs, awaited: Sequence[Awaited] = ()) -> None:
+        """Inputs that have no results yet come with what stands in for each table."""
         self.tensors = [Binding(tensor) for tensor in inputs.tensors]
         self.parameters = [Binding(parameter) for parameter in inputs.parameters]
         self._unread = {TENSOR: iter(self.tensors), PARAMETER: iter(self.parameters)}
         self._integers = iter(inputs.integers)
         self.tables: list[tuple[str, Binding]] = []  # whose range is to be checked, by symbol
         entries: Iterator[Any] = iter(inputs.structure)
-        self.symbols = {name: self._symbol(name, next(entries)) for name in book.symbols}
-        self.device = symbols.common_device(
-            {
-                name: (symbol.value if isinstance(symbol, Binding) else symbol).device
-                for name, symbol in self.symbols.items()
-                if not isinstance(symbol, int)
-            }
-        )
+        own_entries = {name: next(entries) for name in book.symbols}
+        predicates = {
+            n: each for n, each in own_entries.items() if isinstance(each, PredicateEntry)
+        }
+        self.symbols = {
+            n: self._symbol(n, e) for n, e in own_entries.items() if n not in predicates
+        }
+        self._results: list[tuple[Any, Binding]] = []  # each table's grid and values
         exponents = {name: self._next(next(entries)) for name in book.exponents}
         self.total = self._choice(next(entries))
         eps, two = _checks.default_eps(), Binding(2.0)
@@ -138,18 +179,50 @@ class Unpacked:
         self.meanings: tuple[Any, ...] = ()
         self.operators: Sequence[Binding] = ()  # those of the logic that are the user's own
         self.weights: Binding | None = None
+        addresses: Sequence[Addresses] = ()
         for name, entry in entries:
             if name == "logic":
                 own = [each for each in entry if isinstance(each, labels.OwnConnected)]
                 self.meanings, self.operators = entry, [self._next(PARAMETER) for _ in own]
             elif name == "weights":
                 self.weights = self._next(entry)
+            elif name == "results":
+                self._results = [(grid, self._next(TENSOR)) for grid in entry]
+            elif name == "addresses":
+                addresses = entry
             else:
                 means[name] = self._choice(entry)
+        if awaited:
+            self.symbols.update({name: awaited[each.table] for name, each in predicates.items()})
+        elif predicates:
+            self._add_computed(predicates, iter(addresses))
+        self.device = symbols.common_device(
+            {
+                name: (symbol.value if isinstance(symbol, Binding) else symbol).device
+                for name, symbol in self.symbols.items()
+                if not isinstance(symbol, int)
+            }
+        )
         self.choices = Choices(means["forall"], means["exists"], exponents)
 
     def _next(self, kind: str) -> Binding:
         return next(self._unread[kind])
+
+    def _add_computed(
+        self, predicates: dict[str, PredicateEntry], addresses: Iterator[Addresses]
+    ) -> None:
+        for table, (grid, values) in enumerate(self._results):
+            sharers = {name: each for name, each in predicates.items() if each.table == table}
+            values.name, by_place = [*sharers][0], {}  # noqa: RUF015 (Dynamo)
+            if grid is not None:
+                sizes = [values.value.shape[axis] for axis in grid]
+            else:
+                sizes = [len(self._next(TENSOR).value) for _ in range(sharers[values.name].domains)]
+                for place, address in next(addresses).by_place.items():
+                    by_place[place] = address, self._next(TENSOR) if address.row is None else None
+            for name, entry in sharers.items():
+                self.symbols[name] = Computed(tuple(sizes), values, entry.logits, grid, by_place)
+            self.tables += [(name, values) for name, e in sharers.items() if not e.logits][:1]
 
     def _symbol(self, name: str, entry: Any) -> Symbol:
         if isinstance(entry, FormulaEntry):

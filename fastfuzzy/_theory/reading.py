@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fastfuzzy import _checks
-from fastfuzzy._formula import bound, quantifiers
+from fastfuzzy._formula import bound, demands, quantifiers
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.quantifiers import Choice
 from fastfuzzy._ir.conditions import CRISP_OPS
@@ -20,8 +20,8 @@ from fastfuzzy._logic.connectives import (
 )
 from fastfuzzy._sparse.tuples import MAX_INDEX
 from fastfuzzy._text import printer, syntax
-from fastfuzzy._theory import terms
-from fastfuzzy._theory.scope import Fault, Scope, Size, World, is_function
+from fastfuzzy._theory import computed, terms
+from fastfuzzy._theory.scope import Awaited, Computed, Fault, Scope, Size, World, is_function
 from fastfuzzy._theory.terms import Argument
 from fastfuzzy._theory.uses import Rule
 
@@ -97,6 +97,7 @@ class _Frame:
 
     def __init__(self, is_fused: bool) -> None:
         self.is_fused = is_fused
+        self.guards: demands.Guards = ()  # its own and the outer ones, while models are awaited
         self.added: list[str] = []
         self.graphs: list[Bound] = []  # further guards, which tie those to their terms
         self.on_tuples: set[str] = set()  # the variables of its guard's relations
@@ -137,6 +138,13 @@ class _Reader:
         if is_function(symbol):
             problem = f"{tree.name!r} holds integers, not truths. Compare it, or convert it"
             raise scope.error(tree.at, problem, TypeError)
+        if isinstance(symbol, (Awaited, Computed)):
+            if is_guard:
+                raise self._fuzzy_guard(tree)
+            if isinstance(symbol, Awaited):
+                return computed.note(scope, tree, symbol, self._frame.guards)
+            return computed.read(scope, tree, symbol)
+        assert not isinstance(symbol, int)
         arguments, equations = terms.arguments_of(scope, tree), []
         shape, frame = scope.shape_of(tree), self._frame
         is_relation = isinstance(symbol, Bound) and _is_relation(symbol)
@@ -155,13 +163,16 @@ class _Reader:
             self._gather_in_the_kernel(arguments, shape)
         if is_relation and is_conjunct:
             frame.on_tuples.update([each.name for each in arguments if each.name])
-        found = terms.applied(scope, tree, arguments)
+        found = terms.applied(scope, symbol, arguments)
         if is_guard and not found.node.is_crisp:
-            problem = (
-                f"a guard takes comparisons, bool tensors and relations, but {tree.name!r} is fuzzy"
-            )
-            raise scope.error(tree.at, problem, TypeError)
+            raise self._fuzzy_guard(tree)
         return _all_of([found, *equations]) or found
+
+    def _fuzzy_guard(self, use: syntax.Name | syntax.Application) -> Exception:
+        problem = (
+            f"a guard takes comparisons, bool tensors and relations, but {use.name!r} is fuzzy"
+        )
+        return self._scope.error(use.at, problem, TypeError)
 
     def _gather_in_the_kernel(self, arguments: list[Argument], shape: list[int]) -> None:
         """Puts variables in the place of terms, each tied to its term by a relation."""
@@ -206,6 +217,9 @@ class _Reader:
         scope.variables, frame = {**scope.variables, **own}, _Frame(choice.aggregator is not None)
         self._frame = frame
         conjuncts, faults = self._guard(tree.guard)
+        if scope.world.awaits_models:
+            around = demands.under(outer[2].guards, (*own, *frame.added))
+            frame.guards = (*around, *computed.known(scope, conjuncts))
         scope.faults = []
         body = self.proposition(tree.body, False)
         faults += [(fault, conjuncts) for fault in scope.faults]

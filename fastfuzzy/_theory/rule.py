@@ -6,25 +6,17 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks
-from fastfuzzy._base import modes, torch_internals
+from fastfuzzy._base import modes
 from fastfuzzy._formula import evaluate, quantifiers
 from fastfuzzy._formula.api import Formula, watched
 from fastfuzzy._formula.bound import Binding, Bound
-from fastfuzzy._text import parser
 from fastfuzzy._theory import reading, symbols, uses
 from fastfuzzy._theory.scope import Fault, Symbol, World
 
 
-@torch_internals.constant_when_compiled
-def parsed(text: str, title: str) -> uses.Rule:
-    if not isinstance(text, str):
-        raise TypeError(f"{title} must be a string, not {type(text).__name__}")
-    return uses.Rule(title, text, parser.parse(text, title))
-
-
 def rule(text: str, /, **symbols: Any) -> Formula:
     """The formula that the text states. A name that is only an argument, and no symbol, is free."""
-    return _formula(parsed(text, "the rule"), symbols)
+    return _formula(uses.parsed(text, "the rule"), symbols)
 
 
 def _formula(written: uses.Rule, given: dict[str, Any]) -> Formula:

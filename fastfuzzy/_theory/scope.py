@@ -8,17 +8,52 @@ from torch import Tensor
 
 from fastfuzzy._formula import bound
 from fastfuzzy._formula.bound import Binding, Bound
+from fastfuzzy._ground.grids import Axes
+from fastfuzzy._ground.plans import Address
 from fastfuzzy._sparse import operators
 from fastfuzzy._text import syntax
 from fastfuzzy._theory import uses
 from fastfuzzy._theory.uses import Rule
 
-Symbol = int | Binding | Bound  # a binding is a tensor's
+Place = tuple[str, int]  # of an atom: its rule's text, and where it stands in that
+
+
+class Need(NamedTuple):
+    terms: list[Bound]  # one for each of the predicate's domains
+    guards: tuple[Bound, ...]
+
+
+class Awaited(NamedTuple):
+    """A predicate whose model has yet to run."""
+
+    sizes: tuple[int, ...]  # of its domains
+    needs: dict[Place, Need] | None  # which the reader fills, if its tuples are to be listed
+    device: torch.device
+
+
+class Computed(NamedTuple):
+    """A predicate whose model has run: on a grid, or else on a list of tuples."""
+
+    sizes: tuple[int, ...]
+    values: Binding
+    logits: bool
+    axes: Axes | None
+    addresses: Mapping[Place, tuple[Address, Binding | None]]
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.value.device
+
+
+Symbol = int | Binding | Bound | Awaited | Computed  # a binding is a tensor's
 
 
 class Size(NamedTuple):
     number: int
     is_of_an_axis: bool  # and so it changes with the tensors. Otherwise it is a range's
+
+
+UNSIZED = Size(1, False)  # stands in for a size that only a model's result will give
 
 
 class Fault(NamedTuple):
@@ -38,7 +73,14 @@ class Fault(NamedTuple):
 class World:
     """The symbols of one call, which all its rules share."""
 
-    def __init__(self, symbols: Mapping[str, Symbol], device: torch.device, in_range: bool) -> None:
+    def __init__(
+        self,
+        symbols: Mapping[str, Symbol],
+        device: torch.device,
+        in_range: bool,
+        awaits_models: bool = False,
+    ) -> None:
+        self.awaits_models = awaits_models
         self.symbols, self.device, self.in_range = symbols, device, in_range
         self.extents: dict[Size, Binding] = {}
         # The reading holds for other tensors too, if their axes meet these needs.
@@ -86,6 +128,11 @@ class Scope:
         elif isinstance(symbol, Binding):
             shape = list(symbol.value.shape)
         given = len(use.arguments) if isinstance(use, syntax.Application) else 0
+        if isinstance(symbol, Awaited):
+            shape = [*symbol.sizes, *[bound.UNKNOWN_SIZE] * (given - len(symbol.sizes))]
+        elif isinstance(symbol, Computed):
+            leading = 1 if symbol.axes is None else max(symbol.axes) + 1
+            shape = [*symbol.sizes, *symbol.values.value.shape[leading:]]
         if given != len(shape):
             what = "an integer," if isinstance(symbol, int) else f"of shape {tuple(shape)},"
             problem = f"{use.name!r}, {what} takes {_arguments(len(shape))}, but has {given}"
@@ -94,12 +141,14 @@ class Scope:
 
     def size_of(self, variable: str, at: int, within: list[syntax.Proposition]) -> Size:
         """That of the axes where it stands alone."""
-        first, size = None, 0
+        first, size, is_awaited = None, 0, False
         for use, axis in [place for tree in within for place in uses.places_of(variable, tree)]:
             if use.name not in self.world.symbols:  # it is a variable, which is reported later
                 continue
             found = self.shape_of(use)[axis]
-            if first is None:
+            if found == bound.UNKNOWN_SIZE:
+                is_awaited = True
+            elif first is None:
                 first, size = use, found
             elif found != size:
                 problem = (
@@ -107,6 +156,8 @@ class Scope:
                     f"{found} in {use.name!r}"
                 )
                 raise self.error(use.arguments[axis].at, problem)
+        if first is None and is_awaited:
+            return UNSIZED
         if first is None:
             problem = (
                 f"the variable {variable!r} has no size, as it is nowhere an argument by itself. "

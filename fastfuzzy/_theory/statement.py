@@ -29,7 +29,9 @@ class Rules:
         self.book, self.given = book, Unpacked(book, inputs)
         given, is_checked = self.given, book.check and modes.seems_eager()
         self.world = World(given.symbols, given.device, is_checked)
-        self.readings = [reading.read(rule, self.world, given.choices, {}) for rule in book.rules]
+        self.readings = [
+            reading.read(rule, self.world, given.choices, book.free) for rule in book.rules
+        ]
         self.faults = [fault for each in self.readings for fault in each.faults]
         self.formulas = [each.formula for each in self.readings]
         if given.meanings:

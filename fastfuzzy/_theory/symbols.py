@@ -12,8 +12,9 @@ from fastfuzzy import _checks
 from fastfuzzy._formula import evaluate, relations
 from fastfuzzy._formula.api import Formula
 from fastfuzzy._formula.bound import Bound
+from fastfuzzy._ground.predicates import Predicate
 
-_KINDS = "a tensor, an int, a relation or a Formula"
+_KINDS = "a tensor, an int, a relation, a predicate or a Formula"
 
 
 def by_normal_name(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def by_normal_name(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def checked(name: str, given: Any) -> Tensor | int | Bound:
+def checked(name: str, given: Any) -> Tensor | int | Bound | Predicate:
     """Of one that is no p."""
     if isinstance(given, Tensor):
         if given.dtype == torch.bool and given.layout != torch.strided:
@@ -39,7 +40,7 @@ def checked(name: str, given: Any) -> Tensor | int | Bound:
     if isinstance(given, Formula):
         evaluate.check_unchanged(given._bound)
         return given._bound
-    if isinstance(given, Bound):
+    if isinstance(given, (Bound, Predicate)):
         return given
     if isinstance(given, (int, torch.SymInt)) and not isinstance(given, bool):
         return given  # type: ignore[return-value]
@@ -50,6 +51,7 @@ def checked(name: str, given: Any) -> Tensor | int | Bound:
         if hasattr(given, "__float__") or hasattr(given, "__len__")
         else ""
     )
+    hint = ". `predicate` makes one from a model" if callable(given) else hint
     raise TypeError(f"the symbol {name!r} must be {_KINDS}, not {type(given).__name__}{hint}")
 
 

@@ -103,7 +103,7 @@ def number_of(scope: Scope, tree: syntax.Term) -> int:
 
 def _function(scope: Scope, use: syntax.Name | syntax.Application) -> int | Binding:
     symbol = scope.symbol(use)
-    if isinstance(symbol, Bound) or not is_function(symbol):
+    if not (isinstance(symbol, (int, Binding)) and is_function(symbol)):
         problem = f"{use.name!r} holds truths, but a term needs an int or a tensor of integers"
         raise scope.error(use.at, problem, TypeError)
     return symbol
@@ -122,8 +122,11 @@ def term_of(scope: Scope, tree: syntax.Term) -> Bound:
         return bound.over(labels.Count(), [scope.extent(tree.name)])
     if not isinstance(tree, syntax.Arithmetic):
         assert not isinstance(tree, syntax.Integer)
-        _function(scope, tree)
-        return applied(scope, tree, arguments_of(scope, tree))
+        function = _function(scope, tree)
+        if isinstance(function, int):
+            scope.shape_of(tree)  # it raises, since only an int with arguments comes here
+        assert isinstance(function, Binding)
+        return applied(scope, function, arguments_of(scope, tree))
     left, right = term_of(scope, tree.left), term_of(scope, tree.right)
     if tree.operator in _DIVISIONS:
         if right.node.label == labels.Integer(0):
@@ -184,14 +187,17 @@ def values_in(scope: Scope, arguments: Sequence[Argument]) -> int:
     return math.prod([scope.variables[name].number for name in names])
 
 
-def applied(
-    scope: Scope, use: syntax.Name | syntax.Application, arguments: Sequence[Argument]
-) -> Bound:
-    symbol, names = scope.symbol(use), [argument.name for argument in arguments]
-    assert not isinstance(symbol, int)
+def applied(scope: Scope, symbol: Binding | Bound, arguments: Sequence[Argument]) -> Bound:
     if isinstance(symbol, Bound):
         return _substituted(scope, symbol, arguments)
     in_range = scope.world.in_range or not symbol.value.is_floating_point()
+    return of_tensor(scope, symbol, arguments, in_range)
+
+
+def of_tensor(
+    scope: Scope, symbol: Binding, arguments: Sequence[Argument], in_range: bool
+) -> Bound:
+    names = [argument.name for argument in arguments]
     if None not in names:
         return bound.atom(symbol, tuple([str(name) for name in names]), in_range)
     axes = tuple([f"axis {number}" for number in range(len(names))])

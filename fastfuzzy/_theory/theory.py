@@ -15,7 +15,7 @@ from fastfuzzy._formula import logics, quantifiers, tables
 from fastfuzzy._formula.api import Formula
 from fastfuzzy._formula.weights import Weights
 from fastfuzzy._text import printer
-from fastfuzzy._theory import calls, compiled
+from fastfuzzy._theory import calls, compiled, grounding
 from fastfuzzy._theory.book import Book, book_of
 from fastfuzzy._theory.held import HeldSymbols, hold
 from fastfuzzy._theory.inputs import TENSOR, USUAL_MEAN, Inputs, Packer, Setting, Unpacked
@@ -154,7 +154,9 @@ class Theory(torch.nn.Module):
         constants = book, self.p, self._weights is None, len(symbols)
         if not self._settings and (found := calls.run_again(constants, book, symbols)):
             return Evaluation(book, *found)
-        inputs = self._packed(symbols)
+        inputs, packer = self._packed(symbols)
+        if packer.tables:
+            inputs = grounding.grounded(book, inputs, packer.tables, packer.titles, packer.device)
         if is_dynamo_compiling() and compiled.suits(inputs):
             return Evaluation(book, inputs, compiled.run(book, inputs, symbols), None)
         has_only_tensors = len(inputs.structure) == len(book.symbols) + 1 and (
@@ -163,7 +165,7 @@ class Theory(torch.nn.Module):
         arguments = constants if has_only_tensors and not self._settings else None
         return Evaluation(book, inputs, *calls.run(book, inputs, arguments=arguments))
 
-    def _packed(self, symbols: Mapping[str, Any]) -> Inputs:
+    def _packed(self, symbols: Mapping[str, Any]) -> tuple[Inputs, Packer]:
         book, p = self._book, self.p
         if symbols.keys() != book.names:
             symbols = by_normal_name(symbols)
@@ -184,7 +186,7 @@ class Theory(torch.nn.Module):
             structure.append(packer.mean(p))
         if self._settings or (self._weights is not None and book.weights is None):
             self._pack_settings(packer)
-        return Inputs((*structure,), packer.tensors, (*packer.integers,), (*packer.parameters,))
+        return packer.inputs(), packer
 
     def _pack_settings(self, packer: Packer) -> None:
         for name, setting in self._settings.items():

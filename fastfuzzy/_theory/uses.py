@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 
-from fastfuzzy._text import messages, syntax
+from fastfuzzy._base import torch_internals
+from fastfuzzy._text import messages, parser, syntax
 from fastfuzzy._text.syntax import Application, Name, Proposition, Quantifier, Term
 
 
@@ -18,6 +19,13 @@ class Rule(NamedTuple):
         return messages.located(self.title, self.text, at, problem)
 
 
+@torch_internals.constant_when_compiled
+def parsed(text: str, title: str) -> Rule:
+    if not isinstance(text, str):
+        raise TypeError(f"{title} must be a string, not {type(text).__name__}")
+    return Rule(title, text, parser.parse(text, title))
+
+
 class Use(NamedTuple):
     name: str
     at: int
@@ -26,7 +34,7 @@ class Use(NamedTuple):
     is_in_a_range: bool = False
 
 
-def uses_in(tree: Proposition) -> list[Use]:
+def uses_in(tree: Term | Proposition) -> list[Use]:
     """Of the names that no quantifier binds, in the order of the text."""
     found: list[Use] = []
 

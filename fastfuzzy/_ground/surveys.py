@@ -1,0 +1,109 @@
+"""Keeps plans for as long as the relations, masks and functions that they follow from stay put."""
+
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfuzzy._base import caches, modes
+from fastfuzzy._base.graphs import post_order
+from fastfuzzy._base.torch_internals import making_constants, version_of
+from fastfuzzy._ground import plans
+from fastfuzzy._ground.guards import Part, root_of
+from fastfuzzy._ground.plans import Demands, Plan
+from fastfuzzy._logic import labels
+
+_OVERHEAD = 2**12  # of a plan in the cache, where each index weighs 1
+
+
+class _Seen(NamedTuple):
+    """A tensor that the user may change, as it was when the plan was made."""
+
+    copy: Tensor
+    original: weakref.ref[Tensor]
+    version: int | None
+
+
+class _Kept(NamedTuple):
+    plan: Plan
+    relations: list[Tensor]  # so that no others come to have their identities
+    seen: list[_Seen]
+
+
+_plans: caches.Table[_Kept] = caches.Table(2**23)
+
+
+class Survey:
+    """The demands on one table, and which tensors its plan depends on."""
+
+    def __init__(self, demands: Demands, device: torch.device) -> None:
+        self.demands, self.device = demands, device
+        self._relations: dict[int, None] = {}
+        self._changeable: dict[int, None] = {}
+        for atom in demands.atoms:
+            parts = [root_of(term) for term in atom.terms]
+            for way in atom.ways:
+                parts += plans.conjuncts_for(atom.variables, way.guards, device)
+            for part in parts:
+                self._note_the_tensors_of(part)
+
+    def _note_the_tensors_of(self, part: Part) -> None:
+        def operands(place: int) -> list[int]:
+            label, children, _, _ = part.form[place]
+            return [each for each in children if each not in labels.extents_of(label, children)]
+
+        for label, _, bindings, _ in [part.form[each] for each in post_order(part.place, operands)]:
+            noted = self._relations if isinstance(label, labels.Relation) else self._changeable
+            noted.update(dict.fromkeys(bindings))
+
+    def plan(self, tensors: Sequence[Tensor]) -> Plan:
+        relations = [torch.func.debug_unwrap(tensors[number]) for number in self._relations]
+        changeable = [torch.func.debug_unwrap(tensors[number]) for number in self._changeable]
+        key = self, *[id(each.untyped_storage()) for each in relations]
+        kept = _plans.get(key)
+        if kept is None or (changeable and not _are_unchanged(kept.seen, changeable)):
+            if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "a CUDA graph cannot work out which tuples a predicate is needed at. Run a "
+                    "step first, with the same relations and integer tensors"
+                )
+            with making_constants():
+                plain = [torch.func.debug_unwrap(each) for each in tensors]
+                plan = plans.plan_for(self.demands, plain, self.device)
+                kept = _Kept(plan, relations, [_seen(each, each.clone()) for each in changeable])
+            held = [plan.rows, *plan.tensors, *relations, *changeable]
+            _plans.keep(key, kept, _OVERHEAD + sum([each.numel() for each in held]))
+        if self.device.type == "cuda":
+            for tensor in (kept.plan.rows, *kept.plan.tensors):
+                modes.keep_if_captured(tensor)
+        return kept.plan
+
+
+def _seen(tensor: Tensor, copy: Tensor) -> _Seen:
+    return _Seen(copy, weakref.ref(tensor), version_of(tensor))
+
+
+def _are_unchanged(seen: list[_Seen], tensors: Sequence[Tensor]) -> bool:
+    """To compare values waits for a GPU, so there torch's count of writes is believed."""
+    for number, ((copy, original, version), now) in enumerate(zip(seen, tensors, strict=True)):
+        if now.is_cpu:
+            if not torch.equal(copy, now):
+                return False
+        elif original() is not now or version is None or version_of(now) != version:
+            if modes.is_captured(now) or not torch.equal(copy, now):
+                return False
+            seen[number] = _seen(now, copy)
+    return True
+
+
+_surveys: caches.Table[Survey] = caches.Table(2**16)
+
+
+def survey_of(demands: Demands, device: torch.device) -> Survey:
+    """Equal demands get the same one, and so share its plans."""
+    found = _surveys.get((demands, device))
+    return found or _surveys.keep(
+        (demands, device), Survey(demands, device), 8 + len(demands.atoms)
+    )
