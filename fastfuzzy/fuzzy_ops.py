@@ -3,7 +3,7 @@
 Pickles name these classes and their attributes, so neither may move or be renamed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -319,6 +319,17 @@ class AggregPMeanError(_PowerMean):
     _fused = staticmethod(_functional.pmean_error)
 
 
+def _stacked_truths(closed_formulas: Sequence[Tensor | LTNObject | HasValue]) -> Tensor:
+    values = [f.value if isinstance(f, (LTNObject, HasValue)) else f for f in closed_formulas]
+    if not all(isinstance(value, Tensor) for value in values):
+        found = [type(formula).__name__ for formula in closed_formulas]
+        raise TypeError(f"SatAgg takes formulas, tensors and LTNObjects, but got {found}")
+    if not values or any(value.dim() for value in values):
+        shapes = [tuple(value.shape) for value in values]
+        raise ValueError(f"SatAgg takes one or more scalars, but got the shapes {shapes}")
+    return torch.stack(values)
+
+
 class SatAgg(_Described):
     """Aggregates closed formulas, scalar tensors or LTNObjects into one truth value."""
 
@@ -330,13 +341,6 @@ class SatAgg(_Described):
         self.agg_op = agg_op
 
     def __call__(self, *closed_formulas: Tensor | LTNObject | HasValue) -> Tensor:
-        values = [f.value if isinstance(f, (LTNObject, HasValue)) else f for f in closed_formulas]
-        if not all(isinstance(value, Tensor) for value in values):
-            found = [type(formula).__name__ for formula in closed_formulas]
-            raise TypeError(f"SatAgg takes formulas, tensors and LTNObjects, but got {found}")
-        if not values or any(value.dim() for value in values):
-            shapes = [tuple(value.shape) for value in values]
-            raise ValueError(f"SatAgg takes one or more scalars, but got the shapes {shapes}")
-        stacked = torch.stack(values)
+        stacked = _stacked_truths(closed_formulas)
         check_values(stacked)
         return self.agg_op(stacked, dim=0)

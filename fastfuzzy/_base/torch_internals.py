@@ -16,6 +16,14 @@ from torch.compiler import is_dynamo_compiling
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# Of a module's own attributes. The first are dicts, and the rest only describe those or its state.
+READ_BY_A_MODULES_CALL = frozenset(
+    (
+        *("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks"),
+        *("_backward_pre_hooks", "_backward_hooks"),
+    )
+)
+UNREAD_BY_A_MODULES_CALL = frozenset(vars(torch.nn.Module())) - {"training", *READ_BY_A_MODULES_CALL}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 

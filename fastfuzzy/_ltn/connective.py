@@ -37,7 +37,7 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
         results.check_range(operand)
 
     meaning = _meaning(operator, options.get("stable")) if modes.is_eager() else None
-    if meaning == NEGATION and not operands[0].free_vars:
+    if meaning == NEGATION and not operands[0].free_vars and not results.awaits(operands[0]):
         # On a ground fact the copy for a formula would cost as much as this does.
         truth = results.tensor_of(operands[0])
         if not truth.dim() and truth.is_floating_point():

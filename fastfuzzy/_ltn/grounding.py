@@ -14,7 +14,9 @@ from fastfuzzy._ltn.hollow import Tiling
 _SYMBOLS = (ltn.Variable, ltn.Constant)
 
 
-class _Operand(NamedTuple):
+class Form(NamedTuple):
+    """How an operand's values lie among the rows."""
+
     order: tuple[int, ...] | None  # of its dimensions, if it has several variables
     variables: int
     tiling: Tiling
@@ -25,13 +27,21 @@ class _Operand(NamedTuple):
             return value.permute(self.order).flatten(0, self.variables - 1)
         return value if self.variables else value.unsqueeze(0)
 
+    def rows(self, value: Tensor) -> Tensor:
+        """A row for each grounding of the call. It may be a view."""
+        tiling = self.tiling
+        if not self.variables:
+            return value.expand(tiling.rows, *value.shape)
+        distinct = self.distinct(value)
+        return distinct if tiling.counts == tiling.grid else tiling.tiled(distinct)
+
 
 class Batching(NamedTuple):
     """All that follows from the operands' variables and shapes."""
 
     names: tuple[str, ...]
     grid: tuple[int, ...]
-    operands: tuple[_Operand, ...]
+    operands: tuple[Form, ...]
 
 
 def batching_of(operands: Sequence[Any]) -> Batching | None:
@@ -41,11 +51,12 @@ def batching_of(operands: Sequence[Any]) -> Batching | None:
         if not isinstance(operand, ltn.LTNObject) or not is_plain(value := operand.value):
             return None
         forms.append((value.shape, *operand.free_vars))
-    return _batching(*forms)
+    return batching_for(*forms)
 
 
 @caches.memo
-def _batching(*forms: tuple[Any, ...]) -> Batching | None:
+def batching_for(*forms: tuple[Any, ...]) -> Batching | None:
+    """Each operand is given as its shape and then its variables."""
     sizes: dict[str, int] = {}
     for shape, *names in forms:
         if not len(set(names)) == len(names) <= len(shape):
@@ -58,7 +69,7 @@ def _batching(*forms: tuple[Any, ...]) -> Batching | None:
         order = [names.index(name) for name in sizes if name in names]
         order += range(len(names), len(shape))
         tiling = Tiling(grid, tuple([sizes[name] if name in names else 1 for name in sizes]))
-        operands.append(_Operand(tuple(order) if len(names) > 1 else None, len(names), tiling))
+        operands.append(Form(tuple(order) if len(names) > 1 else None, len(names), tiling))
     return Batching(tuple(sizes), grid, tuple(operands))
 
 
@@ -67,18 +78,21 @@ def all_rows(operands: Sequence[Any], batching: Batching) -> list[Tensor]:
     return [*map(_whole, operands, batching.operands)]
 
 
-def _is_shared(operand: Any, form: _Operand) -> bool:
+def _is_shared(operand: Any, form: Form) -> bool:
     """LTNtorch hands on a function's result itself. All else it copies, for the model to keep."""
     if isinstance(operand, _SYMBOLS) or operand.value.grad_fn is None:
         return False
     return form.variables == len(form.tiling.grid)
 
 
-def _whole(operand: Any, form: _Operand) -> Tensor:
+def _whole(operand: Any, form: Form) -> Tensor:
+    value = operand.value
+    return form.distinct(value) if _is_shared(operand, form) else copied_rows(value, form)
+
+
+def copied_rows(value: Tensor, form: Form) -> Tensor:
     """With LTNtorch's strides, on which `view` and the order of random draws depend."""
-    value, (grid, counts) = operand.value, form.tiling
-    if _is_shared(operand, form):
-        return form.distinct(value)
+    grid, counts = form.tiling
     if not grid and value.is_contiguous():
         return torch.unsqueeze_copy(value, 0)
     if form.variables == len(grid):
@@ -86,3 +100,9 @@ def _whole(operand: Any, form: _Operand) -> Tensor:
     if counts == grid:
         return form.distinct(value).clone(memory_format=torch.contiguous_format)
     return form.tiling.tiled(form.distinct(value))
+
+
+def checked_output(output: Any) -> Tensor:
+    if not isinstance(output, Tensor):
+        raise TypeError(f"the model must return a tensor, not {type(output).__name__}")
+    return output

@@ -72,7 +72,7 @@ def _min_call(
     return fuzzy_ops.AggregMin()(xs, dim, keepdim, mask.clone()).double()  # as LTNtorch's is
 
 
-def _sat_call(self: Any, *closed_formulas: Any) -> Tensor:
+def sat_call(self: Any, *closed_formulas: Any) -> Tensor:
     batching.compute_together(closed_formulas)
     if closed_formulas and all(map(results.is_checked, closed_formulas)):
         values = [results.tensor_of(formula) for formula in closed_formulas]
@@ -91,7 +91,7 @@ CALLS: dict[str, Callable[..., Tensor]] = {
     "AggregPMeanError": _pmean_call(_functional.pmean_error, "AggregPMeanError"),
     "AggregMean": _mean_call,
     "AggregMin": _min_call,
-    "SatAgg": _sat_call,
+    "SatAgg": sat_call,
 }
 _FUSED = tuple(
     kind

@@ -12,14 +12,18 @@ from fastfuzzy._ltn_source.finder import import_ltn
 def patch_ltn(
     *, predicates: bool = True, rowwise: bool = False
 ) -> contextlib.AbstractContextManager[Any]:
-    """Fuses LTNtorch's connectives and quantifiers, and spares its predicates repeated work.
+    """Fuses LTNtorch's connectives and quantifiers.
 
-    With `predicates=False`, predicates and functions stay LTNtorch's, and guards get ordinary
-    tensors. It takes effect at once. In a `with` statement it lasts until the end of the block.
-    Code that differs from LTNtorch 1.0.2 is left alone, with a warning.
+    `rowwise=True` is your word that each model's result for a row depends on that row and its
+    weights alone, and that calling it has no other effect. Repeated rows are then spared, and calls
+    reused, put off and merged. With `predicates=False`, predicates and functions stay LTNtorch's.
+
+    It takes effect at once. In a `with` statement it lasts until the end of the block. Code that
+    differs from LTNtorch 1.0.2 is left alone, with a warning.
     """
-    if not isinstance(predicates, bool):
-        raise TypeError(f"predicates must be True or False, not {predicates!r}")
+    for name, flag in {"predicates": predicates, "rowwise": rowwise}.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
     ltn = import_ltn()
     wanted = [path for path in edits.METHODS if predicates or not path.endswith(".forward")]
     missing = edits.missing_essentials()
@@ -27,10 +31,7 @@ def patch_ltn(
         warnings.warn(_warning(ltn, left), RuntimeWarning, stacklevel=2)
     undo = contextlib.ExitStack()
     undo.callback(_install, swaps.installed())
-    from fastfuzzy._ltn import predicate
-
-    predicate.IS_ROWWISE = rowwise
-    _install({} if missing else _replacements(predicates))
+    _install({} if missing else _replacements(predicates, rowwise))
     return undo
 
 
@@ -39,8 +40,9 @@ def unpatch_ltn() -> None:
     swaps.restore()
 
 
-def _replacements(predicates: bool) -> dict[str, Any]:
-    from fastfuzzy._ltn import connective, operators, predicate, quantifier
+def _replacements(predicates: bool, is_rowwise: bool) -> dict[str, Any]:
+    from fastfuzzy._ltn import connective, operators, predicate, quantifier, rowwise, satisfaction
+    from fastfuzzy._ltn.calls import ledger
 
     methods: dict[str, Any] = {
         "core.Connective.__call__": connective.call,
@@ -48,8 +50,13 @@ def _replacements(predicates: bool) -> dict[str, Any]:
         **{f"fuzzy_ops.{name}.__call__": call for name, call in operators.CALLS.items()},
     }
     if predicates:
-        methods["core.Predicate.forward"] = predicate.predicate
-        methods["core.Function.forward"] = predicate.function
+        symbols = rowwise if is_rowwise else predicate
+        methods["core.Predicate.forward"] = symbols.predicate
+        methods["core.Function.forward"] = symbols.function
+    if predicates and is_rowwise:
+        methods["core.Quantifier.__call__"] = quantifier.call_rowwise
+        methods["fuzzy_ops.SatAgg.__call__"] = satisfaction.call
+        ledger.precede_optimizers()
     return methods
 
 

@@ -1,4 +1,4 @@
-"""`forward` of `ltn.Predicate` and `ltn.Function`."""
+"""`forward` of `ltn.Predicate` and `ltn.Function`: the model runs at once, on all the rows."""
 
 from typing import Any
 
@@ -7,40 +7,34 @@ from torch import Tensor
 
 from fastfuzzy import _checks
 from fastfuzzy._base import modes
-from fastfuzzy._ltn import grounding, results, sparing
+from fastfuzzy._ltn import grounding, results
+from fastfuzzy._ltn.grounding import Batching
 from fastfuzzy._ltn_source import swaps
-
-IS_ROWWISE = False
 
 
 def predicate(self: Any, *inputs: Any, **options: Any) -> Any:
     batching = grounding.batching_of(inputs) if modes.is_eager() else None
     if batching is None:
         return swaps.original("core.Predicate.forward")(self, *inputs, **options)
-    truths = _output(self.model, inputs, batching, options)
-    _checks.in_unit_range_now(truths, "a predicate's output")
-    truths = truths if truths.shape == batching.grid else truths.reshape(batching.grid)
-    return results.Result(truths.float(), [*batching.names])
+    return truths_of(self.model(*grounding.all_rows(inputs, batching), **options), batching)
 
 
 def function(self: Any, *inputs: Any, **options: Any) -> Any:
     batching = grounding.batching_of(inputs) if modes.is_eager() else None
     if batching is None:
         return swaps.original("core.Function.forward")(self, *inputs, **options)
-    terms = _output(self.model, inputs, batching, options)
-    shape = (*batching.grid, *terms.shape[1:])
-    terms = terms if terms.shape == shape else terms.reshape(shape)
-    return ltn.LTNObject(terms.float(), [*batching.names])
+    return individuals_of(self.model(*grounding.all_rows(inputs, batching), **options), batching)
 
 
-def _output(model: Any, inputs: Any, batching: grounding.Batching, options: Any) -> Tensor:
-    forms = batching.operands
-    repeats = max([form.tiling.repeats for form in forms], default=0)
-    if IS_ROWWISE and sparing.pays(repeats, 1000):
-        pairs = zip(inputs, forms, strict=True)
-        output = sparing.call(model, [(f.distinct(x.value), f.tiling) for x, f in pairs], options)
-    else:
-        output = model(*grounding.all_rows(inputs, batching), **options)
-    if not isinstance(output, Tensor):
-        raise TypeError(f"the model must return a tensor, not {type(output).__name__}")
-    return output
+def truths_of(output: Any, batching: Batching) -> Any:
+    truths: Tensor = grounding.checked_output(output)
+    _checks.in_unit_range_now(truths, "a predicate's output")
+    truths = truths if truths.shape == batching.grid else truths.reshape(batching.grid)
+    return results.Result(truths.float(), [*batching.names])
+
+
+def individuals_of(output: Any, batching: Batching) -> Any:
+    individuals = grounding.checked_output(output)
+    shape = (*batching.grid, *individuals.shape[1:])
+    individuals = individuals if individuals.shape == shape else individuals.reshape(shape)
+    return ltn.LTNObject(individuals.float(), [*batching.names])

@@ -7,7 +7,7 @@ import ltn
 import torch
 
 from fastfuzzy import _checks, _stock
-from fastfuzzy._base import modes
+from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._base.protocols import Sharded
 from fastfuzzy._formula import quantifiers
 from fastfuzzy._formula.bound import ClashError
@@ -17,10 +17,23 @@ from fastfuzzy._ltn import grounding, operators, results, terms
 from fastfuzzy._ltn_source import edits
 
 _IS_UNIVERSAL = {"f": True, "e": False}
+# Without gradients a waiting rule is all that holds its atoms, so they must be few.
+_MOST_HELD_WITHOUT_GRAD = 2**10
 
 
-def call(
+def call(self: Any, *arguments: Any, **options: Any) -> Any:
+    return _call(self, False, *arguments, **options)
+
+
+def call_rowwise(self: Any, *arguments: Any, **options: Any) -> Any:
+    """The result waits for SatAgg, and with it the calls that it needs."""
+    return _call(self, True, *arguments, **options)
+
+
+def _call(
     self: Any,
+    may_wait: bool,
+    /,
     vars: Any,
     formula: Any,
     cond_vars: Any = None,
@@ -40,7 +53,7 @@ def call(
     bound = tuple(dict.fromkeys([variable.free_vars[0] for variable in variables]))
     result = None
     if modes.is_eager() and bound and (cond_fn is None or _masks_as_stock(self)):
-        result = _fused(self, bound, formula, guard_variables, cond_fn, options)
+        result = _fused(self, bound, formula, guard_variables, cond_fn, options, may_wait)
     if result is None:
         result = _on_the_grid(self, [*bound], formula, guard_variables, cond_fn, options)
     ltn.core.undiag(*variables)
@@ -66,6 +79,7 @@ def _fused(
     guard_variables: list[Any],
     condition: Callable[..., Any] | None,
     options: dict[str, Any],
+    may_wait: bool,
 ) -> Any:
     """The result of one fused quantifier, or None where the aggregator must get the grid."""
     aggregator, is_universal = quantifier.agg_op, _IS_UNIVERSAL.get(quantifier.quantifier)
@@ -79,7 +93,8 @@ def _fused(
     if len(names) > MAX_AXES or not names.issuperset(bound):
         return None
     batching = grounding.batching_of(guard_variables) if guard_variables else None
-    body = results.term_of(formula, is_read_at_once=condition is None)
+    may_wait = may_wait and not torch_internals.has_saved_tensor_hooks()
+    body = results.term_of(formula, is_read_at_once=condition is None and not may_wait)
     if body is None or (condition is not None and batching is None):
         return None
     operands = [body] if batching is None else [body, _guard(guard_variables, batching, condition)]
@@ -98,7 +113,17 @@ def _fused(
         rule = quantifiers.quantified(is_universal, bound, choice, *[t.formula for t in operands])
     except ClashError as error:  # torch's own type of error for this
         raise RuntimeError(str(error)) from None
-    free, sketch = [*rule.sizes], terms.sketch_of(rule)
+    free = [*rule.sizes]
+    if may_wait and (batching is None or not free):
+        term = terms.Term(rule, operands)
+        if torch.is_grad_enabled() or term.held_values <= _MOST_HELD_WITHOUT_GRAD:
+            result = results.Result(term, free)
+            result._is_rule = result._is_guarded = batching is not None
+            return result
+    if body.awaits:
+        terms.run_calls([rule], with_others=True)
+        terms.fill_in(rule)
+    sketch = terms.sketch_of(rule)
     if batching is None:
         # Without gradients its atoms are not copies, and so cannot wait.
         waits = stacking.waits_for_others(sketch) and torch.is_grad_enabled()

@@ -30,10 +30,11 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
     _atom: Term | None = None  # afterwards
     _uses, _was_read = 0, False
     _checked_at: int | None = None
-    _is_rule = False  # it is an unguarded quantifier's
+    _is_rule = False  # it is a quantifier's, which no further formula takes in
+    _is_guarded = False  # LTNtorch's is then in float64
     _INTERNALS = (
         *("_term", "_atom", "_mode", "_tensor", "_checked_at", "_uses", "_was_read"),
-        *("_sketch", "_notes", "_is_rule"),
+        *("_sketch", "_notes", "_is_rule", "_is_guarded"),
     )
 
     def __init__(
@@ -70,7 +71,7 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
         return ltn.LTNObject, (self.value, self.free_vars), public
 
     def _keep_its_sketch(self) -> None:
-        if self._sketch is None and (term := self._term):
+        if self._sketch is None and (term := self._term) and term.connectives:
             self._sketch = terms.sketch_of(term.formula)
 
     def _explanation(self) -> str:
@@ -82,15 +83,25 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
         term = self._term
         if term is None:
             return self._tensor
+        if term.awaits:
+            terms.run_calls([term.formula], with_others=True)
+            terms.fill_in(term.formula)
         is_inference, with_grad = self._mode
-        with torch.inference_mode(is_inference), torch.set_grad_enabled(with_grad):
-            if modes.is_eager():
-                tensor = terms.value_of(term.formula).contiguous()
-            else:
-                tensor = evaluate.value_of(term.formula).contiguous()
+        if self._mode == (is_inference_mode_enabled(), is_grad_enabled()):
+            tensor = self._value_of(term)
+        else:
+            with torch.inference_mode(is_inference), torch.set_grad_enabled(with_grad):
+                tensor = self._value_of(term)
         if not modes.seems_eager():
             return tensor  # it belongs to a transform or a trace, and must end with it
         return self._settle(tensor)
+
+    def _value_of(self, term: Term) -> Tensor:
+        if not term.connectives:  # a call's tensor, which other results share
+            return term.formula.bindings[0].value.clone()
+        value_of = terms.value_of if modes.is_eager() else evaluate.value_of
+        tensor = value_of(term.formula).contiguous()
+        return tensor.double() if self._is_guarded else tensor
 
     def _settle(self, tensor: Tensor) -> Tensor:
         # If two threads got here, both take the first one's tensor.
@@ -130,6 +141,17 @@ def tensor_of(operand: Any) -> Tensor:
     return operand._computed() if type(operand) is Result else operand.value
 
 
+def awaits(operand: Any) -> bool:
+    """Whether it depends on a call that was put off."""
+    return type(operand) is Result and operand._term is not None and operand._term.awaits
+
+
+def waiting_term(operand: Any) -> Term | None:
+    """That of a closed result which has not been computed, and was made in the present mode."""
+    term = operand._term if type(operand) is Result else None
+    return term if term and not operand.free_vars and _is_current(term, operand) else None
+
+
 def is_checked(operand: Any) -> bool:
     if type(operand) is not Result or operand._was_read:
         return False
@@ -154,10 +176,10 @@ def term_of(operand: Any, is_read_at_once: bool = False) -> Term | None:
     if term is not None and not operand._is_rule:
         earlier_uses, operand._uses = operand._uses, operand._uses + 1
         is_fused = (is_read_at_once and not earlier_uses) or term.repays_fusing(earlier_uses)
-        if is_fused and _stands_for(term, operand):
+        if is_fused and _is_current(term, operand):
             return term
     tensor, atom = operand._computed(), operand._atom
-    if atom and is_checked(operand) and _stands_for(atom, operand):
+    if atom and is_checked(operand) and _is_current(atom, operand):
         if torch.equal(atom.formula.bindings[0].value, tensor):
             return atom
         operand._was_read = True  # by somebody who wrote through `.data`
@@ -169,7 +191,7 @@ def term_of(operand: Any, is_read_at_once: bool = False) -> Term | None:
     return atom
 
 
-def _stands_for(term: Term, result: Result) -> bool:
+def _is_current(term: Term, result: Result) -> bool:
     same_mode = result._mode == (is_inference_mode_enabled(), is_grad_enabled())
     return same_mode and result.free_vars == [*term.formula.sizes]
 

@@ -1,7 +1,7 @@
 """The formulas behind patched calls, with what the adapter must know to fuse or to store them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,8 @@ from fastfuzzy._base import torch_internals
 from fastfuzzy._formula import bound, evaluate
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._logic.nodes import Node
+from fastfuzzy._ltn.calls import ledger
+from fastfuzzy._ltn.calls.call import Call
 
 # Computing so few connectives again at each use is as quick as reading their stored values.
 _CHEAP_CONNECTIVES = 8
@@ -19,21 +21,25 @@ _MAX_STORED_GROUNDINGS = 2**26
 
 
 class Term:
-    __slots__ = ("connectives", "formula", "held_values", "needs_grad", "notes")
+    __slots__ = ("awaits", "connectives", "formula", "held_values", "needs_grad", "notes")
 
     def __init__(self, formula: Bound, operands: Sequence["Term"]) -> None:
         self.formula, self.connectives = formula, 1 if operands else 0
         self.held_values, self.needs_grad = 0, False  # of its atoms
+        self.awaits = False  # some of them are calls that were put off
         self.notes: tuple[str, ...] = ()  # for `explain`, on what was not fused on the way to them
         for operand in operands:
             self.connectives += operand.connectives
             self.held_values += operand.held_values
             self.needs_grad |= operand.needs_grad
+            self.awaits |= operand.awaits
             if operand.notes:
                 self.notes = tuple(dict.fromkeys(self.notes + operand.notes))
 
     def repays_fusing(self, earlier_uses: int) -> bool:
         """Otherwise its values are better stored, and its atoms let go."""
+        if self.awaits and (self.connectives * (earlier_uses + 1) <= MAX_CONNECTIVES):
+            return True
         groundings = math.prod(self.formula.sizes.values())
         if groundings <= self.held_values:
             return self.needs_grad and not earlier_uses and self.connectives <= MAX_CONNECTIVES
@@ -47,6 +53,42 @@ def atom(tensor: Tensor, names: tuple[str, ...], notes: tuple[str, ...] = ()) ->
     term = Term(bound.atom(Binding(tensor), names, True), ())
     term.held_values, term.needs_grad, term.notes = tensor.numel(), tensor.requires_grad, notes
     return term
+
+
+class Awaited(Binding):
+    """Its value is a call, until a formula needs the tensor."""
+
+    __slots__ = ("is_used",)
+
+    def __init__(self, call: Call) -> None:
+        self.value, self.name, self.source, self.layout = call, None, None, None
+        self.is_used = False  # from then on it stays with its call, freed or not
+
+
+def awaited(call: Call, names: tuple[str, ...]) -> Term:
+    term = Term(bound.atom(Awaited(call), names, True), ())
+    term.held_values, term.needs_grad, term.awaits = math.prod(call.shape), call.requires_grad, True
+    return term
+
+
+def run_calls(formulas: Iterable[Bound], with_others: bool) -> None:
+    """All that these wait for, together."""
+    calls = []
+    for formula in formulas:
+        for binding in formula.bindings:
+            if type(binding) is Awaited and type(call := binding.value) is Call:
+                if call.run is not None and not binding.is_used:
+                    call = binding.value = ledger.renewed(call)
+                binding.is_used = True
+                calls.append(call)
+    ledger.compute(calls, with_others)
+
+
+def fill_in(formula: Bound) -> None:
+    """Its calls, which have run, give way to their tensors."""
+    for binding in formula.bindings:
+        if type(binding.value) is Call:
+            binding.value = binding.value.tensor()
 
 
 class Sketch(NamedTuple):

@@ -1,0 +1,130 @@
+"""`SatAgg.__call__` under `rowwise=True`, where the waiting rules meet as one theory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfuzzy import _stock, fuzzy_ops
+from fastfuzzy._base import caches, torch_internals
+from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager
+from fastfuzzy._formula import bound, evaluate, quantifiers
+from fastfuzzy._formula.bound import Bound
+from fastfuzzy._formula.quantifiers import Choice
+from fastfuzzy._logic import labels
+from fastfuzzy._ltn import facts, later, operators, results, terms
+from fastfuzzy._ltn.calls import running
+from fastfuzzy._ltn.facts import Fact, Group
+from fastfuzzy._runtime import executables, executor
+from fastfuzzy._runtime.machines import constant
+
+# Compiling a theory takes as long as some tens of steps, so rules must first prove to come again.
+MEETINGS_BEFORE_COMPILING = 3
+_meetings: caches.Table[int] = caches.Table(2**16)
+
+
+def call(self: Any, *operands: Any) -> Tensor:
+    if not is_eager() or has_saved_tensor_hooks() or running.thread.is_running:
+        return operators.sat_call(self, *operands)
+    ground: dict[int, Fact] = {}  # each by its place among the operands
+    rules: dict[int, Bound] = {}
+    others: dict[int, Any] = {}
+    awaits = False
+    for place, operand in enumerate(operands):
+        if term := results.waiting_term(operand):
+            formula, awaits = term.formula, awaits or term.awaits
+            (ground if facts.is_ground(formula) else rules)[place] = formula  # type: ignore[index]
+        elif group := _waiting_group(operand):
+            ground[place], awaits = group, True
+        else:
+            others[place] = operand
+    devices = {each.device for each in (*ground.values(), *rules.values())}
+    if len(devices) != 1:
+        return operators.sat_call(self, *operands)
+    choice = _choice_of(self.agg_op, device := devices.pop())
+    if choice and awaits and len(ground) == len(operands) and _can_wait():
+        promise = later.Promise(Group(choice, [*ground.values()]), _value_of)
+        return later.later(promise, constant(1.0, torch.float32, device))
+
+    formulas, groups = facts.taken_apart([*ground.values()])
+    terms.run_calls([*formulas, *rules.values()], with_others=False)
+    pieces = [facts.truths_of([*ground.values()], formulas, groups)] if ground else []
+    if rules:
+        waiting = [operands[place] for place in rules]
+        total, truths = _as_a_theory([*rules.values()], choice) or (None, None)
+        if total is not None and len(rules) == len(operands):
+            return total.double() if any(each._is_guarded for each in waiting) else total
+        pieces.append(_truths_of(waiting, truths))
+    if others:
+        pieces.append(_checked_scalars([*others.values()]))
+    vector = torch.cat(pieces) if pieces[1:] else pieces[0]
+    places = [*ground, *rules, *others]
+    if choice is None and places != sorted(places):  # the user's aggregator may mind the order
+        order = tuple(sorted(range(len(places)), key=places.__getitem__))
+        vector = vector.index_select(0, constant(order, torch.int64, vector.device))
+    return self.agg_op(vector, dim=0)
+
+
+def _waiting_group(operand: Any) -> Group | None:
+    return operand.promise.subject if type(operand) is later.Later else None
+
+
+def _choice_of(aggregator: Any, device: torch.device) -> Choice | None:
+    """None unless it is a stock one whose p is a number."""
+    stock = _stock.identify(aggregator)
+    if stock is None or type(p := stock.exponent(aggregator)) not in (int, float):
+        return None
+    return quantifiers.of_family(stock.family, p, stock.shift(aggregator), device)
+
+
+def _can_wait() -> bool:
+    """Without gradients this may be the forward of a Function, which must return real tensors."""
+    return torch.is_grad_enabled() and torch_internals.CAN_LACK_MEMORY
+
+
+def _value_of(group: Group) -> Tensor:
+    formulas, groups = facts.taken_apart([group])
+    terms.run_calls(formulas, with_others=False)
+    with (
+        torch_internals.making_constants(),
+        torch.enable_grad(),
+        torch_internals.without_saved_tensor_hooks(),
+    ):
+        return facts.truths_of([group], formulas, groups).sum()
+
+
+def _as_a_theory(rules: list[Bound], choice: Choice | None) -> tuple[Tensor, Any] | None:
+    """Their aggregate, and what gives each one's truth. None while it would not repay compiling."""
+    for rule in rules:
+        terms.fill_in(rule)
+    if choice is None or len(rules) < 2 or len({rule.node.dtype for rule in rules}) > 1:
+        return None
+    theory = quantifiers.total(bound.over(labels.Several(), rules), choice, None, [])
+    task = evaluate.task_of(theory)
+    kind = task.subject, executables.size_class(executables.signature_of(task.tensors))
+    if (meetings := _meetings.get(kind, 0)) < MEETINGS_BEFORE_COMPILING:
+        _meetings.keep(kind, meetings + 1, len(theory.bindings))
+        return None
+    (total, _, vector), routine = executor.evaluate(*task)
+    return total, (vector, routine.rules)
+
+
+def _truths_of(rules: Sequence[Any], of_a_theory: Any) -> Tensor:
+    if of_a_theory is None:
+        return torch.stack([*map(results.tensor_of, rules)])
+    vector, order = of_a_theory
+    if any(order.is_falsity):
+        vector = torch.where(
+            constant(order.is_falsity, torch.bool, vector.device), 1 - vector, vector
+        )
+    return vector.double() if any(each._is_guarded for each in rules) else vector
+
+
+def _checked_scalars(operands: Sequence[Any]) -> Tensor:
+    are_checked = [*map(results.is_checked, operands)]
+    pairs = zip(operands, are_checked, strict=True)
+    stacked = fuzzy_ops._stacked_truths([results.tensor_of(x) if ok else x for x, ok in pairs])
+    if not all(are_checked):
+        fuzzy_ops.check_values(stacked)
+    return stacked
