@@ -61,12 +61,6 @@ def holds_values(tensor: Tensor) -> bool:
     return not is_captured(tensor)
 
 
-def has_one_value(tensor: Tensor) -> bool:
-    """Whether a plain tensor lies below any transforms, and `vmap` has not made a batch of it."""
-    plain = torch.func.debug_unwrap(tensor)
-    return is_plain(plain) and plain.dim() == tensor.dim()
-
-
 def is_captured(tensor: Tensor) -> bool:
     """Whether work on the tensor goes into a CUDA graph, and is not done now."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -95,3 +89,11 @@ def _can_autocast(device_type: str) -> bool:
 def can_plan(tensors: Sequence[Any]) -> bool:
     """Whether the sizes are plain numbers, and nothing has to see the operations on the grid."""
     return (is_eager() and all(map(is_plain, tensors))) or suits_torch_func(tensors)
+
+
+def can_read_indices(tensors: Sequence[Tensor]) -> bool:
+    """Whether those that hold no floats have plain values, of which `vmap` has made no batch."""
+    indices = [each for each in tensors if not each.is_floating_point()]
+    return can_plan(indices) and all(
+        torch.func.debug_unwrap(each).dim() == each.dim() for each in indices
+    )

@@ -16,14 +16,17 @@ from fastfuzzy._formula import (
     explanation,
     logics,
     migration,
+    predicates,
     printing,
     quantifiers,
     relations,
     storage,
+    valued,
 )
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.logics import Logic
 from fastfuzzy._formula.names import Names, split_names
+from fastfuzzy._ground.predicates import Predicate
 from fastfuzzy._logic import connectives, labels
 
 
@@ -57,7 +60,8 @@ class Formula(HasValue):
     def __init__(self, formula: Bound) -> None:
         self._bound = formula
         self._cached: Kept | None = None
-        self._negation: Formula | None = None  # which keeps the loss
+        self._cached_loss: Kept | None = None
+        self._grounded: predicates.Grounded | None = None
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -73,16 +77,25 @@ class Formula(HasValue):
         return self._cached.for_now()[0]
 
     def _computed(self) -> list[Tensor]:
-        return [evaluate.value_of(self._bound)]
+        return [evaluate.value_of(self._with_results())]
+
+    def _computed_loss(self) -> list[Tensor]:
+        return [evaluate.value_of(bound.negation(self._with_results()))]
+
+    def _with_results(self) -> Bound:
+        """Of the models of any predicates."""
+        if not self._bound.node.has_predicate:
+            return self._bound
+        self._grounded = predicates.renewed(self._grounded, self._bound)
+        return self._grounded.formula
 
     @property
     def loss(self) -> Tensor:
         """The falsities: 1 - `value`, but accurate where that rounds to 0. They are kept too."""
         if not modes.seems_eager():
             return evaluate.value_of(bound.negation(self._bound))
-        if self._negation is None:
-            self._negation = self.negated()
-        return self._negation.value
+        self._cached_loss = Kept.renewed(self._cached_loss, self._bound, self._computed_loss)
+        return self._cached_loss.for_now()[0]
 
     def table(self, variables: Names) -> Tensor:
         """`value`, with its axes in the order of these variables."""
@@ -174,7 +187,7 @@ class Formula(HasValue):
             self._bound, cached = storage.from_record(state["formula"]), state["cached"]
         else:
             raise ValueError(f"this formula is in format {state['format']}. Update fastfuzzy")
-        self._cached = self._negation = None
+        self._cached = self._cached_loss = self._grounded = None
         if cached is not None:
             (with_grad, autocast), value = cached
             self._cached = Kept(with_grad, autocast, [value])
@@ -208,7 +221,7 @@ def watched(tensor: Tensor, names: tuple[str, ...], name: str | None) -> Binding
 
 
 def atom(
-    tensor: Tensor,
+    tensor: Tensor | Predicate,
     variables: Names = "",
     *,
     check: bool = True,
@@ -218,10 +231,13 @@ def atom(
     """Truth values with one variable for each axis. A repeated name takes the diagonal.
 
     The values must lie in [0, 1]. Checking that stalls a GPU; `check=False` skips it. With
-    `logits=True` the truth is their sigmoid. `name` is what the atom prints as.
+    `logits=True` the truth is their sigmoid. `name` is what the atom prints as. A predicate's
+    model runs when a formula is first read, on the tuples that this formula needs.
     """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"an atom's name must be a string, not {type(name).__name__}")
+    if isinstance(tensor, Predicate):
+        return _atom_of_a_predicate(tensor, split_names(variables), check, logits, name)
     is_crisp = isinstance(tensor, Tensor) and tensor.dtype == torch.bool
     if not is_crisp:
         _checks.truth_tensor(tensor, "an atom")
@@ -244,12 +260,35 @@ def atom(
     return Formula(bound.over(labels.Connected(connectives.SIGMOID), [found]) if logits else found)
 
 
-def relation(indices: Tensor, variables: Names, sizes: int | Sequence[int]) -> Formula:
+def _atom_of_a_predicate(
+    predicate: Predicate, names: tuple[str, ...], check: bool, logits: bool, name: str | None
+) -> Formula:
+    if len(names) < len(predicate.domains):
+        raise ValueError(
+            f"an atom needs one name for each axis, but got {len(names)} ({', '.join(names)}) "
+            f"for {predicate}"
+        )
+    logits = logits or predicate.logits
+    in_range = bool(check) and not logits and modes.seems_eager()
+    found = bound.predicated(Binding(predicate, name), names, in_range)
+    return Formula(bound.over(labels.Connected(connectives.SIGMOID), [found]) if logits else found)
+
+
+def relation(
+    indices: Tensor, variables: Names, sizes: int | Sequence[int], *, values: Tensor | None = None
+) -> Formula:
     """A sparse guard, which is true at the columns of `indices`, an [arity, tuples] tensor.
 
     `sizes` has one for each variable, or is one for all. Make it once: it keeps its sorted orders.
+    With `values` it is a fuzzy atom, which has those truths at its tuples and is 0 elsewhere.
     """
-    return Formula(relations.of_indices(indices, split_names(variables), sizes))
+    names = split_names(variables)
+    if values is None:
+        return Formula(relations.of_indices(indices, names, sizes))
+    values = _checks.truth_tensor(values, "a relation's values")
+    found = valued.relation(indices, names, sizes, watched(values, names, None))
+    _checks.in_unit_range(values, "a relation's values")
+    return Formula(found)
 
 
 def _quantified(
@@ -274,7 +313,7 @@ def _quantified(
 
 
 def _guard(guard: Bound) -> Bound:
-    if guard.node.is_crisp:
+    if (guard := valued.as_guard(guard)).node.is_crisp:
         return guard
     for binding in guard.bindings:
         if binding.layout is not None and binding.value.dtype != torch.bool:
@@ -311,6 +350,7 @@ def exists(
 def explain(formula: Formula | fuzzy_ops.LTNObject) -> str:
     """How each quantifier would be evaluated and why, innermost first. Nothing is computed.
 
+    The models of predicates do run, since their results give sizes.
     It also takes what a connective or a quantifier returns under `patch_ltn`.
     """
     if isinstance(formula, explanation.Explicable):

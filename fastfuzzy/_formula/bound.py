@@ -78,6 +78,13 @@ def atom(binding: Binding, names: Names, in_range: bool) -> Bound:
     return Bound(node, (binding,), sizes, tensor.device)
 
 
+def predicated(binding: Binding, names: Names, in_range: bool) -> Bound:
+    predicate = binding.value
+    sizes = [*predicate.sizes, *[UNKNOWN_SIZE] * (len(names) - len(predicate.domains))]
+    node = interned(labels.Predicated(names, in_range), (), (), 1, 1)
+    return Bound(node, (binding,), _joined({}, zip(names, sizes, strict=True)), predicate.device)
+
+
 def integer(number: int, device: torch.device) -> Bound:
     return Bound(interned(labels.Integer(number), (), (), 0, 0), (), {}, device)
 
@@ -149,7 +156,7 @@ def _sizes(node: Node, children: Sequence[Bound]) -> dict[str, int]:
             _joined(sizes, child.sizes.items())
     if isinstance(label, (labels.Connected, labels.Under)):
         return sizes
-    if isinstance(label, labels.Quantified):
+    if isinstance(label, labels.Quantified) and not labels.is_picking(label):
         return _without(sizes, label.bound)
     return {name: sizes[name] for name in node.variables}
 
@@ -179,7 +186,9 @@ def _seen_through(label: Label, table: Bound) -> dict[str, int]:
 def _joined(sizes: dict[str, int], more: Iterable[tuple[str, int]]) -> dict[str, int]:
     for name, size in more:
         if sizes.setdefault(name, size) != size:
-            raise ClashError(f"variable {name!r} has two sizes: {sizes[name]} and {size}")
+            if UNKNOWN_SIZE not in (size, sizes[name]):
+                raise ClashError(f"variable {name!r} has two sizes: {sizes[name]} and {size}")
+            sizes[name] = max(size, sizes[name])
     if len(sizes) > MAX_AXES:
         raise TooWideError(
             f"at most {MAX_AXES} variables can be free at once, but {len(sizes)} are"
@@ -205,6 +214,8 @@ def taken_apart(formula: Bound, leading: Names = ()) -> Part:
         children, own = [parts[p] for p in places], tuple([formula.bindings[s] for s in slots])
         if isinstance(label, labels.Atom):
             bound = atom(own[0], (*leading, *label.names), label.in_range)
+        elif isinstance(label, labels.Predicated):
+            bound = predicated(own[0], label.names, label.in_range)
         elif isinstance(label, labels.Integer):
             bound = integer(label.number, formula.device)
         else:

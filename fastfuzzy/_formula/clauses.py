@@ -10,7 +10,7 @@ from torch import Tensor
 from fastfuzzy._base import modes
 from fastfuzzy._base.torch_internals import making_constants
 from fastfuzzy._checks import default_eps
-from fastfuzzy._formula import bound, literals, relations
+from fastfuzzy._formula import bound, literals, predicates, relations
 from fastfuzzy._formula.api import Formula, bound_of
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._logic import connectives, labels
@@ -68,6 +68,8 @@ class Clauses(torch.nn.Module):
                 f"the clauses' table must have the variable {label!r} and not 'clause', but it has "
                 f"({', '.join(truths.sizes)})"
             )
+        if truths.sizes[label] == bound.UNKNOWN_SIZE:
+            truths = predicates.grounded(truths)
         relation = self._relation(label, truths.sizes[label])
         if modes.is_eager() and relation.device.type == "cuda":
             for binding in relation.bindings:

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from fastfuzzy._base import modes
 from fastfuzzy._compile.instructions import Routine
 from fastfuzzy._compile.routines import Subject
+from fastfuzzy._formula import predicates
 from fastfuzzy._formula.bound import Bound
 from fastfuzzy._logic import labels
 from fastfuzzy._logic.nodes import Node
@@ -46,6 +47,8 @@ def check_unchanged(formula: Bound) -> None:
 
 def task_of(formula: Bound, strategy: str | None = None) -> Task:
     """Equal values count as one binding, however often they occur."""
+    if formula.node.has_predicate:
+        formula = predicates.grounded(formula)
     check_unchanged(formula)
     values = [binding.value for binding in formula.bindings]
     # A tensor's own hash is slow, but a compiler cannot follow `id`.

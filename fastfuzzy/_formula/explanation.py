@@ -12,7 +12,7 @@ from fastfuzzy._base import modes, units
 from fastfuzzy._compile import plumbing, routines
 from fastfuzzy._compile.instructions import ClauseMean, OwnCall, Stage, Values
 from fastfuzzy._formula import evaluate
-from fastfuzzy._formula.bound import Bound
+from fastfuzzy._formula.bound import UNKNOWN_SIZE, Bound
 from fastfuzzy._ir.program import EXP_OF_MEAN, POWER_MEAN, Shape
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime import executor, prepared
@@ -30,7 +30,7 @@ class Explicable:
 
 
 def listed(sizes: dict[str, int]) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+    return ", ".join(f"{n}={'?' if size == UNKNOWN_SIZE else size}" for n, size in sizes.items())
 
 
 def of(formula: Bound) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastfuzzy import _checks
 from fastfuzzy._base import modes
-from fastfuzzy._formula import bound, evaluate, quantifiers, tables
+from fastfuzzy._formula import bound, evaluate, predicates, quantifiers, tables
 from fastfuzzy._formula.api import Formula, Kept, bound_of
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.weights import Weights
@@ -42,6 +42,7 @@ class KnowledgeBase:
         self._p = p
         self._kept: Kept | None = None
         self._kept_loss: Kept | None = None
+        self._grounded: predicates.Grounded | None = None
         _checks.exponent_for(p, self._root.device)
 
     @property
@@ -69,8 +70,15 @@ class KnowledgeBase:
         self._kept = Kept.renewed(self._kept, self._root, self._computed)
         return self._kept.for_now()
 
+    def _with_results(self) -> Bound:
+        """Of the models of any predicates, which all the rules share."""
+        if not self._root.node.has_predicate:
+            return self._root
+        self._grounded = predicates.renewed(self._grounded, self._root)
+        return self._grounded.formula
+
     def _computed(self) -> list[Tensor]:
-        groups, routine = evaluate.results_of(self._root)
+        groups, routine = evaluate.results_of(self._with_results())
         assert routine.rules is not None
         found = [
             truth for group in groups for truth in (group.unbind() if group.dim() else [group])
@@ -81,7 +89,7 @@ class KnowledgeBase:
         return [self._total(stacked, weights)[0], weights, *truths]
 
     def _computed_loss(self) -> list[Tensor]:
-        return [self._total(self._root, self._weights_now())[1]]
+        return [self._total(self._with_results(), self._weights_now())[1]]
 
     def _weights_now(self) -> Tensor:
         if self._weights is None:

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 Names = str | Sequence[str]
 # The variables that clauses, stacked rules and numbered tuples bring with them.
-_RESERVED = re.compile(r"literal's (sign|number)|rule's number|tuple \d+")
+_RESERVED = re.compile(r"literal's (sign|number)|(rule|row)'s number|tuple \d+")
 # A number, or anything with arithmetic, a comparison or brackets in it.
 _TERM = re.compile(r"[\d.]+|.*[-+−*/%<>=()\[\]].*")  # noqa: RUF001 (a typeset minus)
 

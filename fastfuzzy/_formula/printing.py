@@ -19,6 +19,7 @@ from fastfuzzy._logic.form import Subformula, flatten
 from fastfuzzy._logic.windows import Cut
 
 _LONGEST = 160
+_TABLES = (labels.Atom, labels.Predicated, labels.Relation)
 # Higher binds tighter. Atoms, negations and quantifiers bind tightest.
 _PRECEDENCE = {EQUIVALENCE: 0, IMPLICATION: 1, DISJUNCTION: 2, CONJUNCTION: 3}
 _COMPARISON, _SUM, _PRODUCT, _TIGHTEST = 4, 5, 6, 7
@@ -64,8 +65,10 @@ class _Printer:
 
     def _pieces(self, part: Subformula, needed: int) -> list[_Piece]:
         label, children = part.label, part.children
-        if isinstance(label, (labels.Atom, labels.Relation, *labels.INDEXING)):
+        if isinstance(label, (*_TABLES, *labels.INDEXING)):
             return self._applied(part)
+        if labels.is_picking(label):
+            return self._picking(part)
         if isinstance(label, labels.Quantified):
             body, *guard = children
             condition: list[_Piece] = [":[", _Nested(guard[0]), "]"] if guard else []
@@ -91,6 +94,12 @@ class _Printer:
         chains = role in (CONJUNCTION, DISJUNCTION)
         return _infix(f" {role} ", _PRECEDENCE[role], chains, children, needed)
 
+    def _picking(self, part: Subformula) -> list[_Piece]:
+        values = self._form[part.children[0]]
+        while not values.bindings:
+            values = self._form[values.children[0]]
+        return [self._name(self._bindings[values.bindings[0]]), f"({','.join(part.variables)})"]
+
     def _applied(self, part: Subformula) -> list[_Piece]:
         label, table = part.label, part
         arguments: Sequence[_Piece] = [
@@ -98,7 +107,7 @@ class _Printer:
             for extent in part.children
             if isinstance(label, labels.Relation)
         ]
-        if isinstance(label, labels.Atom):
+        if isinstance(label, (labels.Atom, labels.Predicated)):
             arguments = label.names
         elif isinstance(label, labels.Sliced):
             table, arguments = (
@@ -109,7 +118,7 @@ class _Printer:
             table, terms = self._form[part.children[0]], iter(part.children[1:])
             arguments = [name or _Nested(next(terms)) for name in label.names]
         head: list[_Piece]
-        if isinstance(table.label, (labels.Atom, labels.Relation)):
+        if isinstance(table.label, _TABLES):
             head = [self._name(self._bindings[table.bindings[0]])]
         else:
             head = [f"[λ{','.join(table.variables)} ", _Nested(part.children[0]), "]"]

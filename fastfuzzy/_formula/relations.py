@@ -18,8 +18,6 @@ from fastfuzzy._logic import aggregators, connectives, labels
 from fastfuzzy._sparse import algebra, operators
 from fastfuzzy._sparse.tuples import MAX_INDEX
 
-ROW = "row's number"  # a space keeps it apart from the user's variables
-
 
 def of_indices(indices: Any, names: Names, sizes: Any, name: str | None = None) -> Bound:
     if modes.seems_eager() and torch.is_inference_mode_enabled():
@@ -40,7 +38,7 @@ def of_indices(indices: Any, names: Names, sizes: Any, name: str | None = None) 
             f"a relation over ({', '.join(names)}) needs one or more variables and indices of "
             f"shape [{len(names)}, tuples], but they have {list(indices.shape)}"
         )
-    sizes = _checked_sizes(sizes, names)
+    sizes = checked_sizes(sizes, names)
     tuples = operators.checked_copy(indices, names, sizes)
     if modes.is_eager() and is_plain(tuples):
         algebra.relation_tuples(tuples)  # so that the first step is like the others
@@ -64,7 +62,7 @@ def extent(name: str, size: int, device: torch.device) -> Bound:
     return bound.atom(Binding(operators.extent(size, device)), (name,), True)
 
 
-def _checked_sizes(sizes: Any, names: Names) -> list[Any]:
+def checked_sizes(sizes: Any, names: Names) -> list[Any]:
     sizes = sizes.tolist() if isinstance(sizes, Tensor) else sizes
     given = list(sizes) if isinstance(sizes, (list, tuple)) else [sizes] * len(names)
     if not all(_checks.is_whole_number(size) for size in given):

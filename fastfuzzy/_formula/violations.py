@@ -13,7 +13,7 @@ from torch import Tensor
 from fastfuzzy import _checks
 from fastfuzzy._base import torch_internals
 from fastfuzzy._compile.lowering import NO_GROUNDING
-from fastfuzzy._formula import bound, evaluate, relations
+from fastfuzzy._formula import bound, evaluate, predicates, relations
 from fastfuzzy._formula.api import Formula, bound_of
 from fastfuzzy._formula.bound import Bound
 from fastfuzzy._logic import connectives, labels
@@ -36,7 +36,7 @@ class Violations:
 
 def violations(formula: Formula, k: int = 10) -> Violations:
     """The k least true groundings of a closed `forall` that its guard lets through."""
-    rule = bound.taken_apart(bound_of(formula, "violations' argument"))
+    rule = bound.taken_apart(predicates.grounded(bound_of(formula, "violations' argument")))
     is_universal = isinstance(rule.label, labels.Quantified) and rule.label.is_universal
     if not is_universal or rule.bound.sizes:
         raise ValueError(f"violations takes a closed `forall`, not {formula}")

@@ -159,6 +159,8 @@ def _connect(writer: FormWriter, logic: dict[str, _Meaning], role: str, operands
 def _renamed(label: Label, changes: dict[str, str]) -> Label:
     if isinstance(label, labels.Atom):
         return labels.Atom(tuple([changes[n] for n in label.names]), label.dtype, label.in_range)
+    if isinstance(label, labels.Predicated):
+        return labels.Predicated(tuple([changes[name] for name in label.names]), label.in_range)
     if isinstance(label, labels.Sliced):
         return labels.Sliced(tuple([changes[name] for name in label.names]), label.window)
     if isinstance(label, labels.Lookup):

@@ -15,6 +15,7 @@ from fastfuzzy._logic.aggregators import Aggregator
 from fastfuzzy._logic.windows import Window
 
 RULE = "rule's number"  # a space keeps it apart from the user's variables
+ROW = "row's number"  # of a tuple, among those that have truths of their own
 
 
 class Atom(NamedTuple):
@@ -24,6 +25,14 @@ class Atom(NamedTuple):
     dtype: torch.dtype
     in_range: bool  # it is known to lie in [0, 1]
     tag: str = "atom"
+
+
+class Predicated(NamedTuple):
+    """An atom that binds a predicate. Its model's result takes its place before it is lowered."""
+
+    names: Names
+    in_range: bool  # the result will be checked
+    tag: str = "predicated"
 
 
 class Relation(NamedTuple):
@@ -170,6 +179,7 @@ class Picked(NamedTuple):
 
 Label = (
     Atom
+    | Predicated
     | Relation
     | Graph
     | Connected
@@ -202,6 +212,11 @@ def role_of(label: Label) -> str | None:
     return label.role if isinstance(label, OwnConnected) else None
 
 
+def is_picking(label: Label) -> bool:
+    """Whether it is a quantifier that only picks each tuple's truth from a list."""
+    return isinstance(label, Quantified) and ROW in label.bound
+
+
 def extents_of(label: Label, children: Sequence[int]) -> Sequence[int]:
     """Those of its children that only give a size."""
     if isinstance(label, (Relation, Count)):
@@ -224,8 +239,10 @@ def bound_by(label: Label, children: Sequence[Names]) -> Names:
 def variables_of(label: Label, children: Sequence[Names]) -> Names:
     """The free ones in order of first appearance, given those of each child."""
     found: Sequence[Sequence[str]] = children
-    if isinstance(label, (Atom, Renamed, Sliced, Picked)):
+    if isinstance(label, (Atom, Predicated, Renamed, Sliced, Picked)):
         found = [label.names]
+    elif is_picking(label):
+        found = children[::-1]
     elif isinstance(label, Lookup):
         terms = iter(children[1:])
         found = [next(terms) if name is None else [name] for name in label.names]

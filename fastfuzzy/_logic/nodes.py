@@ -21,7 +21,8 @@ class Node:
     """Its own slots come after all its children's."""
 
     __slots__ = (
-        *("children", "dtype", "has_open_clauses", "has_relation", "is_crisp", "is_quantified"),
+        *("children", "dtype", "has_open_clauses", "has_predicate", "has_relation"),
+        *("is_crisp", "is_quantified"),
         *("label", "own_slots", "placings", "variables", "width"),
     )
 
@@ -42,6 +43,9 @@ class Node:
         self.is_crisp: bool = _is_crisp(label, children)  # a guard can use it
         self.is_quantified: bool = isinstance(label, _REDUCING) or any(
             child.is_quantified for child in children
+        )
+        self.has_predicate: bool = isinstance(label, labels.Predicated) or any(
+            child.has_predicate for child in children
         )
         self.has_relation: bool = isinstance(label, labels.Relation) or any(
             child.has_relation for child in children

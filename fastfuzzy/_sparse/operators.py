@@ -66,6 +66,41 @@ def _fake_tuples(expression: str, tensors: list[Tensor]) -> Tensor:
     return tensors[0].new_empty((arity, count), dtype=torch.int32)
 
 
+def numbered(tuples: Tensor) -> Tensor:
+    """A relation's own tensor with one more row, which counts its tuples. None may repeat."""
+    if modes.suits_the_operator([tuples]):
+        return torch.ops.fastfuzzy.numbered(tuples)
+    if modes.can_read_indices([tuples]):
+        _check_distinct(torch.func.debug_unwrap(tuples))
+    return _with_numbers(tuples)
+
+
+def _with_numbers(tuples: Tensor) -> Tensor:
+    numbers = torch.arange(tuples.shape[1], dtype=tuples.dtype, device=tuples.device)
+    return torch.cat([tuples, numbers[None]])
+
+
+def _check_distinct(tuples: Tensor) -> None:
+    if algebra.relation_tuples(tuples).count < tuples.shape[1]:
+        with torch_internals.making_constants():
+            found, counts = tuples.unique(dim=1, return_counts=True)
+            repeated = tuple(found[:, counts.argmax()].tolist())
+        raise ValueError(
+            f"a relation with values must list each tuple once, but {repeated} is repeated"
+        )
+
+
+@torch.library.custom_op("fastfuzzy::numbered", mutates_args=(), tags=modes.NOT_FOR_GRAPHS)
+def _numbered(tuples: Tensor) -> Tensor:
+    _check_distinct(tuples)
+    return _with_numbers(tuples)
+
+
+@_numbered.register_fake
+def _fake_numbered(tuples: Tensor) -> Tensor:
+    return tuples.new_empty((tuples.shape[0] + 1, tuples.shape[1]))
+
+
 def checked_copy(indices: Tensor, names: Sequence[str], sizes: Sequence[int]) -> Tensor:
     """As a plain int32 tensor, whatever subclass the indices are."""
     if type(indices) not in torch_internals.PLAIN_TYPES and not torch_internals.is_fake(indices):

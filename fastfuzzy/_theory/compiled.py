@@ -2,6 +2,7 @@
 
 Their results' shapes do not depend on the tables', so one graph serves every batch size, and it
 compiles as quickly for a thousand rules as for one. Backward computes the rules again.
+The models of predicates are traced, and a third operator lists the tuples that they are given.
 """
 
 import contextlib
@@ -15,15 +16,14 @@ from torch import Tensor
 from fastfuzzy._backends import selection
 from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._base.graphs import post_order
-from fastfuzzy._formula.api import Formula
-from fastfuzzy._formula.bound import Bound, Own
+from fastfuzzy._formula.bound import Own
 from fastfuzzy._ir.program import arithmetic_dtype
 from fastfuzzy._logic.nodes import Node, interned, promoted
 from fastfuzzy._runtime import recomputation
 from fastfuzzy._theory import book as books
-from fastfuzzy._theory import calls
+from fastfuzzy._theory import calls, grounding
 from fastfuzzy._theory.book import Book
-from fastfuzzy._theory.inputs import FormulaEntry, Inputs
+from fastfuzzy._theory.inputs import FormulaEntry, Inputs, Packer
 
 
 class _Setting(NamedTuple):
@@ -37,6 +37,8 @@ class _Setting(NamedTuple):
     tensors: int  # how many. With none, the operator gets one for its device
 
 
+# A compiler must know that a size which it cannot see does not broadcast.
+_FEWEST_ROWS = 2
 # No cache: a graph holds only the name, and may run for as long as the process does.
 _settings: dict[str, _Setting] = {}
 
@@ -49,14 +51,12 @@ def suits(inputs: Inputs) -> bool:
 
 def run(book: Book, inputs: Inputs, symbols: Mapping[str, Any]) -> list[Tensor]:
     """The truth, the falsity and the rules' truths."""
-    dtype = promoted([_dtype_of(symbols[name]) for name in book.symbols])
+    tables = len(grounding.domains_of(inputs.structure))
+    given = [*[symbols[n] for n in book.symbols], *inputs.tensors[len(inputs.tensors) - tables :]]
+    nodes = [each.node for each in inputs.structure if isinstance(each, FormulaEntry)]
+    dtype = promoted([each.dtype for each in (*given, *nodes) if isinstance(each, (Tensor, Node))])
     dtype = torch.get_default_dtype() if dtype == torch.bool else dtype
-    structure = [
-        FormulaEntry(_records(each.node), *each[1:]) if isinstance(each, FormulaEntry) else each
-        for each in inputs.structure
-    ]
-    rest = inputs.parameters, selection.in_use(), arithmetic_dtype(dtype), len(inputs.tensors)
-    name = _name_of(book.digest, structure, *rest)
+    name = _name_for(book, inputs, arithmetic_dtype(dtype))
     tensors = [
         each.to(arithmetic_dtype(each.dtype)) if each.is_floating_point() else each
         for each in inputs.tensors
@@ -65,11 +65,29 @@ def run(book: Book, inputs: Inputs, symbols: Mapping[str, Any]) -> list[Tensor]:
     return [each.to(modes.aggregate_dtype(dtype, each.device)) for each in results]
 
 
-def _dtype_of(symbol: Any) -> torch.dtype:
-    symbol = symbol._bound if isinstance(symbol, Formula) else symbol
-    if isinstance(symbol, Bound):
-        return symbol.node.dtype
-    return symbol.dtype if isinstance(symbol, Tensor) else torch.bool
+def grounded(book: Book, inputs: Inputs, packer: Packer) -> Inputs:
+    """With the results of the predicates' models."""
+    grids, device = grounding.grids_of(book, inputs, True), packer.device
+    rows: Sequence[Any] = grids
+    if None in grids:
+        sizes = [size for table in packer.tables for size in table.sizes]
+        inputs = Inputs(
+            inputs.structure, inputs.tensors, (*inputs.integers, *sizes), inputs.parameters
+        )
+        name = _name_for(book, grounding.with_results(inputs, grids, []), torch.int64)
+        tensors = [*[each.detach() for each in inputs.tensors], torch.empty(0, device=device)]
+        lists = iter(torch.ops.fastfuzzy.needed_rows(name, tensors, [*inputs.integers]))
+        rows = [next(lists) if grid is None else grid for grid in grids]
+    return grounding.with_results(inputs, grids, grounding.results_of(packer, rows, device))
+
+
+def _name_for(book: Book, inputs: Inputs, dtype: torch.dtype) -> str:
+    structure = [
+        FormulaEntry(_records(each.node), *each[1:]) if isinstance(each, FormulaEntry) else each
+        for each in inputs.structure
+    ]
+    rest = inputs.parameters, selection.in_use(), dtype, len(inputs.tensors)
+    return _name_of(book.digest, structure, *rest)
 
 
 def _records(root: Node) -> list[tuple[Any, ...]]:
@@ -107,9 +125,35 @@ def _results(
     book, structure, parameters, request, dtype, count = _settings[name]
     with selection.use_backend(request) if request else contextlib.nullcontext():
         inputs = Inputs(structure, tensors[:count], tuple(integers), parameters)
-        (value, loss, stored), order = calls.run(book, inputs, has_passed)
+        (value, loss, stored), order = calls.run(
+            book, grounding.addressed(book, inputs), has_passed
+        )
     assert order is not None
     return [each.to(dtype) for each in (value, loss, calls.in_order(stored, order))]
+
+
+@torch.library.custom_op("fastfuzzy::needed_rows", mutates_args=(), tags=modes.NOT_FOR_GRAPHS)
+def _needed_rows(name: str, tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
+    """The last tensor only gives the device."""
+    book, (*structure, results), parameters, _, _, _ = _settings[name]
+    inputs = Inputs((*structure,), tensors[:-1], (*integers,), parameters)
+    lists, _ = grounding.listed_for_a_graph(book, inputs, results.entry, tensors[-1].device)
+    rows = [each.plan.rows for each in lists.values()]
+    spare = [max(_FEWEST_ROWS - each.shape[1], 0) for each in rows]
+    return [
+        torch.cat([each, each.sum(1, keepdim=True).expand(-1, count)], 1)  # a row that is repeated
+        for each, count in zip(rows, spare, strict=True)
+    ]
+
+
+@_needed_rows.register_fake
+def _fake_rows(name: str, tensors: list[Tensor], _: list[int]) -> list[Tensor]:
+    structure, new_size = _settings[name].structure, torch.library.get_ctx().new_dynamic_size
+    return [
+        tensors[-1].new_empty((domains, new_size(min=_FEWEST_ROWS)), dtype=torch.int64)
+        for domains, grid in zip(grounding.domains_of(structure), structure[-1].entry, strict=True)
+        if grid is None
+    ]
 
 
 # A theory keeps constants and sorted tuples from call to call, so CUDA graphs must leave it out.

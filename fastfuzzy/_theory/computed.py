@@ -47,7 +47,7 @@ def read(scope: Scope, use: syntax.Name | syntax.Application, symbol: Computed) 
             found = terms.of_tensor(scope, symbol.values, [at_rows, *further], in_range)
         else:
             assert binding is not None
-            extents = [*map(scope.extent, variables), _extent(scope, relations.ROW, symbol, 0)]
+            extents = [*map(scope.extent, variables), _extent(scope, labels.ROW, symbol, 0)]
             tuples = bound.over(labels.Relation(), extents, (binding,))
             found = _on_tuples(scope, symbol, tuples, further, in_range)
     return bound.over(labels.Connected(connectives.SIGMOID), [found]) if symbol.logits else found
@@ -61,7 +61,7 @@ def _on_tuples(
     scope: Scope, symbol: Computed, tuples: Bound, further: Sequence[Argument], in_range: bool
 ) -> Bound:
     """A term that is looked up ahead would be so for every row, and so gets a variable too."""
-    hidden, guards, arguments = [relations.ROW], [tuples], [_whole(relations.ROW)]
+    hidden, guards, arguments = [labels.ROW], [tuples], [_whole(labels.ROW)]
     for axis, argument in enumerate(further, 1):
         if argument.computed is not None and argument.computed.sizes:
             hidden.append(name := f"axis {axis} of the result")

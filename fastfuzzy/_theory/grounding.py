@@ -17,7 +17,6 @@ from fastfuzzy._formula.demands import DemandWriter
 from fastfuzzy._ground import grids, models
 from fastfuzzy._ground.grids import Axes
 from fastfuzzy._ground.plans import Demands, Plan
-from fastfuzzy._ground.predicates import Predicate
 from fastfuzzy._ground.surveys import Survey, survey_of
 from fastfuzzy._sparse import operators
 from fastfuzzy._theory import book as books
@@ -27,6 +26,7 @@ from fastfuzzy._theory.inputs import (
     Addresses,
     FormulaEntry,
     Inputs,
+    Packer,
     PredicateEntry,
     Setting,
     Unpacked,
@@ -153,28 +153,45 @@ def with_addresses(inputs: Inputs, tables: dict[int, Listed]) -> Inputs:
     return Inputs((*structure, Setting("addresses", (*entries,))), tensors, integers, parameters)
 
 
-def results_of(
-    tables: Sequence[Predicate], titles: Sequence[str], rows: Sequence[Any], device: torch.device
-) -> list[Tensor]:
-    return models.results_of([*map(models.Table, titles, tables, rows)], device)
+def results_of(packer: Packer, rows: Sequence[Any], device: torch.device) -> list[Tensor]:
+    tables = zip(packer.titles, packer.tables, rows, strict=True)
+    return models.results_of([models.Table(*each) for each in tables], device)
 
 
-def grounded(
-    book: Book,
-    inputs: Inputs,
-    tables: Sequence[Predicate],
-    titles: Sequence[str],
-    device: torch.device,
-) -> Inputs:
+def grounded(book: Book, inputs: Inputs, packer: Packer) -> Inputs:
     """Where no index can be read, as in an exported graph, a list becomes the whole table."""
-    own_grids = grids_of(book, inputs, modes.can_plan(()) and _can_be_read(inputs.tensors))
+    own_grids, device = grids_of(book, inputs, True), packer.device
+    if None in own_grids and not modes.can_read_indices(inputs.tensors):
+        own_grids = grids_of(book, inputs, False)
     if None not in own_grids:
-        return with_results(inputs, own_grids, results_of(tables, titles, own_grids, device))
-    lists = listed(book, inputs, own_grids, tuple([(*each.sizes,) for each in tables]), device)
+        return with_results(inputs, own_grids, results_of(packer, own_grids, device))
+    sizes = tuple([(*each.sizes,) for each in packer.tables])
+    lists = listed(book, inputs, own_grids, sizes, device)
     rows = [grid or lists[number].plan.rows for number, grid in enumerate(own_grids)]
-    inputs = with_results(inputs, own_grids, results_of(tables, titles, rows, device))
-    return with_addresses(inputs, lists)
+    return with_addresses(with_results(inputs, own_grids, results_of(packer, rows, device)), lists)
 
 
-def _can_be_read(tensors: Sequence[Tensor]) -> bool:
-    return all(each.is_floating_point() or modes.has_one_value(each) for each in tensors)
+def domains_of(structure: Sequence[Any]) -> list[int]:
+    """How many each table has."""
+    return [*{e.table: e.domains for e in structure if isinstance(e, PredicateEntry)}.values()]
+
+
+def listed_for_a_graph(
+    book: Book, inputs: Inputs, own_grids: Grids, device: torch.device
+) -> tuple[dict[int, Listed], tuple[int, ...]]:
+    """A graph puts the sizes of the domains after the integers. They come back without those."""
+    counts = domains_of(inputs.structure)
+    integers, flat = inputs.integers[: -sum(counts)], iter(inputs.integers[-sum(counts) :])
+    sizes = tuple([tuple([next(flat) for _ in range(count)]) for count in counts])
+    return listed(book, inputs._replace(integers=integers), own_grids, sizes, device), integers
+
+
+def addressed(book: Book, inputs: Inputs) -> Inputs:
+    """With the addresses that a compiled graph has left out, if it has."""
+    structure, tensors, _, _ = inputs
+    last = structure[-1]
+    if not (isinstance(last, Setting) and last.name == "results" and None in last.entry):
+        return inputs
+    before = inputs._replace(structure=structure[:-1], tensors=tensors[: -len(last.entry)])
+    lists, integers = listed_for_a_graph(book, before, last.entry, tensors[-1].device)
+    return with_addresses(inputs._replace(integers=integers), lists)

@@ -9,7 +9,9 @@ from torch import Tensor
 from fastfuzzy import _checks
 from fastfuzzy._base.torch_internals import making_constants
 from fastfuzzy._formula import relations, storage
+from fastfuzzy._formula.api import Formula
 from fastfuzzy._formula.bound import Binding, Bound, Own
+from fastfuzzy._ground.predicates import Predicate, module_of
 from fastfuzzy._logic import labels
 from fastfuzzy._logic.form import flatten
 from fastfuzzy._logic.nodes import Node
@@ -34,7 +36,14 @@ class HeldSymbols(torch.nn.Module):
         self._numbers: dict[str, Any] = {}
         self._tensors: dict[str, str] = {}  # the attribute of each
         self._formulas: dict[str, _Formula] = {}
+        self._predicates: dict[str, dict[str, Any]] = {}
+        domains: dict[Tensor, str] = {}  # one that is shared must stay so through `.to()`
         for name, value in given.items():
+            if isinstance(value, Formula) and value._bound.node.has_predicate:
+                raise TypeError(
+                    f"the symbol {name!r} is a formula over a predicate, whose model would run "
+                    "only once. Bind the predicate itself"
+                )
             if name in exponents:
                 number = symbols.checked_exponent(name, value, torch.device("cpu"))
                 value = value if isinstance(value, Tensor) else number
@@ -42,11 +51,29 @@ class HeldSymbols(torch.nn.Module):
                 value = symbols.checked(name, value)
             if isinstance(value, Bound):
                 self._formulas[name] = self._held(f"of_{name}", value)
+            elif isinstance(value, Predicate):
+                self._predicates[name] = self._held_predicate(f"of_{name}", value, domains)
             elif isinstance(value, Tensor):
                 self._tensors[name] = f"of_{name}"  # a symbol may have the name of a method
                 hold(self, f"of_{name}", value)
             else:
                 self._numbers[name] = value
+
+    def _held_predicate(
+        self, prefix: str, predicate: Predicate, keys: dict[Tensor, str]
+    ) -> dict[str, Any]:
+        """A string in it is the name of the attribute that holds a module or a tensor."""
+        if (module := module_of(predicate.model)) is not None:
+            self.add_module(prefix, module)
+        for axis, domain in enumerate(predicate.domains):
+            if isinstance(domain, Tensor) and domain not in keys:
+                keys[domain] = f"{prefix}:{axis}"
+                hold(self, keys[domain], domain)
+        return {
+            "model": prefix if predicate.model is module else predicate.model,
+            "domains": [keys[d] if isinstance(d, Tensor) else d for d in predicate.domains],
+            "logits": predicate.logits,
+        }
 
     def _held(self, prefix: str, formula: Bound) -> "_Formula":
         form, extents, sized_by = flatten(formula.node), set(), {}
@@ -94,6 +121,12 @@ class HeldSymbols(torch.nn.Module):
                     )
                 bindings.append(Binding(value, slot["name"]))
             found[name] = Bound(node, tuple(bindings), {}, bindings[0].value.device)
+        for name, held in self._predicates.items():
+            model, *domains = [
+                getattr(self, each) if isinstance(each, str) else each
+                for each in (held["model"], *held["domains"])
+            ]
+            found[name] = Predicate(model, tuple(domains), held["logits"])
         return {**found, **self._numbers}
 
     def _slots(self, *kinds: str) -> list[dict[str, Any]]:
@@ -152,10 +185,10 @@ class HeldSymbols(torch.nn.Module):
         formulas = {
             n: _Formula(storage.node_from(records), slots) for n, (records, slots) in stored
         }
-        super().__setstate__({**state, "_formulas": formulas})
+        super().__setstate__({"_predicates": {}, **state, "_formulas": formulas})
 
     def extra_repr(self) -> str:
-        return ", ".join([*self._tensors, *self._formulas, *self._numbers])
+        return ", ".join([*self._tensors, *self._formulas, *self._predicates, *self._numbers])
 
 
 class _Formula(NamedTuple):

@@ -3,7 +3,7 @@
 Its tensors, integers and parameters lie in three lists, and its *structure* says how to read them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -114,7 +114,14 @@ class Packer:
         (self.tensors if isinstance(value, Tensor) else self.parameters).append(value)
         return TENSOR if isinstance(value, Tensor) else PARAMETER
 
-    def symbol(self, name: str, given: Any, is_in_a_range: bool) -> Any:
+    def symbols(self, book: Book, given: Mapping[str, Any]) -> None:
+        for name in book.symbols:
+            self.structure.append(self._symbol(name, given[name], name in book.in_ranges))
+        for name in book.exponents:
+            p = symbols.checked_exponent(name, given[name], self.device)
+            self.structure.append(self.value(p))
+
+    def _symbol(self, name: str, given: Any, is_in_a_range: bool) -> Any:
         is_dense = type(given) is Tensor and given.layout == torch.strided  # the rest can wait
         symbol = given if is_dense else symbols.checked(name, given)
         if isinstance(symbol, Predicate):
@@ -130,9 +137,6 @@ class Packer:
             return INTEGER
         self.tensors.append(symbol)
         return _InARange(len(self.tensors) - 1) if is_in_a_range else TENSOR
-
-    def exponent(self, name: str, given: Any) -> str:
-        return self.value(symbols.checked_exponent(name, given, self.device))
 
     def mean(self, p: Any) -> _Mean:
         kind = self.value(_checks.exponent_for(p, self.device))
@@ -219,16 +223,23 @@ class Unpacked:
             else:
                 sizes = [len(self._next(TENSOR).value) for _ in range(sharers[values.name].domains)]
                 for place, address in next(addresses).by_place.items():
-                    by_place[place] = address, self._next(TENSOR) if address.row is None else None
+                    by_place[place] = address, self._rows() if address.row is None else None
             for name, entry in sharers.items():
                 self.symbols[name] = Computed(tuple(sizes), values, entry.logits, grid, by_place)
             self.tables += [(name, values) for name, e in sharers.items() if not e.logits][:1]
 
+    def _rows(self) -> Binding:
+        binding = self._next(TENSOR)
+        binding.name = "row"
+        return binding
+
     def _symbol(self, name: str, entry: Any) -> Symbol:
         if isinstance(entry, FormulaEntry):
             bindings = tuple([self._next(kind) for kind in entry.kinds])
+            top = entry.node.label
+            is_relation = isinstance(top, labels.Relation) or labels.is_picking(top)
             for binding, own_name in zip(bindings, entry.names, strict=True):
-                is_alone = isinstance(entry.node.label, labels.Relation) or len(bindings) == 1
+                is_alone = is_relation or len(bindings) == 1
                 binding.name = own_name or (name if is_alone else None)
             for label, _, own, variables in flatten(entry.node) if entry.is_held else ():
                 is_whole = isinstance(label, labels.Atom) and label.names == variables

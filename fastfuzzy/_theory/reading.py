@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fastfuzzy import _checks
-from fastfuzzy._formula import bound, demands, quantifiers
+from fastfuzzy._formula import bound, demands, quantifiers, valued
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.quantifiers import Choice
 from fastfuzzy._ir.conditions import CRISP_OPS
@@ -145,6 +145,8 @@ class _Reader:
                 return computed.note(scope, tree, symbol, self._frame.guards)
             return computed.read(scope, tree, symbol)
         assert not isinstance(symbol, int)
+        if is_guard and isinstance(symbol, Bound):
+            symbol = valued.as_guard(symbol)
         arguments, equations = terms.arguments_of(scope, tree), []
         shape, frame = scope.shape_of(tree), self._frame
         is_relation = isinstance(symbol, Bound) and _is_relation(symbol)

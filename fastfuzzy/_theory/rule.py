@@ -5,13 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfuzzy import _checks
-from fastfuzzy._base import modes
-from fastfuzzy._formula import evaluate, quantifiers
+from fastfuzzy._base import caches, modes, torch_internals
+from fastfuzzy._formula import quantifiers
 from fastfuzzy._formula.api import Formula, watched
-from fastfuzzy._formula.bound import Binding, Bound
-from fastfuzzy._theory import reading, symbols, uses
-from fastfuzzy._theory.scope import Fault, Symbol, World
+from fastfuzzy._formula.bound import Binding
+from fastfuzzy._ground.predicates import Predicate
+from fastfuzzy._theory import grounding, reading, symbols, uses
+from fastfuzzy._theory.book import Book, book_of
+from fastfuzzy._theory.inputs import Packer
+from fastfuzzy._theory.scope import Symbol, World
+from fastfuzzy._theory.soundness import check_table, sound_formula
+from fastfuzzy._theory.statement import Rules
 
 
 def rule(text: str, /, **symbols: Any) -> Formula:
@@ -33,6 +37,8 @@ def _formula(written: uses.Rule, given: dict[str, Any]) -> Formula:
 
     names = {use.name: None for use in found if use.name in given and not use.is_exponent}
     values = {name: symbols.checked(name, given[name]) for name in names}
+    if any(isinstance(value, Predicate) for value in values.values()):
+        return _over_predicates(_book(written.text, (*free,)), given)
     device = symbols.common_device(
         {name: value.device for name, value in values.items() if not isinstance(value, int)}
     )
@@ -47,13 +53,28 @@ def _formula(written: uses.Rule, given: dict[str, Any]) -> Formula:
     return sound_formula(read.formula, read)
 
 
-def sound_formula(formula: Bound, read: reading.Reading) -> Formula:
-    """It raises if a term is at fault. Where values cannot be read, it is then NaN instead."""
-    tensors = [each.value for each in formula.bindings if isinstance(each.value, Tensor)]
-    if not (modes.seems_eager() and all(map(modes.holds_values, tensors))):
-        return Formula(read.poisoned(formula))
-    raise_any(read.faults)
-    return Formula(formula)
+@torch_internals.constant_when_compiled
+def _book(text: str, free: tuple[str, ...]) -> Book:
+    return _kept_book(text, free)
+
+
+@caches.memo
+def _kept_book(text: str, free: tuple[str, ...]) -> Book:
+    return book_of((0,), (text,), None, True, free)
+
+
+def _over_predicates(book: Book, given: dict[str, Any]) -> Formula:
+    """Their models run now, as for a theory of this one rule."""
+    packer = Packer()
+    packer.symbols(book, given)
+    packer.structure.append(packer.mean(2))
+    rules = Rules(book, grounding.grounded(book, packer.inputs(), packer))
+    for name, table in rules.tables:
+        check_table(name, table.value)
+    if modes.seems_eager():
+        for binding in rules.given.tensors:
+            binding.watch((), torch_internals.version_of(binding.value))
+    return sound_formula(rules.formulas[0], rules.readings[0])
 
 
 def _exponent(name: str, given: Any, device: torch.device) -> Binding:
@@ -61,19 +82,9 @@ def _exponent(name: str, given: Any, device: torch.device) -> Binding:
     return quantifiers.of_exponent(True, given, device).binding
 
 
-def _symbol(name: str, value: Tensor | int | Bound) -> Symbol:
+def _symbol(name: str, value: Any) -> Symbol:
     if not isinstance(value, Tensor):
         return value
     if value.is_floating_point():
         check_table(name, value)
     return watched(value, (), name)
-
-
-def check_table(name: str, table: Tensor) -> None:
-    _checks.in_unit_range(table, f"the truth values of {name!r}")
-
-
-def raise_any(faults: list[Fault]) -> None:
-    for fault in faults:
-        if evaluate.value_of(fault.formula):
-            raise fault.error() from None

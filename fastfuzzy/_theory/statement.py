@@ -20,8 +20,8 @@ from fastfuzzy._sparse import operators
 from fastfuzzy._theory import reading
 from fastfuzzy._theory.book import Book, Checking
 from fastfuzzy._theory.inputs import Inputs, Unpacked
-from fastfuzzy._theory.rule import check_table, raise_any
 from fastfuzzy._theory.scope import World
+from fastfuzzy._theory.soundness import check_table, raise_any
 
 
 class Rules:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks
-from fastfuzzy._formula import evaluate, relations
+from fastfuzzy._formula import evaluate, predicates, relations
 from fastfuzzy._formula.api import Formula
 from fastfuzzy._formula.bound import Bound
 from fastfuzzy._ground.predicates import Predicate
@@ -39,7 +39,7 @@ def checked(name: str, given: Any) -> Tensor | int | Bound | Predicate:
         return given
     if isinstance(given, Formula):
         evaluate.check_unchanged(given._bound)
-        return given._bound
+        return predicates.grounded(given._bound)
     if isinstance(given, (Bound, Predicate)):
         return given
     if isinstance(given, (int, torch.SymInt)) and not isinstance(given, bool):

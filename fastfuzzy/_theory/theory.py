@@ -19,7 +19,7 @@ from fastfuzzy._theory import calls, compiled, grounding
 from fastfuzzy._theory.book import Book, book_of
 from fastfuzzy._theory.held import HeldSymbols, hold
 from fastfuzzy._theory.inputs import TENSOR, USUAL_MEAN, Inputs, Packer, Setting, Unpacked
-from fastfuzzy._theory.rule import sound_formula
+from fastfuzzy._theory.soundness import sound_formula
 from fastfuzzy._theory.statement import Rules
 from fastfuzzy._theory.symbols import by_normal_name
 
@@ -59,15 +59,18 @@ class Evaluation(HasValue):
     @property
     def rules(self) -> dict[Any, Formula]:
         """Each rule as a formula over this call's symbols, for `explain` and `violations`."""
-        rules = Rules(self._book, Inputs(*self._inputs))
+        rules = Rules(self._book, self._addressed())
         pairs = zip(rules.formulas, rules.readings, strict=True)
         return dict(zip(self._book.keys, [sound_formula(*pair) for pair in pairs], strict=True))
+
+    def _addressed(self) -> Inputs:
+        return grounding.addressed(self._book, Inputs(*self._inputs))
 
     def __float__(self) -> float:
         return float(self.value.detach())
 
     def __repr__(self) -> str:
-        book, learnt = self._book, Unpacked(self._book, Inputs(*self._inputs)).weights
+        book, learnt = self._book, Unpacked(self._book, self._addressed()).weights
         weights = learnt.value.tolist() if learnt else [*(book.weights or [1.0] * len(book.keys))]
         truths = torch.stack([*self.truths.values()]).tolist()
         texts = [printer.text_of(rule.tree) for rule in book.rules]
@@ -155,10 +158,12 @@ class Theory(torch.nn.Module):
         if not self._settings and (found := calls.run_again(constants, book, symbols)):
             return Evaluation(book, *found)
         inputs, packer = self._packed(symbols)
-        if packer.tables:
-            inputs = grounding.grounded(book, inputs, packer.tables, packer.titles, packer.device)
         if is_dynamo_compiling() and compiled.suits(inputs):
+            inputs = compiled.grounded(book, inputs, packer) if packer.tables else inputs
             return Evaluation(book, inputs, compiled.run(book, inputs, symbols), None)
+        if packer.tables:
+            inputs = grounding.grounded(book, inputs, packer)
+            return Evaluation(book, inputs, *calls.run(book, inputs))
         has_only_tensors = len(inputs.structure) == len(book.symbols) + 1 and (
             inputs.structure.count(TENSOR) == len(book.symbols) and type(self.p) in NUMBERS
         )
@@ -173,10 +178,7 @@ class Theory(torch.nn.Module):
             book.refuse_unused(symbols)
         packer = Packer()
         structure = packer.structure
-        for name in book.symbols:
-            structure.append(packer.symbol(name, symbols[name], name in book.in_ranges))
-        for name in book.exponents:
-            structure.append(packer.exponent(name, symbols[name]))
+        packer.symbols(book, symbols)
         if "aggregator" in self._settings:
             structure.append(packer.aggregator(self._settings["aggregator"]))
         elif type(p) is int and p > 0:
