@@ -170,6 +170,10 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
+# `version_of`, with no Python, for a tensor that is not an inference tensor.
+counted_version = operator.attrgetter("_version") if hasattr(Tensor, "_version") else version_of
+
+
 def without_memory(kind: type[Tensor], shape: Any, strides: Any, like: Tensor) -> Any:
     """A tensor that has only a layout. Asking for its address raises."""
     tensor = _make_wrapper(kind, shape, strides, dtype=like.dtype, device=like.device)
@@ -205,6 +209,11 @@ def is_address_error(error: RuntimeError) -> bool:
 def has_compiler() -> bool:
     """Whether the compiler has been imported. Until then nothing can have been compiled."""
     return "torch._dynamo" in sys.modules
+
+
+def submodules_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Several times quicker than an attribute."""
+    return vars(module).get("_modules", {})
 
 
 def is_static(number: float) -> bool:

@@ -77,8 +77,9 @@ def _is_binary(meaning: _Meaning) -> bool:
 
 def _connected(meaning: _Meaning, operands: list[Bound]) -> Bound:
     if isinstance(meaning, Connected):
-        is_binary = len(operands) == 2
-        return bound.connected(meaning, *operands) if is_binary else bound.over(meaning, operands)
+        if len(operands) == 2:
+            return bound.connected(meaning, *operands)
+        return bound.negation(*operands) if meaning == NEGATION else bound.over(meaning, operands)
     both_ways = [_connected(meaning.implication, pair) for pair in (operands, operands[::-1])]
     return _connected(meaning.conjunction, both_ways)
 

@@ -3,20 +3,23 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ltn
 import torch
 from torch import Tensor
 
-from fastfuzzy._base import modes
+from fastfuzzy._base import caches, modes
 from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
 from fastfuzzy._ir.program import MAX_AXES
+from fastfuzzy._logic import labels
+from fastfuzzy._logic.nodes import Node, interned
 from fastfuzzy._ltn import grounding, sparing, terms
 from fastfuzzy._ltn import predicate as exact
 from fastfuzzy._ltn.calls import audit, ledger, running
-from fastfuzzy._ltn.calls.call import Call, Manner, Request
-from fastfuzzy._ltn.calls.moment import Moment, mode_now, moment_of
+from fastfuzzy._ltn.calls.call import Call, Manner, Pattern, pattern_for
+from fastfuzzy._ltn.calls.moment import Mode, Moment, flags_now
+from fastfuzzy._ltn.calls.record import Record, record_of
 from fastfuzzy._ltn.grounding import Batching
 from fastfuzzy._ltn.results import Result
 
@@ -36,8 +39,8 @@ class Individuals(ltn.LTNObject):  # type: ignore[misc]
             return self._tensor
         call = ledger.renewed(call)
         ledger.compute([call], with_others=True)
-        with call.request.manner.mode.entered():
-            tensor = call.tensor().clone()
+        with call.pattern.manner.mode.entered():
+            tensor = call.result().clone()
         if modes.seems_eager():  # or else it belongs to a transform or a trace
             self.value = tensor
         return tensor
@@ -54,59 +57,75 @@ class Individuals(ltn.LTNObject):  # type: ignore[misc]
 def predicate(self: Any, *inputs: Any, **options: Any) -> Any:
     if not is_eager() or has_saved_tensor_hooks() or running.thread.is_running:
         return exact.predicate(self, *inputs, **options)
-    moment = moment_of(self, self.model)
-    if (found := _put_off(moment, inputs, options, True)) is not None:
-        call, names = found
-        return Result(terms.awaited(call, names), [*names])
+    record = record_of(self)
+    if (found := _put_off(record, inputs, options, True)) is not None:
+        call, site = found
+        return Result(terms.awaited(call, site.atom, site.sizes), [*site.sizes])
     if (batching := grounding.batching_of(inputs)) is None:
         return exact.predicate(self, *inputs, **options)
-    return exact.truths_of(_output_now(moment, inputs, batching, options), batching)
+    return exact.truths_of(_output_now(record.moment, inputs, batching, options), batching)
 
 
 def function(self: Any, *inputs: Any, **options: Any) -> Any:
     if not is_eager() or has_saved_tensor_hooks() or running.thread.is_running:
         return exact.function(self, *inputs, **options)
-    moment = moment_of(self, self.model)
-    if (found := _put_off(moment, inputs, options, False)) is not None:
-        call, names = found
-        return Individuals(call, [*names])
+    record = record_of(self)
+    if (found := _put_off(record, inputs, options, False)) is not None:
+        call, site = found
+        return Individuals(call, [*site.sizes])
     if (batching := grounding.batching_of(inputs)) is None:
         return exact.function(self, *inputs, **options)
-    return exact.individuals_of(_output_now(moment, inputs, batching, options), batching)
+    return exact.individuals_of(_output_now(record.moment, inputs, batching, options), batching)
+
+
+class _Site(NamedTuple):
+    """A pattern with the names of its variables."""
+
+    pattern: Pattern
+    sizes: dict[str, int]
+    atom: Node
 
 
 def _put_off(
-    moment: Moment, inputs: Sequence[Any], options: dict[str, Any], is_predicate: bool
-) -> tuple[Call, tuple[str, ...]] | None:
-    """The call and its variables, or None if it cannot wait."""
+    record: Record, inputs: Sequence[Any], options: dict[str, Any], is_predicate: bool
+) -> tuple[Call, _Site] | None:
+    """None if the call cannot wait, or has nothing to wait for."""
+    if record.is_alone(ledger.steps) and not torch.is_anomaly_enabled():
+        return None
+    moment = record.moment_now()
     if not moment.can_wait or not inputs:
         return None
     if options and not all(isinstance(option, _CONSTANTS) for option in options.values()):
         return None
-    arguments: list[Any] = []
-    forms, device = [], moment.device
+    arguments, forms, device = [], [], moment.device
     for operand in inputs:
         if not isinstance(operand, ltn.LTNObject):
             return None
-        value: Any = operand._call if type(operand) is Individuals else None
-        if value is not None and len(value.shape) == len(operand.free_vars):
-            arguments.append(ledger.renewed(value))
-        elif is_plain(value := operand.value) and not modes.is_captured(value):
-            arguments.append(ledger.argument_for(value))
+        argument: Any = operand._call if type(operand) is Individuals else None
+        if argument is not None and len(argument.shape) == len(operand.free_vars):
+            argument = ledger.renewed(argument)
+        elif is_plain(value := operand.value) and (value.is_cpu or not modes.is_captured(value)):
+            argument = ledger.argument_for(value)
         else:
             return None
-        device = device or value.device
-        if value.device != device:
+        if argument.device != (device := device or argument.device):
             return None
-        forms.append((value.shape, *operand.free_vars))
-    batching = grounding.batching_for(*forms)
-    if batching is None or len(batching.names) > MAX_AXES:
-        return None
+        arguments.append(argument)
+        forms.append((argument.shape, *operand.free_vars))
     assert device is not None
     given = tuple([(name, type(each), each) for name, each in options.items()]) if options else ()
-    manner = Manner(is_predicate, mode_now(device), given)
-    request = Request(tuple(arguments), batching.operands, manner)
-    return ledger.call_for(moment, request), batching.names
+    site = _site(is_predicate, flags_now(device), given, *forms)
+    return site and (ledger.call_for(moment, site.pattern, arguments), site)
+
+
+@caches.memo
+def _site(is_predicate: bool, flags: Any, options: Any, *forms: Any) -> _Site | None:
+    batching = grounding.batching_for(*forms)
+    if batching is None or len(names := batching.names) > MAX_AXES:
+        return None
+    pattern = pattern_for(batching.operands, Manner(is_predicate, Mode(*flags), options))
+    atom = interned(labels.Atom(names, Call.dtype, True), (), (), 1, 1)
+    return _Site(pattern, dict(zip(names, batching.grid, strict=True)), atom)
 
 
 def _output_now(

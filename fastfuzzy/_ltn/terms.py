@@ -65,9 +65,9 @@ class Awaited(Binding):
         self.is_used = False  # from then on it stays with its call, freed or not
 
 
-def awaited(call: Call, names: tuple[str, ...]) -> Term:
-    term = Term(bound.atom(Awaited(call), names, True), ())
-    term.held_values, term.needs_grad, term.awaits = math.prod(call.shape), call.requires_grad, True
+def awaited(call: Call, node: Node, sizes: dict[str, int]) -> Term:
+    term = Term(Bound(node, (Awaited(call),), sizes, call.device), ())
+    term.held_values, term.needs_grad, term.awaits = call.pattern.rows, call.requires_grad, True
     return term
 
 
@@ -88,7 +88,7 @@ def fill_in(formula: Bound) -> None:
     """Its calls, which have run, give way to their tensors."""
     for binding in formula.bindings:
         if type(binding.value) is Call:
-            binding.value = binding.value.tensor()
+            binding.value = binding.value.result()
 
 
 class Sketch(NamedTuple):

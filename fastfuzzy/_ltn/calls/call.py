@@ -1,24 +1,18 @@
 """One call of a model, before and after it has run."""
 
 import functools
+import math
+import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastfuzzy._base import torch_internals
-from fastfuzzy._ltn.calls.imprint import Imprint
+from fastfuzzy._base import caches, torch_internals
+from fastfuzzy._ltn.calls.imprint import Argument
 from fastfuzzy._ltn.calls.moment import Mode, Moment
 from fastfuzzy._ltn.grounding import Form
-
-
-class Request(NamedTuple):
-    """Equal ones, of one moment, give equal results. The variables' names play no part."""
-
-    arguments: tuple["Imprint | Call", ...]  # a call is a function's
-    forms: tuple[Form, ...]
-    manner: "Manner"
 
 
 class Manner(NamedTuple):
@@ -29,31 +23,42 @@ class Manner(NamedTuple):
     options: tuple[tuple[str, type, Any], ...]  # the type keeps 1 apart from True
 
 
+class Pattern:
+    """A call apart from its model, its arguments and its variables' names. It hashes quickly."""
+
+    __slots__ = ("forms", "grid", "manner", "rows")
+
+    def __init__(self, forms: tuple[Form, ...], manner: Manner) -> None:
+        self.forms, self.manner, self.grid = forms, manner, forms[0].tiling.grid
+        self.rows = math.prod(self.grid)
+
+
+pattern_for = caches.memo(Pattern)
+
+
 class Call:
     """It has a tensor's `shape`, `dtype`, `device` and `requires_grad`, to stand in a formula."""
 
     __slots__ = (
-        *("__weakref__", "_tensor", "depth", "device", "error", "moment", "place"),
-        *("request", "requires_grad", "run", "shape"),
+        *("__weakref__", "_tensor", "arguments", "depth", "device", "error", "moment"),
+        *("pattern", "place", "requires_grad", "run", "shape"),
     )
     dtype = torch.float32
 
-    def __init__(self, moment: Moment, request: Request) -> None:
-        self.moment, self.request = moment, request
+    def __init__(self, moment: Moment, pattern: Pattern, arguments: Sequence["Operand"]) -> None:
+        self.moment, self.pattern, self.arguments = moment, pattern, arguments
         self.run: Run | None = None
         self.error: Exception | None = None
         self._tensor: Tensor | None = None
-        self.place = 0  # among its run's ground calls, or else among the others
-        self.depth, learns = 0, moment.learns  # of the functions below it
-        for argument in request.arguments:
-            if isinstance(argument, Imprint):
-                learns = learns or argument.tensors[0].requires_grad
-            else:
-                self.depth = max(self.depth, argument.depth + 1)
-                learns = learns or argument.requires_grad
-        mode = request.manner.mode
-        self.shape = request.forms[0].tiling.grid
-        self.device, self.requires_grad = mode.device, learns and mode.with_grad
+        self.place = 0  # among its run's rows, if it is ground
+        depth, learns, mode = 0, moment.learns, pattern.manner.mode
+        for argument in arguments:
+            learns = learns or argument.requires_grad
+            if isinstance(argument, Call):
+                depth = max(depth, argument.depth + 1)
+        self.depth: int = depth  # of the functions below it
+        self.requires_grad: bool = learns and mode.with_grad
+        self.shape, self.device = pattern.grid, mode.device
 
     @property
     def waits(self) -> bool:
@@ -61,10 +66,7 @@ class Call:
 
     def values(self) -> list[Tensor]:
         """Of its arguments."""
-        arguments = self.request.arguments
-        return [
-            each.tensors[0] if isinstance(each, Imprint) else each.tensor() for each in arguments
-        ]
+        return [each.tensor if type(each) is Argument else each.result() for each in self.arguments]
 
     def finished(self) -> "Run":
         if self.error is not None:
@@ -72,16 +74,27 @@ class Call:
         assert self.run is not None
         return self.run
 
-    def tensor(self) -> Tensor:
+    def result(self) -> Tensor:
         """Other calls share it, so it is not for the user."""
         if self._tensor is None:
             self._tensor = self.finished().part_of(self)
         return self._tensor
 
+    def discard_result(self) -> None:
+        self.run = self._tensor = None
+
+    def fail(self, error: Exception) -> None:
+        """Its first error stands."""
+        self.discard_result()
+        self.error = self.error or error
+
     def forget_arguments(self) -> None:
         """It can then be neither reused nor run again."""
-        self.moment.calls.pop(self.request, None)
-        self.request = self.request._replace(arguments=())
+        self.moment.calls.pop((self.pattern, *map(id, self.arguments)), None)
+        self.arguments = ()
+
+
+Operand = Any  # an Argument, or a function's Call
 
 
 class Run:
@@ -89,14 +102,14 @@ class Run:
 
     def __init__(self, output: Tensor, calls: Sequence[Call], sizes: Sequence[int]) -> None:
         """`sizes` are the rows of all ground calls together, and then of each of the others."""
-        self._mode = calls[0].request.manner.mode
+        self._mode = calls[0].pattern.manner.mode
         ground_count, *others = sizes
         self.ground = output
         self._others: Sequence[Tensor] = [output]
         if len(others) + bool(ground_count) > 1:
             self.ground, *self._others = output.split_with_sizes(sizes)
         for number, call in enumerate(calls):
-            call.run, call.place = self, number - ground_count * (number >= ground_count)
+            call.run, call.place = self, number
         for call, rows in zip(calls[ground_count:], self._others, strict=False):
             shape = (*call.shape, *rows.shape[1:])
             call._tensor = rows if len(call.shape) == 1 else rows.view(shape)
@@ -130,7 +143,8 @@ class _Graph:
 
 
 def name_of(model: torch.nn.Module) -> str:
-    code = getattr(function := vars(model).get("func"), "__code__", None)
-    if code is None or type(model).__name__ != "LambdaModel":
+    function = vars(model).get("func")
+    if not isinstance(function, types.FunctionType) or type(model).__name__ != "LambdaModel":
         return f"the model {type(model).__qualname__}"
+    code = function.__code__
     return f"the model {function.__qualname__} ({code.co_filename}, line {code.co_firstlineno})"

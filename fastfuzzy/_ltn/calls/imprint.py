@@ -1,66 +1,111 @@
 """Tells whether tensors have changed, even through `.data` or NumPy, which torch does not count."""
 
 import ctypes
-import operator
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastfuzzy._base.torch_internals import version_of
+from fastfuzzy._base.torch_internals import counted_version
 
 # A weight of more bytes than this is compared in samples.
 MOST_BYTES = 2**20
 _SAMPLES, _SAMPLE_BYTES = 64, 2**10
 
 
-class Imprint:
-    """Of plain tensors on one device, as they are now."""
+class Weights:
+    """Of a model's plain tensors on one device, as they are now."""
 
     __slots__ = (
-        *("__weakref__", "_addresses", "_copies", "_is_sampled", "_layouts", "_storages"),
-        *("_versions", "_windows", "is_spent", "on_device", "tensors"),
+        *("_addresses", "_copies", "_counted", "_storages", "_versions", "_windows"),
+        *("is_spent", "on_device", "tensors"),
     )
 
-    def __init__(self, tensors: Sequence[Tensor], is_sampled: bool) -> None:
-        self.tensors, self._is_sampled = tensors, is_sampled
-        self._versions = [*map(version_of, tensors)]
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tensors
+        self._counted = [*itertools.filterfalse(Tensor.is_inference, tensors)]
         self._addresses = [*map(Tensor.data_ptr, tensors)]
-        self._layouts = [*map(layout_of, tensors)]
         # While these live, no other tensor can come to lie at the same address.
         self._storages = [*map(Tensor.untyped_storage, tensors)]
-        self._windows: list[Any] = []
-        self.on_device: Tensor | None = None
-        self.is_spent = False  # a device has compared it once, and another time would take a wait
-        if tensors and not tensors[0].is_cpu:
-            self.on_device = torch.cat(self._bytes_on_device())
-        else:
-            for tensor, address in zip(tensors, self._addresses, strict=True):
-                self._windows += _windows(address, _span(tensor), is_sampled)
+        self._windows = [
+            window
+            for tensor, address in zip(tensors, self._addresses, strict=True)
+            for window in (_samples(address, _span(tensor)) if tensor.is_cpu else ())
+        ]
+        self._read()
+
+    def _read(self) -> None:
+        self._versions = [*map(counted_version, self._counted)]
         self._copies = [*map(bytes, self._windows)]
+        is_remote = self.tensors and not self.tensors[0].is_cpu
+        self.on_device = torch.cat(self.bytes_on_device()) if is_remote else None
+        self.is_spent = False  # a device has compared it once, and another time would take a wait
+
+    def taken_anew(self) -> "Weights":
+        if [*map(Tensor.data_ptr, self.tensors)] != self._addresses:
+            return Weights(self.tensors)
+        later = object.__new__(Weights)
+        later.tensors, later._counted, later._windows = self.tensors, self._counted, self._windows
+        later._addresses, later._storages = self._addresses, self._storages
+        later._read()
+        return later
 
     def holds(self) -> bool:
-        """As far as the host can tell, and quickly enough for every call."""
-        tensors = self.tensors
+        """As far as the host can tell."""
         return (
-            [*map(version_of, tensors)] == self._versions
-            and [*map(Tensor.data_ptr, tensors)] == self._addresses
+            [*map(counted_version, self._counted)] == self._versions
+            and [*map(Tensor.data_ptr, self.tensors)] == self._addresses
             and all(map(bytes.startswith, self._copies, self._windows))
         )
 
-    def holds_with_layouts(self) -> bool:
-        return all(map(operator.eq, map(layout_of, self.tensors), self._layouts)) and self.holds()
-
-    def _bytes_on_device(self) -> list[Tensor]:
-        flat = [each.detach().contiguous().view(-1).view(torch.uint8) for each in self.tensors]
-        if not self._is_sampled:
-            return flat
-        return [each[:: len(each) // MOST_BYTES | 1] for each in flat]  # odd, to meet every byte
+    def bytes_on_device(self) -> list[Tensor]:
+        # An odd step meets every byte of a number.
+        return [flat[:: len(flat) // MOST_BYTES | 1] for flat in map(_as_bytes, self.tensors)]
 
 
-def layout_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype
+class Argument:
+    """Of one plain tensor, in full."""
+
+    __slots__ = (
+        *("__weakref__", "_copy", "_mark", "_storage", "_window"),
+        *("device", "dtype", "is_spent", "on_device", "requires_grad", "shape", "tensor"),
+    )
+
+    def __init__(self, tensor: Tensor, mark: "Mark") -> None:
+        self.tensor, self._mark, self._storage = tensor, mark, tensor.untyped_storage()
+        address, self.shape, _, self.dtype, _, self.requires_grad = mark
+        self.device, self.is_spent, is_cpu = tensor.device, False, tensor.is_cpu
+        self._window = _memory_at(address, _span(tensor) if is_cpu else 0)
+        self._copy = bytes(self._window)
+        self.on_device = None if is_cpu else _as_bytes(tensor).clone()
+
+    def is_like(self, mark: "Mark") -> bool:
+        return mark == self._mark and self._copy.startswith(self._window)
+
+    def holds(self) -> bool:
+        return self.is_like(mark_of(self.tensor))
+
+    def bytes_on_device(self) -> list[Tensor]:
+        return [_as_bytes(self.tensor)]
+
+
+Imprint = Weights | Argument
+Mark = tuple[int, torch.Size, tuple[int, ...], torch.dtype, int | None, bool]
+
+
+def mark_of(tensor: Tensor) -> Mark:
+    """Its address and layout, and its standing with autograd."""
+    version = None if tensor.is_inference() else counted_version(tensor)
+    return (
+        tensor.data_ptr(),
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        version,
+        tensor.requires_grad,
+    )
 
 
 def differ_on_device(imprints: Sequence[Imprint]) -> Tensor:
@@ -69,9 +114,14 @@ def differ_on_device(imprints: Sequence[Imprint]) -> Tensor:
     for imprint in imprints:
         assert imprint.on_device is not None
         imprint.is_spent = True
-        now += imprint._bytes_on_device()
+        now += imprint.bytes_on_device()
         then.append(imprint.on_device)
     return torch.ne(torch.cat(now), torch.cat(then)).any()
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
 def _span(tensor: Tensor) -> int:
@@ -82,16 +132,16 @@ def _span(tensor: Tensor) -> int:
     return (1 + sum([(size - 1) * stride for size, stride in steps])) * tensor.itemsize
 
 
-def _windows(address: int, span: int, is_sampled: bool) -> list[Any]:
-    if span <= MOST_BYTES or not is_sampled:
-        return [_memory_at(address, span)] if span else []
+def _samples(address: int, span: int) -> list[memoryview]:
+    if span <= MOST_BYTES:
+        return [_memory_at(address, span)]
     step = (span - _SAMPLE_BYTES) // (_SAMPLES - 1)
     return [_memory_at(address + number * step, _SAMPLE_BYTES) for number in range(_SAMPLES)]
 
 
 def _memory_at(address: int, span: int) -> memoryview:
     # One type serves every size, where ctypes would make and keep one for each.
-    return memoryview(_Memory.from_address(address))[:span]
+    return memoryview(_Memory.from_address(address))[:span] if span else memoryview(b"")
 
 
 _Memory: Any = ctypes.c_char * 2**46

@@ -5,114 +5,113 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fastfuzzy._base import torch_internals
 from fastfuzzy._ltn.calls import running
-from fastfuzzy._ltn.calls.call import Call, Request
-from fastfuzzy._ltn.calls.imprint import Imprint
+from fastfuzzy._ltn.calls.call import Call, Operand, Pattern
+from fastfuzzy._ltn.calls.imprint import Argument, mark_of
 from fastfuzzy._ltn.calls.moment import Moment
 
 # Waiting calls hold their arguments. Past so many bytes they run, and let go of them.
 MOST_WAITING_BYTES = 2**26
 _BYTES_OF_A_CALL = 2**11
 
-_arguments: weakref.WeakValueDictionary[Any, Imprint] = weakref.WeakValueDictionary()
+# Plain dicts of weak references are quicker than weak dicts. `_lighten` clears out the dead.
+_arguments: dict[Any, weakref.ref[Argument]] = {}
 _waiting: dict[int, list[weakref.ref[Call]]] = {}  # by the id of their moment
 _load = 0  # in bytes, since it was last counted
+steps = 0  # that optimisers have taken
 
 
-def argument_for(tensor: Tensor) -> Imprint:
+def argument_for(tensor: Tensor) -> Argument:
     """The same for the same values in the same memory, unless a gradient tells tensors apart."""
     global _load
-    identity = id(tensor) if tensor.requires_grad else None
-    key = identity, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-    found = _arguments.get(key)
-    if found is None or found.is_spent or not found.holds():
-        found = _arguments[key] = Imprint((tensor,), is_sampled=False)
+    mark = mark_of(tensor)
+    key = id(tensor) if tensor.requires_grad else mark
+    found = (known := _arguments.get(key)) and known()
+    if found is None or found.is_spent or not found.is_like(mark):
+        found = Argument(tensor, mark)
+        _arguments[key] = weakref.ref(found)
         _load += tensor.nbytes
     return found
 
 
-def call_for(moment: Moment, request: Request) -> Call:
+def call_for(moment: Moment, pattern: Pattern, arguments: Sequence[Operand]) -> Call:
     global _load
-    found = moment.calls.get(request)
-    if found is None or not (found.waits or _is_usable(found)):
+    key = pattern, *map(id, arguments)
+    found = (known := moment.calls.get(key)) and known()
+    if found is None or found.error is not None or (found.run and found.run.graph.is_freed):
         if _load > MOST_WAITING_BYTES:
             _lighten()
-        found = moment.calls[request] = Call(moment, request)
-        _waiting.setdefault(id(moment), []).append(weakref.ref(found))
+        found = Call(moment, pattern, arguments)
+        moment.remember(key, known := weakref.ref(found))
+        _waiting.setdefault(id(moment), []).append(known)
         _load += _BYTES_OF_A_CALL
     return found
 
 
-def _is_usable(call: Call) -> bool:
-    return call.run is not None and not call.run.graph.is_freed
-
-
 def renewed(call: Call) -> Call:
     """For a result that nobody has used, while another one's backward has freed its call."""
-    moment, request = call.moment, call.request
-    if call.run is None or not call.run.graph.is_freed or not request.arguments:
+    if call.run is None or not call.run.graph.is_freed or not call.arguments:
         return call
-    imprints = [each for each in request.arguments if isinstance(each, Imprint)]
-    if not all(each.holds_with_layouts() for each in (moment.weights, *imprints)):
+    imprints = [each for each in call.arguments if type(each) is Argument]
+    if not all(each.holds() for each in (call.moment.weights, *imprints)):
         return call  # its value stands, and its graph would be as useless in LTNtorch
-    arguments = [renewed(each) if isinstance(each, Call) else each for each in request.arguments]
-    return call_for(moment, request._replace(arguments=tuple(arguments)))
+    arguments = [renewed(each) if type(each) is Call else each for each in call.arguments]
+    return call_for(call.moment, call.pattern, arguments)
 
 
 def compute(calls: Sequence[Call], with_others: bool) -> None:
     """The others are all the waiting calls of the same models, whose results may be read next."""
-    waiting = [call for call in calls if call.waits]
+    waiting = [call for call in calls if call.run is None and call.error is None]
     if not waiting:
         return
-    moments = {id(call.moment) for call in waiting}
     if with_others:
-        waiting = [*_alive(moments), *waiting]
-    _run(waiting)
-    for moment in moments:
-        if left := [*map(weakref.ref, _alive([moment]))]:
-            _waiting[moment] = left
+        waiting = [*_alive({id(call.moment) for call in waiting}), *waiting]
+    for moment in _run(waiting):
+        if left := _alive([id(moment)]):
+            _waiting[id(moment)] = [*map(weakref.ref, left)]
         else:
-            _waiting.pop(moment, None)
+            _waiting.pop(id(moment), None)
 
 
-def _run(calls: Sequence[Call]) -> None:
+def _run(calls: Sequence[Call]) -> Iterable[Moment]:
     if torch_internals.is_eager():
-        running.run(calls)
-    else:
-        with torch_internals.making_constants():
-            torch_internals.never_compiled(running.run)(calls)
+        return running.run(calls)
+    with torch_internals.making_constants():
+        return torch_internals.never_compiled(running.run)(calls)
 
 
 def _alive(moments: Iterable[int]) -> list[Call]:
     calls = [each() for moment in moments for each in _waiting.get(moment, ())]
-    return [call for call in calls if call is not None and call.waits]
+    return [call for call in calls if call and call.run is None and call.error is None]
 
 
 def compute_all() -> list[Call]:
-    global _load
     calls = _alive([*_waiting])
-    _waiting.clear()
-    _load = 0
     _run(calls)
+    _waiting.clear()
     return calls
 
 
 def compute_those_with_batch_norm() -> None:
     """Before a call that may move the running statistics."""
-    compute([call for call in _alive([*_waiting]) if call.moment.reach.has_batch_norm], False)
+    if _waiting:
+        compute([call for call in _alive([*_waiting]) if call.moment.reach.has_batch_norm], False)
 
 
 def _lighten() -> None:
     global _load
+    for key in [key for key, known in [*_arguments.items()] if known() is None]:
+        _arguments.pop(key, None)
     calls = _alive([*_waiting])
-    arguments = {each for call in calls for each in call.request.arguments}
-    sizes = [each.tensors[0].nbytes for each in arguments if isinstance(each, Imprint)]
-    _load = sum(sizes) + len(calls) * _BYTES_OF_A_CALL
+    arguments = {each for call in calls for each in call.arguments if type(each) is Argument}
+    _load = sum([each.tensor.nbytes for each in arguments]) + len(calls) * _BYTES_OF_A_CALL
     if _load > MOST_WAITING_BYTES // 2:
+        _load = 0
         for call in compute_all():
             call.forget_arguments()
     else:
@@ -122,6 +121,10 @@ def _lighten() -> None:
 
 
 def _before_a_step(*_: Any) -> None:
+    global steps
+    if not torch.compiler.is_dynamo_compiling():
+        steps += 1
+        _arguments.clear()
     if _waiting:
         torch_internals.never_compiled(compute_all)()
 

@@ -1,14 +1,14 @@
 """Lays calls of one model out in as few batches as pays, and runs the model on each."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastfuzzy._ltn import grounding, sparing
-from fastfuzzy._ltn.calls.call import Call
+from fastfuzzy._ltn.calls.call import Call, Operand
 from fastfuzzy._ltn.grounding import Form
 from fastfuzzy._ltn.hollow import Tiling
 from fastfuzzy._runtime.machines import constant
@@ -20,94 +20,90 @@ _LARGEST_BATCH = 2**22
 _COST_OF_A_RUN = 32
 
 
-class Item(NamedTuple):
-    call: Call
-    values: list[Tensor]
-    rows: int
-
-    @property
-    def forms(self) -> tuple[Form, ...]:
-        return self.call.request.forms
-
-
 class Batch(NamedTuple):
-    items: list[Item]  # the ground ones first
-    is_spared: bool
+    calls: list[Call]  # the ground ones first
+    width: int  # the values in a row of all the arguments
+    is_spared: bool = False
 
     def output(self, model: Any, options: dict[str, Any]) -> Any:
-        first, *others = self.items
         if self.is_spared:
-            return sparing.call(model, _on_one_grid(self.items), options)
-        if not others:
-            return model(*map(grounding.copied_rows, first.values, first.forms), **options)
-        return model(*joined(self.items), **options)
+            return sparing.call(model, _on_one_grid(self.calls), options)
+        rows = _joined(self.calls) if len(self.calls) > 1 else all_rows(self.calls[0])
+        return model(*rows, **options)
 
 
-def batches(calls: Sequence[Call], work_per_row: int) -> Iterator[Batch]:
-    alike: dict[Any, list[Item]] = {}
+def all_rows(call: Call) -> list[Tensor]:
+    return [*map(grounding.copied_rows, call.values(), call.pattern.forms)]
+
+
+def batches(calls: Sequence[Call], work_per_row: int) -> list[Batch]:
+    alike: dict[Any, list[Call]] = {}
     for call in calls:
-        values, forms = call.values(), call.request.forms
-        kinds = [(v.shape[f.variables :], v.dtype) for v, f in zip(values, forms, strict=True)]
-        item = Item(call, values, math.prod(call.shape))
-        alike.setdefault((call.requires_grad, *kinds), []).append(item)
-    for (_, *kinds), items in alike.items():
-        widths = [math.prod(features) for features, _ in kinds]
-        yield from _of_one_kind(items, widths, work_per_row)
+        kinds = map(_kind_of, call.arguments, call.pattern.forms)
+        alike.setdefault((call.requires_grad, *kinds), []).append(call)
+    found = []
+    for (_, *row), members in alike.items():
+        widths = [math.prod(features) for features, _ in row]
+        found += _of_one_kind(members, widths, work_per_row)
+    return found
 
 
-def _of_one_kind(items: list[Item], widths: list[int], work_per_row: int) -> Iterator[Batch]:
+def _kind_of(argument: Operand, form: Form) -> tuple[torch.Size, torch.dtype]:
+    """The shape and the dtype of one individual."""
+    tensor = argument.result() if type(argument) is Call else argument
+    return tensor.shape[form.variables :] if form.variables else tensor.shape, tensor.dtype
+
+
+def _of_one_kind(calls: list[Call], widths: list[int], work_per_row: int) -> list[Batch]:
     # The network is taken to work on the widest argument, as on the image in Digit(x, d).
     widest, width = widths.index(max(widths)), sum(widths)
-    families: dict[Any, list[Item]] = {}
-    for item in items:
-        request = item.call.request
-        families.setdefault((request.arguments[widest], request.forms), []).append(item)
-    small: list[Item] = []
-    for family in families.values():
-        first = family[0]
-        repeats = len(family) * first.rows - math.prod(first.forms[widest].tiling.counts)
-        is_alone = len(families) == 1 or first.rows * width > _LARGEST_MERGED
-        worth = repeats if is_alone else repeats // _COST_OF_A_RUN
-        if worth and sparing.pays(worth, max(work_per_row, width)):
-            yield Batch(family, True)
-        elif first.rows * width > _LARGEST_MERGED or not first.rows:
-            yield from [Batch([item], False) for item in family]
+    families: dict[Any, list[Call]] = {}
+    for call in calls:
+        families.setdefault((call.arguments[widest], call.pattern), []).append(call)
+    found, small = [], []
+    for (_, pattern), family in families.items():
+        rows, is_large = pattern.rows, pattern.rows * width > _LARGEST_MERGED
+        repeats = len(family) * rows - math.prod(pattern.forms[widest].tiling.counts)
+        worth = repeats if is_large or len(families) == 1 else repeats // _COST_OF_A_RUN
+        if worth > 0 and sparing.pays(worth, max(work_per_row, width)):
+            found.append(Batch(family, width, is_spared=True))
+        elif is_large or not rows:
+            found += [Batch([call], width) for call in family]
         else:
             small += family
-    small.sort(key=lambda item: bool(item.call.shape))
+    small.sort(key=_has_variables)
     start = load = 0
-    for number, item in enumerate(small, 1):
-        load += item.rows * width
+    for number, call in enumerate(small, 1):
+        load += call.pattern.rows * width
         if load >= _LARGEST_BATCH or number == len(small):
-            yield Batch(small[start:number], False)
+            found.append(Batch(small[start:number], width))
             start, load = number, 0
+    return found
 
 
-def _on_one_grid(family: list[Item]) -> list[tuple[Tensor, Tiling]]:
-    """Calls of one form differ along one more variable, which comes first."""
-    found = []
-    for position, form in enumerate(family[0].forms):
-        values, (grid, counts) = [item.values[position] for item in family], form.tiling
-        if len({item.call.request.arguments[position] for item in family}) == 1:
-            values = values[:1]
-        distinct = [*map(form.distinct, values)]
+def _has_variables(call: Call) -> bool:
+    return bool(call.shape)
+
+
+def _on_one_grid(family: list[Call]) -> list[tuple[Tensor, Tiling]]:
+    """Calls of one pattern differ along one more variable, which comes first."""
+    found, columns = [], zip(*[call.values() for call in family], strict=True)
+    for form, column in zip(family[0].pattern.forms, columns, strict=True):
+        values = column[:1] if len({*map(id, column)}) == 1 else column
+        distinct, (grid, counts) = [*map(form.distinct, values)], form.tiling
         if len(family) > 1:
             grid, counts = (len(family), *grid), (len(values), *counts)
         found.append((torch.cat(distinct) if values[1:] else distinct[0], Tiling(grid, counts)))
     return found
 
 
-def joined(items: list[Item]) -> list[Tensor]:
+def _joined(calls: list[Call]) -> list[Tensor]:
     """All the rows of all the calls, as a new tensor for each argument."""
-    ground = [item.values for item in items if not item.call.shape]
-    columns: list[Sequence[Tensor]] = [*zip(*ground, strict=True)]
-    found = []
-    for position in range(len(items[0].values)):
-        pieces = [_gathered(columns[position])] if ground else []
-        for item in items[len(ground) :]:
-            pieces.append(item.forms[position].rows(item.values[position]))
-        found.append(pieces[0] if len(ground) == len(items) else torch.cat(pieces))
-    return found
+    ground = [call.values() for call in calls if not call.shape]
+    pieces = [[*map(Form.rows, c.pattern.forms, c.values())] for c in calls[len(ground) :]]
+    if ground:
+        pieces.insert(0, [*map(_gathered, zip(*ground, strict=True))])
+    return [*map(torch.cat, zip(*pieces, strict=True))] if pieces[1:] else pieces[0]
 
 
 def _gathered(rows: Sequence[Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import operator
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,12 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_anomaly_enabled, is_grad_enabled, is_inference_mode_enabled, nn
 
-from fastfuzzy._ltn.calls.imprint import Imprint
-from fastfuzzy._ltn.calls.reach import Change, Reach, Unwatched, undone
+from fastfuzzy._base import caches
+from fastfuzzy._ltn.calls.imprint import Weights
+from fastfuzzy._ltn.calls.reach import Change, Reach, undone
 
-_ATTRIBUTE = "_fastfuzzy_moment"
+_DEVICE, _REQUIRES_GRAD = operator.attrgetter("device"), operator.attrgetter("requires_grad")
 # Computed calls that a moment keeps for reuse, whoever else does, hold at most so many values.
 _MOST_KEPT = 2**22
+_FIRST_ROOM = 2**10  # for calls, before the dead ones are cleared out
 
 
 class Mode(NamedTuple):
@@ -34,52 +37,69 @@ class Mode(NamedTuple):
             yield
 
 
-def mode_now(device: torch.device) -> Mode:
-    kind = device.type
+def flags_now(device: torch.device) -> tuple[Any, ...]:
+    """The fields of the present mode."""
+    kind = _kind_of(device)
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    fields = device, is_inference_mode_enabled(), is_grad_enabled(), autocast, is_anomaly_enabled()
-    return tuple.__new__(Mode, fields)
+    return device, is_inference_mode_enabled(), is_grad_enabled(), autocast, is_anomaly_enabled()
 
 
-class Moment(Unwatched):
-    """It lasts until a weight or a setting changes. Only calls of one moment are reused or merged."""
+_kind_of = caches.memo(operator.attrgetter("type"))  # which makes a new string each time
 
-    def __init__(self, model: nn.Module, reach: Reach) -> None:
+
+class Moment:
+    """It lasts until a weight or a setting changes. Calls are reused and merged only within one."""
+
+    def __init__(self, model: nn.Module, reach: Reach, earlier: "Moment | None") -> None:
         self.model = model
-        self.calls: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+        self.calls: dict[Any, weakref.ref[Any]] = {}
         self._kept: collections.deque[tuple[Any, int]] = collections.deque()
-        self._load = 0
-        self._take(reach)
+        self._load, self._room = 0, _FIRST_ROOM
+        self._take(reach, earlier)
 
-    def _take(self, reach: Reach) -> None:
-        self.reach, devices = reach, {tensor.device for tensor in reach.tensors}
-        self.can_wait = not (reach.is_opaque or reach.uses_batch_statistics or len(devices) > 1)
-        self.device = next(iter(devices), None)
-        self.weights = Imprint(reach.tensors if self.can_wait else (), is_sampled=True)
-        self._are_learnt = _are_learnt(self.weights)
-        self.learns = any(self._are_learnt)
+    def _take(self, reach: Reach, earlier: "Moment | None") -> None:
+        self.reach = reach
+        devices = {*map(_DEVICE, reach.tensors)}
+        self.can_wait: bool = not (
+            reach.is_opaque or reach.uses_batch_statistics or len(devices) > 1
+        )
+        self.device = devices.pop() if devices else None
+        if self.can_wait and earlier is not None and earlier.weights.tensors is reach.tensors:
+            self.weights: Weights = earlier.weights.taken_anew()
+        else:
+            self.weights = Weights(reach.tensors if self.can_wait else ())
+        self._are_learnt = [*map(_REQUIRES_GRAD, self.weights.tensors)]
+        self.learns = True in self._are_learnt
 
     def is_now(self) -> bool:
         weights = self.weights
         return (
-            self.reach.holds()
-            and not weights.is_spent
+            not weights.is_spent
             and weights.holds()
-            and _are_learnt(weights) == self._are_learnt
+            and [*map(_REQUIRES_GRAD, weights.tensors)] == self._are_learnt
+            and self.reach.holds()
         )
 
     def follow_the_model(self) -> None:
-        """After a run that began at this moment, whose own changes, as to a counter, don't end it."""
+        """After a run that began at this moment. What it changed, such as a counter, ends none."""
         if not self.reach.holds() or not self.weights.holds():
-            could_wait, was_spent = self.can_wait, self.weights.is_spent
-            if not (reach := Reach(self.model)).is_opaque and could_wait:
-                self._take(reach)
+            was_spent = self.weights.is_spent
+            if not (reach := Reach(self.model)).is_opaque:
+                self._take(reach, None)
                 self.weights.is_spent = was_spent
 
-    def changes(self) -> "Changes":
+    def changes(self) -> "Changes | None":
+        if self.reach.holds() and [*map(_REQUIRES_GRAD, self.weights.tensors)] == self._are_learnt:
+            return None
         pairs = zip(self.weights.tensors, self._are_learnt, strict=True)
         toggled = [tensor for tensor, is_learnt in pairs if tensor.requires_grad != is_learnt]
         return Changes(self.reach.changes(), toggled)
+
+    def remember(self, key: Any, call: weakref.ref[Any]) -> None:
+        if len(self.calls) > self._room:
+            self.calls = {key: known for key, known in [*self.calls.items()] if known()}
+            self._room = 2 * len(self.calls) + _FIRST_ROOM
+        self.calls[key] = call
 
     def keep(self, calls: list[Any], weight: int) -> None:
         self._kept.append((calls, weight))
@@ -90,13 +110,6 @@ class Moment(Unwatched):
     def end(self) -> None:
         self._kept.clear()
         self._load = 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # so a predicate's copy or pickle holds None
-
-
-def _are_learnt(weights: Imprint) -> list[bool]:
-    return [tensor.requires_grad for tensor in weights.tensors]
 
 
 class Changes(NamedTuple):
@@ -117,22 +130,3 @@ class Changes(NamedTuple):
     def _toggle(self) -> None:
         for tensor in self.toggled:
             tensor.requires_grad_(not tensor.requires_grad)
-
-
-# By the model's id, for predicates that share one.
-_latest: weakref.WeakValueDictionary[int, Moment] = weakref.WeakValueDictionary()
-
-
-def moment_of(symbol: nn.Module, model: nn.Module) -> Moment:
-    """The predicate or function holds it, so that it keeps no model alive."""
-    attributes = vars(symbol)
-    held = attributes.get(_ATTRIBUTE)
-    if held is not None and held.model is model and held.is_now():
-        return held
-    attributes[_ATTRIBUTE] = latest = _latest.get(id(model))
-    if latest is None or latest is held or not latest.is_now():
-        reach = latest.reach if latest is not None and latest.reach.holds() else Reach(model)
-        if latest is not None:
-            latest.end()
-        attributes[_ATTRIBUTE] = latest = _latest[id(model)] = Moment(model, reach)
-    return latest

@@ -7,6 +7,7 @@ changes cannot be seen is *opaque*, and its calls run at once.
 import contextlib
 import enum
 import functools
+import itertools
 import numbers
 import operator
 import sys
@@ -76,7 +77,9 @@ class Reach:
         self._containers: list[Any] = []
         self._contents: list[Any] = []
         _Walk(self).go(model)
-        self._lengths = [*map(len, self._containers)]
+        self._filled = [*filter(len, self._containers)]
+        self._lengths = [*map(len, self._filled)]
+        self._empty = [*itertools.filterfalse(len, self._containers)]
         self.weight_count = sum(map(Tensor.numel, self.tensors))
 
     def holds(self) -> bool:
@@ -85,11 +88,9 @@ class Reach:
             is_same = all(map(operator.is_, now, self._values))
         except _GONE:
             return False
-        return is_same and [*map(len, self._containers)] == self._lengths
+        return is_same and not any(self._empty) and [*map(len, self._filled)] == self._lengths
 
     def changes(self) -> list[Change]:
-        if self.holds():
-            return []
         wholes = zip(self._containers, self._contents, strict=True)
         resized = [(each, None, then) for each, then in wholes if len(each) != len(then)]
         covered = {id(container) for container, _, _ in resized}
