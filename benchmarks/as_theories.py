@@ -1,4 +1,8 @@
-"""The programs as theories, whose predicates call the networks. Ranges are checked."""
+"""The programs as theories, whose predicates call the networks. Ranges are checked.
+
+Some pass through one shift more than in LTNtorch, which moves a truth by up to 1e-4: the mean over
+a theory's only rule, and the equivalences that state the smokers' facts.
+"""
 
 import ltn
 import torch
@@ -53,20 +57,19 @@ def labels(batch: int = 64) -> Program:
 
 def regression(batch: int = 64) -> Program:
     network, data = tasks.regression(batch)
-    theory = ff.Theory({"fits": "forall i: Predicts(i, i)"})
+    theory = ff.Theory(["forall i: Predicts(i, i)"])
 
     def predicts(x: Tensor, y: Tensor) -> Tensor:
         return torch.exp(-torch.norm(network(x) - y, dim=1))
 
     def satisfaction() -> Tensor:
         inputs, outputs = (each.to(ltn.device) for each in next(data))
-        return theory(Predicts=ff.predicate(predicts, inputs, outputs[:, None])).truths["fits"]
+        return theory(Predicts=ff.predicate(predicts, inputs, outputs[:, None])).value
 
     return network, satisfaction
 
 
 def smokers(people: int = 14) -> Program:
-    """Facts are equivalences, whose shifts move each truth by some 1e-4."""
     trained, facts = tasks.smokers(people)
     (friends, smokes, ill), everyone = trained[:3], list(trained[3])
     (known, _, examined), (befriended, smoker, sick) = tasks.tables_of(facts, people)
@@ -107,12 +110,12 @@ def addition(batch: int = 32) -> Program:
     network, data = tasks.addition(batch)
     model = with_softmax(network)
     theory = ff.Theory(
-        {"adds": "forall i: exists a, b where a + b == total(i): First(i, a) & Second(i, b)"}
+        ["forall i: exists a, b where a + b == total(i): First(i, a) & Second(i, b)"]
     )
 
     def satisfaction() -> Tensor:
         pictures, totals = (each.to(ltn.device) for each in next(data))
         first, second = (ff.predicate(model, images) for images in pictures.unbind(1))
-        return theory(First=first, Second=second, total=totals).truths["adds"]
+        return theory(First=first, Second=second, total=totals).value
 
     return network, satisfaction

@@ -1,4 +1,4 @@
-"""The programs in bare PyTorch, with each network run once: the limit for a library.
+"""The programs in bare PyTorch, with each network run once: the most that sparing calls gains.
 
 Rules of one shape are stacked, and falsities are carried in the place of truths, which saves
 every negation. Nothing is checked.

@@ -2,7 +2,7 @@
 
 The triples are the UMLS Semantic Network (US National Library of Medicine), in the split that
 PyKEEN ships. In that network a kind inherits its ancestors' links, and the rules say just that.
-The rules help when few links are known. With all the training links they gain nothing.
+They help when few links are known. With all the training links they lower the MRR a little.
 """
 
 import argparse

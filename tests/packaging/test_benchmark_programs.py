@@ -86,6 +86,7 @@ WITH_A_THEORY = {
     "programs.clustering": 40,
     "ordinary.addition": 8,
 }
+WITH_A_FURTHER_SHIFT = "ordinary.regression", "ordinary.smokers", "ordinary.addition"
 SIZES = {
     **WITH_A_THEORY,
     "repetitive.timetable": 4,
@@ -123,8 +124,7 @@ def two_steps(program, version):
     ],
 )
 def test_each_version_computes_what_ltntorch_does(program, version):
-    has_further_shifts = (program, version) == ("ordinary.smokers", AS_A_THEORY)
-    tolerance = 1e-4 if has_further_shifts else 2e-6
+    tolerance = 1e-4 if version == AS_A_THEORY and program in WITH_A_FURTHER_SHIFT else 2e-6
     pairs = zip(two_steps(program, version), two_steps(program, LTNTORCH), strict=True)
     for (value, gradient), (right_value, right_gradient) in pairs:
         assert value == pytest.approx(right_value, abs=tolerance)
