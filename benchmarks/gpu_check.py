@@ -128,8 +128,8 @@ SUITES = {
     "theories": Suite(cases=3, graphs=3, kernels=45),
     "logics": Suite(cases=7, graphs=8, kernels=50),
     "sparse": Suite(cases=10, graphs=6, kernels=70),
-    "ordinary": Suite(cases=11, graphs=0, kernels=40),
-    "programs": Suite(cases=4, graphs=0, kernels=30),
+    "ordinary": Suite(cases=7, graphs=0, kernels=70),
+    "programs": Suite(cases=4, graphs=0, kernels=35),
 }
 NEED_LTNTORCH = ("ordinary", "programs")
 
