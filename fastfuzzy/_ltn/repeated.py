@@ -84,6 +84,8 @@ def _run(func: Any, rule: Rule, call: Call, batch: Batch, hollows: list[Hollow])
         result = first if first.is_contiguous() else _contiguous_copy(first)
     elif rule.is_in_place or kwargs.get("inplace"):
         result = _in_place(func, call, batch, hollows)
+    elif rule.kind is not Kind.LAYER and _is_one_permuted_row(first):
+        return None
     elif rule.kind is Kind.BATCH_NORM:
         result = _batch_norm(first, *rest, **kwargs)
     elif len(batch.inputs) == 1 and call.args[0] is first:
@@ -95,6 +97,13 @@ def _run(func: Any, rule: Rule, call: Call, batch: Batch, hollows: list[Hollow])
     for hollow in hollows:
         hollow._is_bypassed |= result is not None and result is not hollow
     return result
+
+
+def _is_one_permuted_row(hollow: Hollow) -> bool:
+    """A result keeps its operand's order in memory, on which `view` relies. One row hides that."""
+    if hollow._distinct.size(hollow._axis.dim) > 1 or hollow.is_contiguous():
+        return False
+    return hollow._axis.dim > 0 or hollow.stride(0) < max(hollow.stride())
 
 
 def _whole(result: Any, dims: int | tuple[int, ...], tiling: Tiling, like: Hollow) -> Any:
@@ -131,6 +140,8 @@ def _reshaped(hollow: Hollow, func: Any, rest: list[Any], kwargs: dict[str, Any]
 
 def _common_tiling(hollows: list[Hollow]) -> Tiling:
     tilings = [hollow._memory.tiling for hollow in hollows]
+    if len(tilings) == 1:
+        return tilings[0]
     counts = zip(*[tiling.counts for tiling in tilings], strict=True)
     return Tiling(tilings[0].grid, tuple(map(max, counts)))
 
@@ -158,7 +169,9 @@ def _joined(func: Any, kind: Kind, call: Call, batch: Batch, hollows: list[Hollo
     first, tiling = hollows[0], _common_tiling(hollows)
     if kind is Kind.ELEMENTWISE and _can_broadcast_on_the_grid(batch, tiling, hollows):
         spread = {id(each): each._memory.tiling.spread(each._distinct) for each in hollows}
-        result = _call_on(func, call, spread).flatten(0, len(tiling.grid) - 1)
+        result = _call_on(func, call, spread)
+        if result is not NotImplemented:
+            result = result.flatten(0, len(tiling.grid) - 1)
     elif (stand_ins := _on_common_rows(batch, tiling, first, kind is Kind.LAYER)) is not None:
         result = _call_on(func, call, stand_ins)
     else:

@@ -42,7 +42,8 @@ def row_size(tensor: Tensor, axis: RowAxis) -> int | None:
             if stride != steps[-1]:
                 return None
             steps.append(stride * size)
-    if shape[dim] == 1 and (dim == 0 or strides[dim] not in steps):  # its stride means nothing
+    # A dimension of one entry may have any stride, and the first is rarely the innermost.
+    if shape[dim] == 1 and strides[dim] not in steps[dim == 0 :]:
         return steps[-1]
     return strides[dim] * axis.after
 

@@ -1,5 +1,6 @@
 """Calls a model on batches whose repeated rows are computed once."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,11 +12,15 @@ from fastfuzzy._ltn import following, hollow, repeated, row_axis
 from fastfuzzy._ltn.hollow import Scope, Tiling
 
 # Following the rows through a model costs about as much as this many multiplications.
-_LEAST_WORK = 2**16
+_LEAST_WORK = 2**22
+# A layer of n weights has about sqrt(n) activations, which take most of a small layer's time.
+_WORK_PER_ACTIVATION = 256
 
 
 def pays(repeated_rows: int, work_per_row: int) -> bool:
-    return repeated_rows * work_per_row >= _LEAST_WORK and _is_possible()
+    """`work_per_row` is the number of the model's weights."""
+    work = work_per_row + _WORK_PER_ACTIVATION * math.isqrt(work_per_row)
+    return repeated_rows * work >= _LEAST_WORK and _is_possible()
 
 
 def call(

@@ -13,7 +13,7 @@ from torch import nn
 
 import fastfuzzy as ff
 from tests.support import model_parts
-from tests.support.both_ways import assert_alike
+from tests.support.both_ways import assert_alike, by_layer
 from tests.support.model_parts import SPARED, UNSPARED, WIDTH, convolution, part, through
 
 ltn = pytest.importorskip("ltn")
@@ -149,15 +149,23 @@ def outcome(seed, parts):
         result = predicate(*arguments)
         (result.value * torch.rand(result.shape())).sum().backward()
         found += [result.value, torch.tensor([ord(name[0]) for name in result.free_vars])]
-    leaves = [*data.values(), constant.value, *predicate.parameters()]
+    leaves = [*data.values(), constant.value]
     gradients = [torch.zeros(()) if leaf.grad is None else leaf.grad for leaf in leaves]
-    return found, gradients, leaves, [*predicate.buffers()], torch.rand(1)
+    of_layers = by_layer(predicate, [weight.grad for weight in predicate.parameters()])
+    return found, gradients, of_layers, leaves, [*predicate.buffers()], torch.rand(1)
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_row_wise_networks(seed):
     # Where a normalisation removes a leaf's effect, its gradient is terms near 1 that cancel.
     assert_same(lambda: outcome(seed, [*SPARED.values()]), seed, terms=1, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_chains_stay_on_the_distinct_rows(seed, fills):
+    parts = random.Random(seed).choices([*SPARED.values()], k=4)
+    assert_spared(through(lambda: nn.Sequential(*[make() for make in parts])), terms=1)
+    assert not fills
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")

@@ -197,7 +197,9 @@ def attending(x, layer):
 
 
 def encoder_layer(batch_first, dropout=0.0):
-    return nn.TransformerEncoderLayer(2, 2, 4, dropout, batch_first=batch_first, norm_first=True)
+    """With torch's eps, a norm of two features would magnify rounding 300 times."""
+    options = {"layer_norm_eps": 0.5, "batch_first": batch_first, "norm_first": True}
+    return nn.TransformerEncoderLayer(2, 2, 4, dropout, **options)
 
 
 def encoding(batch_first, layers):
@@ -319,6 +321,11 @@ SPARED = {
     "both directions": part(
         both_directions, lambda: nn.LSTM(2, 2, batch_first=True, bidirectional=True)
     ),
+    "viewed time first": part(
+        lambda x, layer: rows(layer(steps(x))[0].transpose(0, 1).view(-1, 2).view(4, -1, 2), False),
+        lambda: nn.LSTM(2, 2, batch_first=True),
+    ),
+    "viewed back": part(lambda x, layer: steps(x, False).tanh().transpose(0, 1).view(-1, WIDTH)),
     "learnt state": part(learnt_state, lambda: nn.GRU(2, 2, batch_first=True)),
     "LSTM cell": part(unrolled, lambda: nn.LSTMCell(2, 2)),
     "GRU cell": part(unrolled, lambda: nn.GRUCell(2, 2)),
