@@ -131,7 +131,8 @@ class Scopes:
 
     def _reads_only_atoms(self, top: int) -> bool:
         """An inner result would be computed at the tuples that a mask hides, NaN and all."""
-        return not any(self.is_stored[place] for place in self.inline_below(top))
+        stored = [self.form[place] for place in self.inline_below(top) if self.is_stored[place]]
+        return all(labels.is_picking(each.label) for each in stored)
 
 
 def _without_its_context(tuples: Expression) -> Expression:

@@ -50,11 +50,10 @@ def grounded(formula: Bound) -> Bound:
             atoms.setdefault(table_number(predicates, part.own[0].value), []).append(part)
     ways = _ways(parts) if formula.node.has_relation and _can_list(formula) else None
     needs = [_needed(own, ways) for own in atoms.values()]
-    tables = [
-        models.Table(_title(own[0]), predicate, need.rows if isinstance(need, Plan) else need)
-        for own, predicate, need in zip(atoms.values(), predicates, needs, strict=True)
-    ]
-    results, found = models.results_of(tables, formula.device), {}
+    rows = [need.rows if isinstance(need, Plan) else need for need in needs]
+    titles = [_title(own[0]) for own in atoms.values()]
+    results = models.results_of(predicates, rows, titles, formula.device)
+    found: dict[Part, Bound] = {}
     for own, need, result in zip(atoms.values(), needs, results, strict=True):
         found.update(zip(own, _read(own, need, result), strict=True))
     try:
@@ -63,7 +62,7 @@ def grounded(formula: Bound) -> Bound:
                 found[part] = bound.over(part.label, [found[c] for c in part.children], part.own)
             found.setdefault(part, part.bound)
     except bound.ClashError as error:
-        raise ValueError(f"{error}, with {', '.join([t.title for t in tables])}") from None
+        raise ValueError(f"{error}, with {', '.join(titles)}") from None
     return found[root]
 
 

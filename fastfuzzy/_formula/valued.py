@@ -42,7 +42,7 @@ def _kept_guards(indices: Any, names: Names, sizes: Any) -> list[Bound]:
     sizes = relations.checked_sizes(sizes, names)
     key = id(indices.untyped_storage()), indices.dtype, indices.device, names, *sizes
     latest = _latest.get(key)
-    if latest is None or not (modes.is_captured(indices) or torch.equal(latest.indices, indices)):
+    if latest is None or not torch.equal(latest.indices, indices):
         with making_constants():
             latest = _Latest(indices.clone(), _guards(indices, names, sizes))
         _latest.keep(key, latest, 2**10 + indices.numel())

@@ -10,56 +10,60 @@ from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy import _checks
 from fastfuzzy._ground.grids import Axes
-from fastfuzzy._ground.predicates import Domain, Predicate, is_same_model, module_of
+from fastfuzzy._ground.predicates import Domain, Model, Predicate, is_same_model, module_of
 from fastfuzzy._sparse import algebra
 
 _SURELY_FITS = 2**22  # rows. To ask how much memory there is takes as long as a small model
 
 
-class Table(NamedTuple):
-    title: str  # for messages
-    predicate: Predicate
-    rows: Axes | Tensor  # a grid, or tuples of indices as [domains, rows]
+Rows = Axes | Tensor  # a grid, or tuples of indices as [domains, rows]
 
 
 class _Batch(NamedTuple):
+    model: Model
     arguments: list[Tensor]
     shape: list[int]  # of the grid, or of the list
+    title: str  # for messages
 
 
-def results_of(tables: Sequence[Table], device: torch.device) -> list[Tensor]:
+def results_of(
+    tables: Sequence[Predicate], rows: Sequence[Rows], titles: Sequence[str], device: torch.device
+) -> list[Tensor]:
     """Each has the axes of its grid or its list, and then the model's further ones."""
-    batches = [_batch(table, device) for table in tables]
-    results: dict[int, Tensor] = {}
-    for first, table in enumerate(tables):
-        if first in results:
+    batches = [_batch(*each, device) for each in zip(tables, rows, titles, strict=True)]
+    results: list[Any] = [None] * len(batches)
+    for first, batch in enumerate(batches):
+        if results[first] is not None:
             continue
-        group = [first, *_partners(tables, batches, first)]
-        arguments, counts = batches[first].arguments, [math.prod(batches[n].shape) for n in group]
-        if len(group) > 1:
-            arguments = [
-                torch.cat([batches[n].arguments[axis] for n in group])
-                for axis in range(len(arguments))
-            ]
-        truths = _checked(table.predicate.model(*arguments), table, sum(counts), device)
-        for number, part in zip(
-            group, truths.split(counts) if group[1:] else [truths], strict=True
-        ):
-            shape = batches[number].shape
-            results[number] = part.view(*shape, *part.shape[1:]) if shape[1:] else part
-    return [results[number] for number in range(len(tables))]
+        if partners := _partners(batches, first):
+            shared = _shared_call([batch, *[batches[number] for number in partners]], device)
+            for number, result in zip([first, *partners], shared, strict=True):
+                results[number] = result
+        else:
+            results[first] = _shaped(_call(batch, device), batch.shape)
+    return results
 
 
-def _partners(tables: Sequence[Table], batches: Sequence[_Batch], first: int) -> list[int]:
-    """The later tables that can share this one's call."""
-    model = tables[first].predicate.model
-    found = [
-        number
-        for number in range(first + 1, len(tables))
-        if is_same_model(model, tables[number].predicate.model)
-        and _kinds(batches[number]) == _kinds(batches[first])
-    ]
-    return [] if found and _takes_batch_statistics(module_of(model)) else found
+def _shared_call(batches: list[_Batch], device: torch.device) -> list[Tensor]:
+    counts = [math.prod(each.shape) for each in batches]
+    by_domain = zip(*[each.arguments for each in batches], strict=True)
+    arguments = [torch.cat(parts) for parts in by_domain]
+    truths = _call(_Batch(batches[0].model, arguments, [sum(counts)], batches[0].title), device)
+    return [_shaped(part, b.shape) for part, b in zip(truths.split(counts), batches, strict=True)]
+
+
+def _shaped(truths: Tensor, shape: list[int]) -> Tensor:
+    return truths.view(*shape, *truths.shape[1:]) if len(shape) > 1 else truths
+
+
+def _partners(batches: Sequence[_Batch], first: int) -> list[int]:
+    """The later batches that can share this one's call."""
+    batch, found = batches[first], []
+    for number in range(first + 1, len(batches)):
+        other = batches[number]
+        if is_same_model(batch.model, other.model) and _kinds(other) == _kinds(batch):
+            found.append(number)
+    return [] if found and _takes_batch_statistics(module_of(batch.model)) else found
 
 
 def _kinds(batch: _Batch) -> list[Any]:
@@ -74,10 +78,11 @@ def _takes_batch_statistics(module: torch.nn.Module | None) -> bool:
     return False
 
 
-def _batch(table: Table, device: torch.device) -> _Batch:
-    domains, rows = table.predicate.domains, table.rows
+def _batch(table: Predicate, rows: Rows, title: str, device: torch.device) -> _Batch:
+    model, domains = table.model, table.domains
     if isinstance(rows, Tensor):
-        return _Batch([_at(each, rows[axis]) for axis, each in enumerate(domains)], [rows.shape[1]])
+        listed = [_at(each, rows[axis]) for axis, each in enumerate(domains)]
+        return _Batch(model, listed, [rows.shape[1]], title)
     individuals = [
         each if isinstance(each, Tensor) else torch.arange(each, device=device) for each in domains
     ]
@@ -87,16 +92,17 @@ def _batch(table: Table, device: torch.device) -> _Batch:
             shape.append(each.shape[0])
         elif each.shape[0] != shape[axis]:
             raise ValueError(
-                f"{table.title} has one variable in two places, whose domains have {shape[axis]} "
+                f"{title} has one variable in two places, whose domains have {shape[axis]} "
                 f"and {each.shape[0]} individuals"
             )
     if len(shape) == 1:
-        return _Batch(individuals, shape)
+        return _Batch(model, individuals, shape, title)
     if not is_dynamo_compiling() and (count := math.prod(shape)) > _SURELY_FITS:
         size = count * sum([each[0].numel() * each.itemsize for each in individuals])
-        what = f"{table.title} is needed on all its {count:,} tuples, and its model's batch"
+        what = f"{title} is needed on all its {count:,} tuples, and its model's batch"
         algebra.check_fits(what, size, device)
-    return _Batch([_spread(*pair, shape) for pair in zip(individuals, rows, strict=True)], shape)
+    spread = [_spread(*pair, shape) for pair in zip(individuals, rows, strict=True)]
+    return _Batch(model, spread, shape, title)
 
 
 def _at(domain: Domain, indices: Tensor) -> Tensor:
@@ -113,25 +119,25 @@ def _spread(individuals: Tensor, axis: int, shape: list[int]) -> Tensor:
     return individuals.expand(*shape, *row).flatten(0, len(shape) - 1).contiguous()
 
 
-def _checked(result: Any, table: Table, rows: int, device: torch.device) -> Tensor:
+def _call(batch: _Batch, device: torch.device) -> Tensor:
+    model, arguments, _, title = batch
+    rows, result = arguments[0].shape[0], model(*arguments)
     if not isinstance(result, Tensor):
-        raise TypeError(
-            f"the model of {table.title} must return a tensor, not {type(result).__name__}"
-        )
-    if not result.is_floating_point() and result.dtype != torch.bool:
-        raise TypeError(f"the model of {table.title} must return floats, not {result.dtype}")
+        raise TypeError(f"the model of {title} must return a tensor, not {type(result).__name__}")
     if result.dtype != torch.float32 or result.layout != torch.strided or result.is_nested:
-        result = _checks.truth_tensor(result, f"what the model of {table.title} returns")
-    if not result.dim() and rows == 1:  # as `squeeze()` leaves it
+        if not result.is_floating_point() and result.dtype != torch.bool:
+            raise TypeError(f"the model of {title} must return floats, not {result.dtype}")
+        result = _checks.truth_tensor(result, f"what the model of {title} returns")
+    if not (shape := result.shape) and rows == 1:  # as `squeeze()` leaves it
         result = result[None]
-    if not result.dim() or result.shape[0] != rows:
+    elif not shape or shape[0] != rows:
         raise ValueError(
-            f"the model of {table.title} was given {rows} rows and must return as many, but its "
-            f"result has the shape {tuple(result.shape)}"
+            f"the model of {title} was given {rows} rows and must return as many, but its "
+            f"result has the shape {tuple(shape)}"
         )
     if result.device != device:
         raise ValueError(
-            f"the model of {table.title} must return a tensor on {device}, not on {result.device}. "
+            f"the model of {title} must return a tensor on {device}, not on {result.device}. "
             "Its domains choose the device, and `torch.arange` can stand in for an int"
         )
-    return result.squeeze(-1) if result.dim() > 1 and result.shape[-1] == 1 else result
+    return result.squeeze(-1) if len(shape) > 1 and shape[-1] == 1 else result

@@ -33,10 +33,10 @@ class Predicate:
             if isinstance(domain, Tensor):
                 return domain.device
         if (module := module_of(self.model)) is not None:
-            for tensor in module.parameters():
-                return tensor.device
-            for tensor in module.buffers():
-                return tensor.device
+            for parameter in module.parameters():
+                return parameter.device
+            for buffer in module.buffers():
+                return buffer.device
         return None
 
     @property

@@ -63,19 +63,20 @@ class Survey:
         changeable = [torch.func.debug_unwrap(tensors[number]) for number in self._changeable]
         key = self, *[id(each.untyped_storage()) for each in relations]
         kept = _plans.get(key)
+        is_captured = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if is_captured and changeable:
+            raise RuntimeError(
+                "a CUDA graph cannot hold this predicate, since its tuples depend on the values of "
+                "a tensor that a replay may change. Make a relation of them, or index its domain"
+            )
         if kept is None or (changeable and not _are_unchanged(kept.seen, changeable)):
-            if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(
-                    "a CUDA graph cannot work out which tuples a predicate is needed at. Run a "
-                    "step first, with the same relations and integer tensors"
-                )
             with making_constants():
                 plain = [torch.func.debug_unwrap(each) for each in tensors]
                 plan = plans.plan_for(self.demands, plain, self.device)
                 kept = _Kept(plan, relations, [_seen(each, each.clone()) for each in changeable])
             held = [plan.rows, *plan.tensors, *relations, *changeable]
             _plans.keep(key, kept, _OVERHEAD + sum([each.numel() for each in held]))
-        if self.device.type == "cuda":
+        if is_captured:
             for tensor in (kept.plan.rows, *kept.plan.tensors):
                 modes.keep_if_captured(tensor)
         return kept.plan
@@ -92,7 +93,7 @@ def _are_unchanged(seen: list[_Seen], tensors: Sequence[Tensor]) -> bool:
             if not torch.equal(copy, now):
                 return False
         elif original() is not now or version is None or version_of(now) != version:
-            if modes.is_captured(now) or not torch.equal(copy, now):
+            if not torch.equal(copy, now):
                 return False
             seen[number] = _seen(now, copy)
     return True

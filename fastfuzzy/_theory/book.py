@@ -38,7 +38,7 @@ class Book:
             for key, text in zip(keys, texts, strict=True)
         ]
         found = [(rule, use) for rule in self.rules for use in uses.uses_in(rule.tree)]
-        self.free = {name: next(u.at for _, u in found if u.name == name) for name in free or ()}
+        self.free = free or ()
         found = [(rule, use) for rule, use in found if use.name not in self.free]
         self._first_uses = {use.name: (rule, use) for rule, use in found[::-1]}
         self.names = frozenset(self._first_uses)

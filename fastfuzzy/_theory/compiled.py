@@ -17,6 +17,7 @@ from fastfuzzy._backends import selection
 from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._base.graphs import post_order
 from fastfuzzy._formula.bound import Own
+from fastfuzzy._ground import models
 from fastfuzzy._ir.program import arithmetic_dtype
 from fastfuzzy._logic.nodes import Node, interned, promoted
 from fastfuzzy._runtime import recomputation
@@ -70,7 +71,7 @@ def grounded(book: Book, inputs: Inputs, packer: Packer) -> Inputs:
     grids, device = grounding.grids_of(book, inputs, True), packer.device
     rows: Sequence[Any] = grids
     if None in grids:
-        sizes = [size for table in packer.tables for size in table.sizes]
+        sizes = [size for own in packer.sizes for size in own]
         inputs = Inputs(
             inputs.structure, inputs.tensors, (*inputs.integers, *sizes), inputs.parameters
         )
@@ -78,7 +79,8 @@ def grounded(book: Book, inputs: Inputs, packer: Packer) -> Inputs:
         tensors = [*[each.detach() for each in inputs.tensors], torch.empty(0, device=device)]
         lists = iter(torch.ops.fastfuzzy.needed_rows(name, tensors, [*inputs.integers]))
         rows = [next(lists) if grid is None else grid for grid in grids]
-    return grounding.with_results(inputs, grids, grounding.results_of(packer, rows, device))
+    results = models.results_of(packer.tables, rows, packer.titles, device)
+    return grounding.with_results(inputs, grids, results)
 
 
 def _name_for(book: Book, inputs: Inputs, dtype: torch.dtype) -> str:

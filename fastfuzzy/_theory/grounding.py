@@ -39,24 +39,32 @@ Sizes = tuple[tuple[int, ...], ...]  # of each table's domains
 
 
 def grids_of(book: Book, inputs: Inputs, can_list: bool) -> Grids:
-    entries = [
-        each.node.has_relation if isinstance(each, FormulaEntry) else each
-        for each in inputs.structure[: len(book.symbols)]
-    ]
-    kinds = tuple([each if isinstance(each, PredicateEntry) else each is True for each in entries])
     if is_dynamo_compiling():
-        return _grids_by_digest(book.digest, kinds, can_list)
-    return _grids(book, kinds, can_list)
+        return _grids_by_digest(book.digest, _kinds(book, inputs.structure), can_list)
+    return _kept_grids(book, inputs.structure, can_list)
+
+
+def _kinds(book: Book, structure: tuple[Any, ...]) -> list[PredicateEntry | bool]:
+    """A symbol that is no predicate says whether it has a relation in it."""
+    return [
+        each
+        if isinstance(each, PredicateEntry)
+        else isinstance(each, FormulaEntry) and each.node.has_relation
+        for each in structure[: len(book.symbols)]
+    ]
 
 
 @torch_internals.constant_when_compiled
-def _grids_by_digest(book: str, kinds: tuple[PredicateEntry | bool, ...], can_list: bool) -> Grids:
+def _grids_by_digest(book: str, kinds: list[PredicateEntry | bool], can_list: bool) -> Grids:
     return _grids(books.by_digest[book], kinds, can_list)
 
 
 @caches.memo
-def _grids(book: Book, kinds: tuple[PredicateEntry | bool, ...], can_list: bool) -> Grids:
-    """A symbol that is no predicate says whether it has a relation in it."""
+def _kept_grids(book: Book, structure: tuple[Any, ...], can_list: bool) -> Grids:
+    return _grids(book, _kinds(book, structure), can_list)
+
+
+def _grids(book: Book, kinds: list[PredicateEntry | bool], can_list: bool) -> Grids:
     by_name = dict(zip(book.symbols, kinds, strict=True))
     predicates = {
         name: coverage.Signature(kind.table, kind.domains)
@@ -153,22 +161,17 @@ def with_addresses(inputs: Inputs, tables: dict[int, Listed]) -> Inputs:
     return Inputs((*structure, Setting("addresses", (*entries,))), tensors, integers, parameters)
 
 
-def results_of(packer: Packer, rows: Sequence[Any], device: torch.device) -> list[Tensor]:
-    tables = zip(packer.titles, packer.tables, rows, strict=True)
-    return models.results_of([models.Table(*each) for each in tables], device)
-
-
 def grounded(book: Book, inputs: Inputs, packer: Packer) -> Inputs:
     """Where no index can be read, as in an exported graph, a list becomes the whole table."""
     own_grids, device = grids_of(book, inputs, True), packer.device
     if None in own_grids and not modes.can_read_indices(inputs.tensors):
         own_grids = grids_of(book, inputs, False)
-    if None not in own_grids:
-        return with_results(inputs, own_grids, results_of(packer, own_grids, device))
-    sizes = tuple([(*each.sizes,) for each in packer.tables])
-    lists = listed(book, inputs, own_grids, sizes, device)
-    rows = [grid or lists[number].plan.rows for number, grid in enumerate(own_grids)]
-    return with_addresses(with_results(inputs, own_grids, results_of(packer, rows, device)), lists)
+    rows: Sequence[Any] = own_grids
+    if lists := None in own_grids and listed(book, inputs, own_grids, packer.sizes, device):
+        rows = [grid or lists[number].plan.rows for number, grid in enumerate(own_grids)]
+    results = models.results_of(packer.tables, rows, packer.titles, device)
+    inputs = with_results(inputs, own_grids, results)
+    return with_addresses(inputs, lists) if lists else inputs
 
 
 def domains_of(structure: Sequence[Any]) -> list[int]:

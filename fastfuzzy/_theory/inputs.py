@@ -107,6 +107,11 @@ class Packer:
             return self.tables[0].device
         return self.tensors[0].device if self.tensors else torch.device("cpu")
 
+    @property
+    def sizes(self) -> tuple[tuple[int, ...], ...]:
+        """Of each table's domains."""
+        return tuple([(*table.sizes,) for table in self.tables])
+
     def inputs(self) -> Inputs:
         return Inputs((*self.structure,), self.tensors, (*self.integers,), (*self.parameters,))
 
@@ -122,12 +127,12 @@ class Packer:
             self.structure.append(self.value(p))
 
     def _symbol(self, name: str, given: Any, is_in_a_range: bool) -> Any:
-        is_dense = type(given) is Tensor and given.layout == torch.strided  # the rest can wait
-        symbol = given if is_dense else symbols.checked(name, given)
-        if isinstance(symbol, Predicate):
-            if (table := table_number(self.tables, symbol)) == len(self.titles):
+        if isinstance(given, Predicate):
+            if (table := table_number(self.tables, given)) == len(self.titles):
                 self.titles.append(f"the predicate {name!r}")
-            return PredicateEntry(table, len(symbol.domains), symbol.logits)
+            return PredicateEntry(table, len(given.domains), given.logits)
+        is_dense = type(given) is Tensor and given.layout == torch.strided  # the rest can wait
+        symbol: Any = given if is_dense else symbols.checked(name, given)
         if isinstance(symbol, Bound):
             kinds = tuple([self.value(binding.value) for binding in symbol.bindings])
             names = tuple([each.name for each in symbol.bindings])

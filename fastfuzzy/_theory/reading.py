@@ -23,7 +23,7 @@ from fastfuzzy._text import printer, syntax
 from fastfuzzy._theory import computed, terms
 from fastfuzzy._theory.scope import Awaited, Computed, Fault, Scope, Size, World, is_function
 from fastfuzzy._theory.terms import Argument
-from fastfuzzy._theory.uses import Rule
+from fastfuzzy._theory.uses import Rule, uses_in
 
 _KINDS = {
     CONJUNCTION: connectives.AND,
@@ -56,10 +56,11 @@ class Reading(NamedTuple):
         return formula
 
 
-def read(rule: Rule, world: World, choices: Choices, free: Mapping[str, int]) -> Reading:
-    """`free` has the variables that no quantifier binds, each with its place in the text."""
+def read(rule: Rule, world: World, choices: Choices, free: Sequence[str]) -> Reading:
+    """`free` has the variables that no quantifier binds."""
     scope = Scope(world, rule)
-    scope.variables = {name: scope.size_of(name, at, [rule.tree]) for name, at in free.items()}
+    places = {use.name: use.at for use in uses_in(rule.tree)[::-1]} if len(free) else {}
+    scope.variables = {name: scope.size_of(name, places[name], [rule.tree]) for name in free}
     formula = _Reader(scope, choices).proposition(rule.tree, False)
     return Reading(formula, [_somewhere(fault, tuple(free), []) for fault in scope.faults])
 

@@ -26,12 +26,12 @@ def rule(text: str, /, **symbols: Any) -> Formula:
 def _formula(written: uses.Rule, given: dict[str, Any]) -> Formula:
     given, found = symbols.by_normal_name(given), uses.uses_in(written.tree)
     spare = [name for name in given if all(use.name != name for use in found)]
-    free: dict[str, int] = {}
+    free: dict[str, None] = {}
     for use in found:
         if use.name not in given and not (use.is_bare_term and not use.is_in_a_range):
             raise uses.missing(written, use, spare)
         if use.name not in given:
-            free.setdefault(use.name, use.at)
+            free[use.name] = None
     if spare:
         raise uses.unused(spare[0], [use.name for use in found])
 
@@ -49,7 +49,9 @@ def _formula(written: uses.Rule, given: dict[str, Any]) -> Formula:
     world = World(
         {name: _symbol(name, value) for name, value in values.items()}, device, modes.seems_eager()
     )
-    read = reading.read(written, world, reading.Choices(defaults[0], defaults[1], exponents), free)
+    read = reading.read(
+        written, world, reading.Choices(defaults[0], defaults[1], exponents), [*free]
+    )
     return sound_formula(read.formula, read)
 
 

@@ -56,7 +56,7 @@ def test_one_call_on_the_rows_that_are_needed(case, further):
     )
     assert not model.calls
     assert found.variables == expected.variables
-    assert_same_with_gradients(found.value, expected.value, [model.weights])
+    assert_same_with_gradients(found.value, expected.value, [model.weights], retain_graph=True)
     assert_same_with_gradients(found.loss, expected.loss, [model.weights])
     assert model.rows() == rows
 

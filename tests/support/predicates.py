@@ -41,14 +41,14 @@ def every(*sizes):
     return set(itertools.product(*map(range, sizes)))
 
 
-def assert_same_with_gradients(found, expected, leaves):
+def assert_same_with_gradients(found, expected, leaves, retain_graph=False):
     def with_gradients(result):
         if not result.requires_grad:
             return result, *map(torch.zeros_like, leaves)
         weights = torch.arange(1, result.numel() + 1, device=result.device).view(result.shape)
         total = (weights * result).sum()
         return result, *torch.autograd.grad(
-            total, leaves, materialize_grads=True, retain_graph=True
+            total, leaves, materialize_grads=True, retain_graph=retain_graph
         )
 
     torch.testing.assert_close(with_gradients(found), with_gradients(expected))
