@@ -57,6 +57,9 @@ _make_wrapper = _find("Tensor._make_wrapper_subclass")
 _forbid_addresses = _find("_C._set_throw_on_mutable_data_ptr")
 
 _without_transforms = _find("_C._DisableFuncTorch", contextlib.nullcontext)
+outside_transforms = _find(
+    "_functorch.pyfunctorch.temporarily_clear_interpreter_stack", _without_transforms
+)
 # The public decorator imports the compiler, which takes seconds, so it waits for the call.
 never_compiled = _find(
     "_disable_dynamo", lambda f: lambda *given: torch.compiler.disable(f)(*given)
@@ -70,6 +73,11 @@ _frame_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback", _perhap
 CAN_LACK_MEMORY = all(
     (_make_wrapper, _forbid_addresses, without_torch_function, without_torch_dispatch)
 ) and all((with_torch_function, top_function_mode))
+_included_keys = _find("_C._dispatch_tls_local_include_set", _perhaps)
+_excluded_keys = _find("_C._dispatch_tls_local_exclude_set", _perhaps)
+with_dispatch_keys = _find("_C._ForceDispatchKeyGuard")
+as_subclass = _find("Tensor._make_subclass")
+CAN_PUT_OFF = all((as_subclass, with_dispatch_keys, _perhaps not in (_included_keys, _excluded_keys)))
 unwatched = without_torch_dispatch or contextlib.nullcontext
 assert_in_graph = _find("_assert_async", lambda condition, message: None)
 keeps_the_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _perhaps)
@@ -138,6 +146,10 @@ def making_constants() -> Iterator[None]:
     """What is made inside belongs to no transform and no inference mode, and so may be kept."""
     with _without_transforms(), torch.inference_mode(False):
         yield
+
+
+def dispatch_keys() -> tuple[Any, Any]:
+    return _included_keys(), _excluded_keys()
 
 
 def is_plain(tensor: Any) -> bool:

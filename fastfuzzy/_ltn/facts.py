@@ -10,6 +10,7 @@ from fastfuzzy._formula import bound, evaluate, quantifiers
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.quantifiers import Choice
 from fastfuzzy._logic.labels import RULE
+from fastfuzzy._logic.nodes import Node
 from fastfuzzy._ltn.calls.call import Call, Run
 from fastfuzzy._runtime.machines import constant
 
@@ -49,40 +50,38 @@ def taken_apart(facts: Sequence[Fact]) -> tuple[list[Bound], list[Group]]:
     return [*formulas], [*groups]
 
 
-def truths_of(facts: Sequence[Fact], formulas: list[Bound], groups: list[Group]) -> Tensor:
-    """With what `taken_apart` gave. They lie on one device, and their calls have run."""
-    pool = _Pool(facts[0].device)
+def computed(formulas: list[Bound], groups: list[Group]) -> "Pool":
+    """For what `taken_apart` gave. They lie on one device, and their calls have run."""
+    pool = Pool(formulas[0].device)
     pool.add_atoms(formulas)
-    by_form: dict[Any, list[Bound]] = {}
+    forms: dict[Node, list[Bound]] = {}
     for formula in formulas:
-        by_form.setdefault(formula.node, []).append(formula)
-    for node, alike in by_form.items():
-        if node.children:
-            pool.add(alike, _connected(pool, alike))
+        if formula.node.children:
+            forms.setdefault(formula.node, []).append(formula)
         else:
-            pool.places.update({each: pool.places[each.bindings[0]] for each in alike})
+            pool.places[formula] = pool.places[formula.bindings[0]]
+    _add_connected(pool, [*forms.values()])
+    levels: dict[int, dict[Any, list[Group]]] = {}
+    for group in groups:
+        kind = group.choice.aggregator, group.choice.binding.value, len(group.members)
+        levels.setdefault(group.depth, {}).setdefault(kind, []).append(group)
+    for depth in sorted(levels):
+        _add_aggregated(pool, [*levels[depth].values()])
+    return pool
 
-    levels: dict[Any, list[Group]] = {}
-    for group in sorted(groups, key=lambda group: group.depth):
-        aggregator, p = group.choice.aggregator, group.choice.binding.value
-        levels.setdefault((group.depth, aggregator, p, len(group.members)), []).append(group)
-    for level in levels.values():
-        pool.add(level, _aggregated(pool, level))
-    return pool.read(facts)
 
-
-class _Pool:
+class Pool:
     """One vector of all the truths so far."""
 
     def __init__(self, device: torch.device) -> None:
         self.places: dict[Any, int] = {}  # of a binding, a formula or a group
-        self._pieces: list[Tensor] = []
+        self._pieces: dict[int, Tensor] = {}  # by their first place
         self._size, self._device = 0, device
 
     def add(self, owners: Sequence[Any], truths: Tensor) -> int:
         start = self._size
         self.places.update(zip(owners, range(start, start + len(owners)), strict=True))
-        self._pieces.append(truths)
+        self._pieces[start] = truths
         self._size += truths.shape[0]
         return start
 
@@ -100,23 +99,41 @@ class _Pool:
         if scalars:
             self.add([*scalars], torch.stack([*scalars.values()]).float())
 
-    def read(self, owners: Sequence[Any]) -> Tensor:
-        places = tuple(map(self.places.__getitem__, owners))
-        if len(self._pieces) > 1:
-            self._pieces = [torch.cat(self._pieces)]
-        return self._pieces[0].index_select(0, constant(places, torch.int64, self._device))
+    def vector(self, owners: Sequence[Any]) -> Tensor:
+        return self.read([owners])[0]
+
+    def scalars(self, owners: Sequence[Any]) -> Sequence[Tensor]:
+        pieces = [self._pieces.get(self.places[owner]) for owner in owners]
+        alone = [piece.view(()) for piece in pieces if piece is not None and piece.numel() == 1]
+        return alone if len(alone) == len(owners) else self.vector(owners).unbind()
+
+    def read(self, lists: Sequence[Sequence[Any]]) -> Sequence[Tensor]:
+        """A vector for each list of owners, all from one gather."""
+        places = [self.places[owner] for owners in lists for owner in owners]
+        lowest = min(places)
+        first = max([start for start in self._pieces if start <= lowest])
+        pieces = [piece for start, piece in self._pieces.items() if start >= first]
+        truths = torch.cat(pieces) if pieces[1:] else pieces[0]
+        index = tuple([place - first for place in places])
+        if index != tuple(range(self._size - first)):
+            truths = truths.index_select(0, constant(index, torch.int64, self._device))
+        return truths.split_with_sizes([*map(len, lists)]) if lists[1:] else [truths]
 
 
-def _connected(pool: _Pool, alike: Sequence[Bound]) -> Tensor:
-    first = alike[0]
-    slots = zip(*[formula.bindings for formula in alike], strict=True)
-    columns = pool.read([binding for slot in slots for binding in slot])
-    atoms = columns.view(-1, len(alike)).unbind() if first.bindings[1:] else [columns]
-    template = Bound(first.node, tuple(map(Binding, atoms)), {}, first.device)
-    return evaluate.value_of(bound.taken_apart(template, leading=(RULE,)).bound)
+def _add_connected(pool: Pool, forms: Sequence[Sequence[Bound]]) -> None:
+    """Each form is given as the formulas that have it."""
+    slots = [slot for alike in forms for slot in zip(*[f.bindings for f in alike], strict=True)]
+    atoms = iter(pool.read(slots) if slots else ())
+    for alike in forms:
+        node, bindings = alike[0].node, tuple([Binding(next(atoms)) for _ in alike[0].bindings])
+        template = Bound(node, bindings, {}, alike[0].device)
+        pool.add(alike, evaluate.value_of(bound.taken_apart(template, leading=(RULE,)).bound))
 
 
-def _aggregated(pool: _Pool, level: Sequence[Group]) -> Tensor:
-    members = pool.read([member for group in level for member in group.members])
-    body = bound.atom(Binding(members.view(len(level), -1)), (RULE, _MEMBER), True)
-    return evaluate.value_of(quantifiers.quantified(True, (_MEMBER,), level[0].choice, body))
+def _add_aggregated(pool: Pool, kinds: Sequence[Sequence[Group]]) -> None:
+    """Groups of one kind have the same aggregator, and as many members."""
+    members = [[member for group in alike for member in group.members] for alike in kinds]
+    for alike, truths in zip(kinds, pool.read(members), strict=True):
+        body = bound.atom(Binding(truths.view(len(alike), -1)), (RULE, _MEMBER), True)
+        means = quantifiers.quantified(True, (_MEMBER,), alike[0].choice, body)
+        pool.add(alike, evaluate.value_of(means))

@@ -1,26 +1,36 @@
 """A scalar tensor that is computed when it is first used, so that nested SatAggs can meet."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fastfuzzy._base import torch_internals
+from fastfuzzy._runtime.machines import constant
 
 
 class Promise:
     """Apart from its tensor, so that the tensor's autograd node can hold it without a cycle."""
 
-    __slots__ = ("_compute", "_value", "subject")
+    __slots__ = ("_compute", "_keys", "_value", "subject")
 
     def __init__(self, subject: Any, compute: Callable[[Any], Tensor]) -> None:
         self.subject, self._compute = subject, compute  # the subject is None afterwards
+        self._keys = torch_internals.dispatch_keys()
 
     def value(self) -> Tensor:
         if (subject := self.subject) is not None:
-            self._value, self.subject = self._compute(subject), None
+            # It may be asked for deep inside torch, as by `torch.tensor`, with autograd turned off.
+            with (
+                torch_internals.outside_transforms(),
+                torch.inference_mode(False),
+                torch_internals.with_dispatch_keys(*self._keys),
+                torch_internals.without_saved_tensor_hooks(),
+                torch.enable_grad(),
+            ):
+                self._value, self.subject = self._compute(subject), None
         return self._value
 
 
@@ -33,29 +43,38 @@ class Later(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        arguments, options = _resolved(arguments), _resolved(options or {})
+        arguments, options = _resolved((arguments, options or {}))
         return function(*arguments, **options)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        below = pytree.tree_map_only(Later, lambda each: _resolved(each).detach(), arguments)
-        return function(*below, **(options or {}))
+        arguments, options = _resolved((arguments, options or {}))
+        return function(*arguments, **options)
 
 
-@torch_internals.never_compiled
-def _resolved(given: Any) -> Any:
-    return pytree.tree_map_only(Later, lambda each: each.promise.value(), given)
+def _with_values(given: Any) -> Any:
+    if isinstance(given, Later):
+        return given.promise.value()
+    if isinstance(given, (list, tuple)) and not isinstance(given, torch.Size):
+        return (list if isinstance(given, list) else tuple)(map(_with_values, given))
+    if type(given) is dict:
+        return {name: _with_values(each) for name, each in given.items()}
+    return given
+
+
+_resolved = torch_internals.never_compiled(_with_values)
 
 
 class _Link(torch.autograd.Function):
     """For what goes round `__torch_function__`, as a Function of the user's own does."""
 
     @staticmethod
-    def forward(ctx: Any, promise: Promise, like: Tensor, _anchor: Tensor) -> Tensor:
+    def forward(ctx: Any, promise: Promise, device: torch.device, _anchor: Tensor) -> Tensor:
         ctx.promise = promise
-        tensor = torch_internals.without_memory(Later, (), (), like)
+        # Whatever reads its raw memory, as `other.data = tensor` does, finds no likely number.
+        tensor = torch_internals.as_subclass(Later, constant(math.nan, torch.float32, device))
         tensor.promise = promise
         return tensor
 
@@ -71,6 +90,5 @@ with torch_internals.making_constants():
     _ANCHOR = torch.zeros((), requires_grad=True)
 
 
-def later(promise: Promise, like: Tensor) -> Tensor:
-    """With the dtype and the device of another tensor."""
-    return _link(promise, like, _ANCHOR)
+def later(promise: Promise, device: torch.device) -> Tensor:
+    return _link(promise, device, _ANCHOR)

@@ -10,7 +10,7 @@ from fastfuzzy import _stock, fuzzy_ops
 from fastfuzzy._base import caches, torch_internals
 from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager
 from fastfuzzy._formula import bound, evaluate, quantifiers
-from fastfuzzy._formula.bound import Bound
+from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.quantifiers import Choice
 from fastfuzzy._logic import labels
 from fastfuzzy._ltn import facts, later, operators, results, terms
@@ -21,6 +21,7 @@ from fastfuzzy._runtime.machines import constant
 
 # Compiling a theory takes as long as some tens of steps, so rules must first prove to come again.
 MEETINGS_BEFORE_COMPILING = 3
+_MOST_FACTS = 64  # in a theory, where each is a tensor of its own
 _meetings: caches.Table[int] = caches.Table(2**16)
 
 
@@ -34,7 +35,7 @@ def call(self: Any, *operands: Any) -> Tensor:
     for place, operand in enumerate(operands):
         if term := results.waiting_term(operand):
             formula, awaits = term.formula, awaits or term.awaits
-            (ground if facts.is_ground(formula) else rules)[place] = formula  # type: ignore[index]
+            (ground if facts.is_ground(formula) else rules)[place] = formula
         elif group := _waiting_group(operand):
             ground[place], awaits = group, True
         else:
@@ -45,17 +46,21 @@ def call(self: Any, *operands: Any) -> Tensor:
     choice = _choice_of(self.agg_op, device := devices.pop())
     if choice and awaits and len(ground) == len(operands) and _can_wait():
         promise = later.Promise(Group(choice, [*ground.values()]), _value_of)
-        return later.later(promise, constant(1.0, torch.float32, device))
+        return later.later(promise, device)
 
     formulas, groups = facts.taken_apart([*ground.values()])
     terms.run_calls([*formulas, *rules.values()], with_others=False)
-    pieces = [facts.truths_of([*ground.values()], formulas, groups)] if ground else []
+    pool, waiting = (
+        facts.computed(formulas, groups) if ground else None,
+        [operands[n] for n in rules],
+    )
+    if rules and choice and not others and len(ground) <= _MOST_FACTS:
+        truths = pool.scalars([*ground.values()]) if pool else ()
+        if (total := _as_a_theory([*rules.values()], truths, choice)) is not None:
+            return total.double() if any([each._is_guarded for each in waiting]) else total
+    pieces = [pool.vector([*ground.values()])] if pool else []
     if rules:
-        waiting = [operands[place] for place in rules]
-        total, truths = _as_a_theory([*rules.values()], choice) or (None, None)
-        if total is not None and len(rules) == len(operands):
-            return total.double() if any(each._is_guarded for each in waiting) else total
-        pieces.append(_truths_of(waiting, truths))
+        pieces.append(torch.stack([*map(results.tensor_of, waiting)]))
     if others:
         pieces.append(_checked_scalars([*others.values()]))
     vector = torch.cat(pieces) if pieces[1:] else pieces[0]
@@ -80,45 +85,29 @@ def _choice_of(aggregator: Any, device: torch.device) -> Choice | None:
 
 def _can_wait() -> bool:
     """Without gradients this may be the forward of a Function, which must return real tensors."""
-    return torch.is_grad_enabled() and torch_internals.CAN_LACK_MEMORY
+    return torch.is_grad_enabled() and torch_internals.CAN_PUT_OFF
 
 
 def _value_of(group: Group) -> Tensor:
     formulas, groups = facts.taken_apart([group])
     terms.run_calls(formulas, with_others=False)
-    with (
-        torch_internals.making_constants(),
-        torch.enable_grad(),
-        torch_internals.without_saved_tensor_hooks(),
-    ):
-        return facts.truths_of([group], formulas, groups).sum()
+    return facts.computed(formulas, groups).scalars([group])[0].clone()
 
 
-def _as_a_theory(rules: list[Bound], choice: Choice | None) -> tuple[Tensor, Any] | None:
-    """Their aggregate, and what gives each one's truth. None while it would not repay compiling."""
+def _as_a_theory(rules: list[Bound], truths: Sequence[Tensor], choice: Choice) -> Tensor | None:
+    """The aggregate of the rules and the facts' truths, or None while it would not repay itself."""
     for rule in rules:
         terms.fill_in(rule)
-    if choice is None or len(rules) < 2 or len({rule.node.dtype for rule in rules}) > 1:
+    parts = [*rules, *[bound.atom(Binding(truth), (), True) for truth in truths]]
+    if len(parts) < 2 or len({part.node.dtype for part in parts}) > 1:
         return None
-    theory = quantifiers.total(bound.over(labels.Several(), rules), choice, None, [])
+    theory = quantifiers.total(bound.over(labels.Several(), parts), choice, None, [])
     task = evaluate.task_of(theory)
     kind = task.subject, executables.size_class(executables.signature_of(task.tensors))
     if (meetings := _meetings.get(kind, 0)) < MEETINGS_BEFORE_COMPILING:
         _meetings.keep(kind, meetings + 1, len(theory.bindings))
         return None
-    (total, _, vector), routine = executor.evaluate(*task)
-    return total, (vector, routine.rules)
-
-
-def _truths_of(rules: Sequence[Any], of_a_theory: Any) -> Tensor:
-    if of_a_theory is None:
-        return torch.stack([*map(results.tensor_of, rules)])
-    vector, order = of_a_theory
-    if any(order.is_falsity):
-        vector = torch.where(
-            constant(order.is_falsity, torch.bool, vector.device), 1 - vector, vector
-        )
-    return vector.double() if any(each._is_guarded for each in rules) else vector
+    return executor.evaluate(*task)[0][0]
 
 
 def _checked_scalars(operands: Sequence[Any]) -> Tensor:

@@ -8,10 +8,10 @@ from torch.utils._pytree import tree_leaves
 import fastfuzzy as ff
 
 
-def both_ways(program, seed=0):
+def both_ways(program, seed=0, rowwise=False):
     """Plain LTNtorch's outcome, and then ours."""
     outcomes = []
-    for patch in (contextlib.nullcontext, ff.patch_ltn):
+    for patch in (contextlib.nullcontext, lambda: ff.patch_ltn(rowwise=rowwise)):
         torch.manual_seed(seed)
         with patch():
             outcomes.append(program())
@@ -32,8 +32,8 @@ def assert_alike(patched, plain, share=1e-5, terms=0, **tolerances):
             torch.testing.assert_close(ours, theirs, rtol=0, atol=allowed, equal_nan=True)
 
 
-def assert_same(program, **tolerances):
-    plain, patched = both_ways(program)
+def assert_same(program, rowwise=False, **tolerances):
+    plain, patched = both_ways(program, rowwise=rowwise)
     assert_alike(patched, plain, **tolerances)
 
 

@@ -66,7 +66,7 @@ class Call:
 
     def values(self) -> list[Tensor]:
         """Of its arguments."""
-        return [each.tensor if type(each) is Argument else each.result() for each in self.arguments]
+        return [*map(value_of, self.arguments)]
 
     def finished(self) -> "Run":
         if self.error is not None:
@@ -94,7 +94,11 @@ class Call:
         self.arguments = ()
 
 
-Operand = Any  # an Argument, or a function's Call
+Operand = Argument | Call  # the call is a function's
+
+
+def value_of(operand: Operand) -> Tensor:
+    return operand.tensor if isinstance(operand, Argument) else operand.result()
 
 
 class Run:

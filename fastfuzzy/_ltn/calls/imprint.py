@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfuzzy._base.torch_internals import counted_version
+from fastfuzzy._base.torch_internals import counted_version, is_plain
 
 # A weight of more bytes than this is compared in samples.
 MOST_BYTES = 2**20
@@ -59,6 +59,9 @@ class Weights:
             and [*map(Tensor.data_ptr, self.tensors)] == self._addresses
             and all(map(bytes.startswith, self._copies, self._windows))
         )
+
+    def share_memory_with(self, tensor: Tensor) -> bool:
+        return is_plain(tensor) and tensor.untyped_storage() in self._storages
 
     def bytes_on_device(self) -> list[Tensor]:
         # An odd step meets every byte of a number.

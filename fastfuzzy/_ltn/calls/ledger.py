@@ -81,7 +81,7 @@ def compute(calls: Sequence[Call], with_others: bool) -> None:
 def _run(calls: Sequence[Call]) -> Iterable[Moment]:
     if torch_internals.is_eager():
         return running.run(calls)
-    with torch_internals.making_constants():
+    with torch_internals.outside_transforms():
         return torch_internals.never_compiled(running.run)(calls)
 
 

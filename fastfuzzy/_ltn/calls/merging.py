@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._ltn import grounding, sparing
-from fastfuzzy._ltn.calls.call import Call, Operand
+from fastfuzzy._ltn.calls.call import Call, Operand, value_of
 from fastfuzzy._ltn.grounding import Form
 from fastfuzzy._ltn.hollow import Tiling
 from fastfuzzy._runtime.machines import constant
@@ -25,10 +25,10 @@ class Batch(NamedTuple):
     width: int  # the values in a row of all the arguments
     is_spared: bool = False
 
-    def output(self, model: Any, options: dict[str, Any]) -> Any:
+    def output(self, model: Any, options: dict[str, Any], ground_rows: Sequence[Tensor]) -> Any:
         if self.is_spared:
             return sparing.call(model, _on_one_grid(self.calls), options)
-        rows = _joined(self.calls) if len(self.calls) > 1 else all_rows(self.calls[0])
+        rows = _joined(self.calls, ground_rows) if len(self.calls) > 1 else all_rows(self.calls[0])
         return model(*rows, **options)
 
 
@@ -36,7 +36,8 @@ def all_rows(call: Call) -> list[Tensor]:
     return [*map(grounding.copied_rows, call.values(), call.pattern.forms)]
 
 
-def batches(calls: Sequence[Call], work_per_row: int) -> list[Batch]:
+def batches(calls: Sequence[Call]) -> list[Batch]:
+    """For calls of one moment and one manner."""
     alike: dict[Any, list[Call]] = {}
     for call in calls:
         kinds = map(_kind_of, call.arguments, call.pattern.forms)
@@ -44,7 +45,7 @@ def batches(calls: Sequence[Call], work_per_row: int) -> list[Batch]:
     found = []
     for (_, *row), members in alike.items():
         widths = [math.prod(features) for features, _ in row]
-        found += _of_one_kind(members, widths, work_per_row)
+        found += _of_one_kind(members, widths, calls[0].moment.reach.weight_count)
     return found
 
 
@@ -97,21 +98,35 @@ def _on_one_grid(family: list[Call]) -> list[tuple[Tensor, Tiling]]:
     return found
 
 
-def _joined(calls: list[Call]) -> list[Tensor]:
+def _joined(calls: list[Call], ground_rows: Sequence[Tensor]) -> list[Tensor]:
     """All the rows of all the calls, as a new tensor for each argument."""
-    ground = [call.values() for call in calls if not call.shape]
-    pieces = [[*map(Form.rows, c.pattern.forms, c.values())] for c in calls[len(ground) :]]
-    if ground:
-        pieces.insert(0, [*map(_gathered, zip(*ground, strict=True))])
-    return [*map(torch.cat, zip(*pieces, strict=True))] if pieces[1:] else pieces[0]
+    pieces = [ground_rows] if ground_rows else []
+    pieces += [[*map(Form.rows, c.pattern.forms, c.values())] for c in calls if c.shape]
+    return [*map(torch.cat, zip(*pieces, strict=True))]
 
 
-def _gathered(rows: Sequence[Tensor]) -> Tensor:
-    """Each tensor enters the graph once, so that backward adds up its gradients in one step."""
-    table = {id(row): row for row in rows}
-    stacked = torch.stack([*table.values()])
-    if len(table) == len(rows):
-        return stacked
-    numbers = dict(zip(table, range(len(table)), strict=True))
-    index = tuple([numbers[id(row)] for row in rows])
-    return stacked.index_select(0, constant(index, torch.int64, stacked.device))
+def ground_rows_of(batches: Sequence[Batch]) -> list[list[Tensor]]:
+    """For each argument of each merged batch, the rows of its ground calls.
+
+    Each tensor enters the graph once, so that backward adds up its gradients in one step.
+    """
+    found: list[list[Any]] = [[] for _ in batches]
+    by_kind: dict[Any, list[tuple[list[Any], int, Sequence[Operand]]]] = {}
+    for batch, rows in zip(batches, found, strict=True):
+        ground = [call.arguments for call in batch.calls if not call.shape]
+        if ground and len(batch.calls) > 1 and not batch.is_spared:
+            rows += [None] * len(ground[0])
+            for position, column in enumerate(zip(*ground, strict=True)):
+                first, learns = value_of(column[0]), any([each.requires_grad for each in column])
+                kind = first.shape, first.dtype, learns
+                by_kind.setdefault(kind, []).append((rows, position, column))
+    for columns in by_kind.values():
+        numbers: dict[Operand, int] = {}
+        index = [numbers.setdefault(each, len(numbers)) for *_, c in columns for each in c]
+        table = torch.stack([*map(value_of, numbers)])
+        if len(numbers) < len(index):
+            table = table.index_select(0, constant(tuple(index), torch.int64, table.device))
+        parts = table.split_with_sizes([len(c) for *_, c in columns]) if columns[1:] else [table]
+        for (rows, position, _), part in zip(columns, parts, strict=True):
+            rows[position] = part
+    return found

@@ -48,7 +48,7 @@ _kind_of = caches.memo(operator.attrgetter("type"))  # which makes a new string 
 
 
 class Moment:
-    """It lasts until a weight or a setting changes. Calls are reused and merged only within one."""
+    """It lasts until a weight or a setting changes. Only its own calls are reused and merged."""
 
     def __init__(self, model: nn.Module, reach: Reach, earlier: "Moment | None") -> None:
         self.model = model

@@ -57,7 +57,7 @@ class _Attributes:
         delattr(self._owner, name)
 
 
-# A mapping, a key and its earlier value; or a whole container, None and its earlier contents.
+# A mapping, a key in a tuple and its earlier value; or a whole container, None and its earlier contents.
 Change = tuple[Any, Any, Any]
 
 
@@ -104,12 +104,18 @@ class Reach:
 
 @contextlib.contextmanager
 def undone(changes: list[Change]) -> Iterator[None]:
-    later = [(holder, key, _swap(holder, key, earlier)) for holder, key, earlier in changes]
+    present = [_swap(*change) for change in changes]
     try:
         yield
     finally:
-        for change in reversed(later):
-            _swap(*change)
+        for (holder, keys, earlier), later in reversed([*zip(changes, present, strict=True)]):
+            after = _contents_of(holder) if keys is None else _read(holder, *keys)
+            # A count or a log of calls keeps what was added meanwhile.
+            if type(earlier) is type(later) is type(after) is int:
+                later += after - earlier
+            elif keys is None and isinstance(holder, list):
+                later += after[len(earlier) :]
+            _swap(holder, keys, later)
 
 
 def _read(holder: Any, key: Any) -> Any:

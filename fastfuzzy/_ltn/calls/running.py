@@ -1,7 +1,6 @@
 """Runs waiting calls as they would have run when they were made, with one wait for a device."""
 
 import contextlib
-import functools
 import math
 import operator
 import threading
@@ -16,11 +15,12 @@ from fastfuzzy._ltn import grounding
 from fastfuzzy._ltn.calls import audit, imprint, merging
 from fastfuzzy._ltn.calls.call import Call, Manner, Run, name_of
 from fastfuzzy._ltn.calls.imprint import Imprint
-from fastfuzzy._ltn.calls.moment import Moment, flags_now
+from fastfuzzy._ltn.calls.moment import Changes, Mode, Moment, flags_now
 
 # In a moment's store of calls, what a run weighs at least, and what its graph makes of each value.
 _LEAST_WEIGHT, _WEIGHT_OF_A_GRAPH = 2**12, 16
 _DEPTH = operator.attrgetter("depth")
+_AS_IT_IS = contextlib.nullcontext()
 _lock = threading.RLock()
 
 
@@ -71,21 +71,15 @@ class _Flush:
         self._unchecked: list[tuple[Tensor, list[Call]]] = []
 
     def run(self) -> Iterable[Moment]:
-        groups: dict[tuple[int, Moment, Manner], list[Call]] = {}
+        levels: dict[tuple[int, Mode], list[Call]] = {}
         for call in self.calls:
-            groups.setdefault((call.depth, call.moment, call.pattern.manner), []).append(call)
+            levels.setdefault((call.depth, call.pattern.manner.mode), []).append(call)
         # All is compared before any model runs, since one may count its calls where another looks.
-        changes = {moment: moment.changes() for _, moment, _ in groups}
+        changes = {moment: moment.changes() for moment in {call.moment for call in self.calls}}
         changed, doubts = self._compare(changes)
-        for (depth, moment, manner), calls in groups.items():
-            if changed or depth:
-                calls = _runnable(calls, changed)
-            undone, mode = changes[moment], manner.mode
-            if undone is None and mode == flags_now(mode.device):
-                self._run_group(moment, manner, calls)
-            else:
-                with undone.undone() if undone else contextlib.nullcontext(), mode.entered():
-                    self._run_group(moment, manner, calls)
+        for (depth, mode), calls in levels.items():
+            with _AS_IT_IS if mode == flags_now(mode.device) else mode.entered():
+                self._run_level(_runnable(calls, changed) if changed or depth else calls, changes)
         for moment, undone in changes.items():
             if undone is None and moment.weights not in changed:
                 moment.follow_the_model()
@@ -107,18 +101,25 @@ class _Flush:
                 by_device.setdefault(each.on_device.device, []).append(each)
         return changed, [*map(imprint.differ_on_device, by_device.values())]
 
-    def _run_group(self, moment: Moment, manner: Manner, calls: list[Call]) -> None:
-        for batch in merging.batches(calls, moment.reach.weight_count):
-            try:
-                self._run_batch(moment, manner, batch)
-            except Exception as error:
-                for call in batch.calls:
-                    call.fail(error)
+    def _run_level(self, calls: list[Call], changes: dict[Moment, Changes | None]) -> None:
+        groups: dict[tuple[Moment, Manner], list[Call]] = {}
+        for call in calls:
+            groups.setdefault((call.moment, call.pattern.manner), []).append(call)
+        batches = [batch for members in groups.values() for batch in merging.batches(members)]
+        for batch, ground_rows in zip(batches, merging.ground_rows_of(batches), strict=True):
+            with changed.undone() if (changed := changes[batch.calls[0].moment]) else _AS_IT_IS:
+                try:
+                    self._run_batch(batch, ground_rows)
+                except Exception as error:
+                    for call in batch.calls:
+                        call.fail(error)
 
-    def _run_batch(self, moment: Moment, manner: Manner, batch: merging.Batch) -> None:
-        model, calls, mode = moment.model, batch.calls, manner.mode
+    def _run_batch(self, batch: merging.Batch, ground_rows: list[Tensor]) -> None:
+        calls = batch.calls
+        moment, manner = calls[0].moment, calls[0].pattern.manner
+        model, mode = moment.model, manner.mode
         options = {name: value for name, _, value in manner.options} if manner.options else {}
-        output = grounding.checked_output(batch.output(model, options))
+        output = grounding.checked_output(batch.output(model, options, ground_rows))
         if mode.finds_anomalies:
             audit.check(model, moment.reach, [*map(merging.all_rows, calls)], options)
         sizes = [call.pattern.rows for call in calls if call.shape]
@@ -132,23 +133,18 @@ class _Flush:
                     f"the shape {tuple(output.shape)}"
                 )
             output = output.reshape(shape)
-        # A copy, as the model may have kept its output, or given a view of a weight.
-        if output.dtype == torch.float32 and output.device == mode.device:
-            output = copy = output.clone()
-        else:
-            copy = output.to(mode.device, torch.float32, copy=True)
+        if moment.weights.share_memory_with(output):  # which may change before it is read
+            output = output.clone()
         if manner.is_predicate and rows:
             self._unchecked.append((output, calls))
-        Run(copy, calls, sizes)
-        weight = (output.numel() + rows * batch.width) * _WEIGHT_OF_A_GRAPH**copy.requires_grad
+        is_usual = output.dtype == torch.float32 and output.device == mode.device
+        Run(output if is_usual else output.to(mode.device, torch.float32), calls, sizes)
+        weight = (output.numel() + rows * batch.width) * _WEIGHT_OF_A_GRAPH**output.requires_grad
         moment.keep(calls, max(weight, _LEAST_WEIGHT))
 
     def _check(self, doubts: list[Tensor]) -> None:
-        alarms = list(doubts)
-        if remote := [output.detach() for output, _ in self._unchecked if not output.is_cpu]:
-            truths = torch.cat([each.to(remote[0].device) for each in remote])
-            alarms.append(torch.ne(truths, truths.clamp(0, 1)).any())
-        is_sound = not alarms or not functools.reduce(lambda a, b: a | b.to(a.device), alarms)
+        remote = [output.detach() for output, _ in self._unchecked if not output.is_cpu]
+        is_sound = not (remote or doubts) or _are_sound(remote, doubts)
         if not is_sound and any(map(bool, doubts)):
             for call in self.calls:
                 call.fail(_too_late(call, "a weight or an argument"))
@@ -158,6 +154,14 @@ class _Flush:
                 for call, truths in zip(calls, parts, strict=True):
                     if fault := _fault_of(truths, call):
                         call.fail(fault)
+
+
+def _are_sound(truths: list[Tensor], doubts: list[Tensor]) -> bool:
+    """Whether the truths lie in [0, 1] and no flag is set, by one wait."""
+    home = [*truths, *doubts][0].device
+    extremes = torch.aminmax(torch.cat([each.to(home) for each in truths])) if truths else ()
+    found = torch.stack([*extremes, *[flag.to(home) for flag in doubts]]).tolist()
+    return all(0 <= x <= 1 for x in found[: len(extremes)]) and not any(found[len(extremes) :])
 
 
 def _runnable(calls: list[Call], changed: set[Imprint]) -> list[Call]:
