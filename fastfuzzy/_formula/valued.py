@@ -12,6 +12,7 @@ from fastfuzzy._formula import bound, relations
 from fastfuzzy._formula.bound import Binding, Bound, Part
 from fastfuzzy._ir.domain import Names
 from fastfuzzy._logic import labels
+from fastfuzzy._logic.nodes import Node
 from fastfuzzy._sparse import operators
 
 
@@ -59,6 +60,14 @@ def _guards(indices: Any, names: Names, sizes: Any) -> list[Bound]:
     return [tuples, bound.over(labels.Relation(), extents, (Binding(numbered),))]
 
 
+def is_valued(node: Node) -> bool:
+    """Whether it is a relation with values, under any names."""
+    while isinstance(node.label, labels.Renamed):
+        (node,) = node.children
+    guards = node.children[1].children if labels.is_picking(node.label) else ()
+    return [isinstance(each.label, labels.Relation) for each in guards] == [True, True]
+
+
 def as_guard(formula: Bound) -> Bound:
     """Each relation with values becomes its tuples."""
     if formula.node.is_crisp or not formula.node.has_relation:
@@ -69,11 +78,10 @@ def as_guard(formula: Bound) -> Bound:
 
     found: dict[Part, Bound] = {}
     for part in post_order(root := bound.taken_apart(formula), operands):
-        guards = part.children[1].children if labels.is_picking(part.label) else []
         if operands(part):
             found[part] = bound.over(part.label, [found[child] for child in part.children])
-        elif [isinstance(each.label, labels.Relation) for each in guards] == [True, True]:
-            found[part] = guards[0].bound
+        elif is_valued(part.bound.node):
+            found[part] = part.children[1].children[0].bound
         else:
             found[part] = part.bound
     return found[root]

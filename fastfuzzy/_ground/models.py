@@ -80,6 +80,12 @@ def _takes_batch_statistics(module: torch.nn.Module | None) -> bool:
 
 def _batch(table: Predicate, rows: Rows, title: str, device: torch.device) -> _Batch:
     model, domains = table.model, table.domains
+    for domain in domains:
+        if isinstance(domain, Tensor) and domain.device != device:
+            raise ValueError(
+                f"the domains must lie on one device, but {title} has one on {domain.device} and "
+                f"another lies on {device}"
+            )
     if isinstance(rows, Tensor):
         listed = [_at(each, rows[axis]) for axis, each in enumerate(domains)]
         return _Batch(model, listed, [rows.shape[1]], title)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from fastfuzzy._formula import bound, relations
+from fastfuzzy._formula import bound
 from fastfuzzy._formula.bound import Bound
 from fastfuzzy._formula.demands import Guards
 from fastfuzzy._logic import connectives, labels
 from fastfuzzy._text import syntax
-from fastfuzzy._theory import terms
+from fastfuzzy._theory import picking, terms
 from fastfuzzy._theory.scope import UNSIZED, Awaited, Computed, Need, Scope, Size
 from fastfuzzy._theory.terms import Argument, Line
 
@@ -47,35 +47,9 @@ def read(scope: Scope, use: syntax.Name | syntax.Application, symbol: Computed) 
             found = terms.of_tensor(scope, symbol.values, [at_rows, *further], in_range)
         else:
             assert binding is not None
-            extents = [*map(scope.extent, variables), _extent(scope, labels.ROW, symbol, 0)]
-            tuples = bound.over(labels.Relation(), extents, (binding,))
-            found = _on_tuples(scope, symbol, tuples, further, in_range)
+            rows = scope.world.extent(labels.ROW, Size(len(symbol.values.value), True))
+            tuples = bound.over(
+                labels.Relation(), [*map(scope.extent, variables), rows], (binding,)
+            )
+            found = picking.of_rows(scope, symbol.values, tuples, further, in_range)
     return bound.over(labels.Connected(connectives.SIGMOID), [found]) if symbol.logits else found
-
-
-def _extent(scope: Scope, name: str, symbol: Computed, axis: int) -> Bound:
-    return scope.world.extent(name, Size(symbol.values.value.shape[axis], True))
-
-
-def _on_tuples(
-    scope: Scope, symbol: Computed, tuples: Bound, further: Sequence[Argument], in_range: bool
-) -> Bound:
-    """A term that is looked up ahead would be so for every row, and so gets a variable too."""
-    hidden, guards, arguments = [labels.ROW], [tuples], [_whole(labels.ROW)]
-    for axis, argument in enumerate(further, 1):
-        if argument.computed is not None and argument.computed.sizes:
-            hidden.append(name := f"axis {axis} of the result")
-            extents = [
-                *map(scope.extent, argument.computed.sizes),
-                _extent(scope, name, symbol, axis),
-            ]
-            guards.append(bound.over(labels.Graph(), [*extents, argument.computed]))
-            arguments.append(_whole(name))
-        else:
-            arguments.append(argument)
-    values = terms.of_tensor(scope, symbol.values, arguments, in_range)
-    return relations.picked(values, tuple(hidden), guards)
-
-
-def _whole(name: str) -> Argument:
-    return Argument(syntax.Name(name, 0), Line(name, 0, 1), None, True)

@@ -222,7 +222,7 @@ class Unpacked:
     ) -> None:
         for table, (grid, values) in enumerate(self._results):
             sharers = {name: each for name, each in predicates.items() if each.table == table}
-            values.name, by_place = [*sharers][0], {}  # noqa: RUF015 (Dynamo)
+            values.name, by_place = next(iter(sharers)), {}
             if grid is not None:
                 sizes = [values.value.shape[axis] for axis in grid]
             else:

@@ -20,7 +20,7 @@ from fastfuzzy._logic.connectives import (
 )
 from fastfuzzy._sparse.tuples import MAX_INDEX
 from fastfuzzy._text import printer, syntax
-from fastfuzzy._theory import computed, terms
+from fastfuzzy._theory import computed, picking, terms
 from fastfuzzy._theory.scope import Awaited, Computed, Fault, Scope, Size, World, is_function
 from fastfuzzy._theory.terms import Argument
 from fastfuzzy._theory.uses import Rule, uses_in
@@ -107,6 +107,7 @@ class _Frame:
 class _Reader:
     def __init__(self, scope: Scope, choices: Choices) -> None:
         self._scope, self._choices, self._frame = scope, choices, _Frame(False)
+        self._is_closed = not scope.variables
         self._most_gathered = _MOST_GATHERED.get(scope.world.device.type, _MOST_GATHERED["other"])
 
     def proposition(self, tree: syntax.Proposition, is_guard: bool) -> Bound:
@@ -151,6 +152,8 @@ class _Reader:
         arguments, equations = terms.arguments_of(scope, tree), []
         shape, frame = scope.shape_of(tree), self._frame
         is_relation = isinstance(symbol, Bound) and _is_relation(symbol)
+        if isinstance(symbol, Bound) and self._picks_at_terms(symbol, arguments):
+            return picking.of_values(scope, symbol, arguments)
         if (
             frame.is_fused
             and is_relation
@@ -170,6 +173,13 @@ class _Reader:
         if is_guard and not found.node.is_crisp:
             raise self._fuzzy_guard(tree)
         return _all_of([found, *equations]) or found
+
+    def _picks_at_terms(self, symbol: Bound, arguments: Sequence[Argument]) -> bool:
+        """Not in an open rule, whose free variables would change their order."""
+        if not (self._is_closed and valued.is_valued(symbol.node)):
+            return False
+        has_terms = not all(each.is_whole for each in arguments)
+        return has_terms and math.prod(symbol.sizes.values()) > self._most_gathered
 
     def _fuzzy_guard(self, use: syntax.Name | syntax.Application) -> Exception:
         problem = (

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.promises import write_format_2, write_format_4
+from tests.promises import write_format_2, write_format_4, write_predicates
 from tests.promises.write_format_1 import FOLDER, result_of
 
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
@@ -77,3 +77,13 @@ def test_format_4_with_theories():
     for key, formula in loaded["rules"].items():
         assert str(formula) == str(expected.rules[key])
         torch.testing.assert_close(formula.value, expected.truths[key])
+
+
+def test_format_4_with_predicates_and_values():
+    loaded = torch.load(write_predicates.FILE, weights_only=False)
+    anew, restored = write_predicates.objects(), write_predicates.objects(0.125)["theory"]
+    restored.load_state_dict(loaded["state"])
+    for truth in (loaded["theory"]().truths[0], restored().truths[0], loaded["formula"].value):
+        torch.testing.assert_close(truth, anew["formula"].value)
+    link = loaded["link"]
+    assert ff.exists("x y", link, p=1, where=link).value.item() == pytest.approx(0.5, abs=1e-4)

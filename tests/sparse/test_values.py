@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import fastfuzzy as ff
+from fastfuzzy._base import caches
 from fastfuzzy._sparse import operators
+from fastfuzzy._theory import reading
 from tests.support.memory import needs_resident_memory, peak_mebibytes
 from tests.support.predicates import assert_same_with_gradients
 
@@ -68,6 +70,17 @@ def expected_loss(values, a):
     return ff.Theory([rule.format(guard="mask") for rule in RULES])(W=table, mask=mask, A=a).loss
 
 
+@pytest.fixture(params=["small", "large"])
+def _each_size(request, monkeypatch):
+    """A large relation is read at terms without its dense table."""
+    if request.param == "large":
+        monkeypatch.setattr(reading, "_MOST_GATHERED", {"other": 0})
+    caches.clear_tables()
+    yield
+    caches.clear_tables()
+
+
+@pytest.mark.usefixtures("_each_size")
 def test_in_a_theory(backend):
     values, a = learnt(backend.device), torch.rand(N, device=backend.device, requires_grad=True)
     found = in_a_theory()(W=ff.relation(PAIRS.to(backend.device), "x y", N, values=values), A=a)
@@ -155,7 +168,8 @@ def test_under_its_guard_it_costs_by_its_tuples():
     nodes = 300_000
     edges = torch.randint(nodes, (2, 10_000)).unique(dim=1)
     values, a = torch.rand(edges.shape[1], requires_grad=True), torch.rand(nodes)
-    theory = ff.Theory(["forall x, y where W(x, y): W(x, y) -> A(y)"])
+    at_terms = "forall x, y where W(x, y): W(y, 7) | W(x, (y + 1) % 9) | ~W(0, 1)"
+    theory = ff.Theory(["forall x, y where W(x, y): W(x, y) -> A(y)", at_terms])
 
     def truth():
         return theory(W=ff.relation(edges, "x y", nodes, values=values), A=a).truths[0]

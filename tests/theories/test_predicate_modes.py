@@ -8,6 +8,7 @@ import fastfuzzy as ff
 from tests.support import predicates
 from tests.support.predicates import Scores, assert_same_with_gradients
 from tests.theories.test_predicates import EDGES, N, relation, world
+from tests.theories.test_values import Average
 
 RULES = {
     "grids": ["forall x, y: P(x, y) & Q(x) -> R(y, y)", "P(0, 1)"],
@@ -88,6 +89,25 @@ def test_a_compiled_theory_with_bound_predicates_gives_its_rules():
     found = torch.compile(theory, fullgraph=True, backend="aot_eager")()
     assert str(found) == str(theory())
     torch.testing.assert_close(found.rules[0].value, theory().truths[0])
+
+
+@pytest.mark.parametrize("text", ["forall x: P(x, x)", "forall x, y where edge(x, y): P(x, y)"])
+def test_a_model_that_breaks_the_graph_runs_once(text):
+    theory, model = ff.Theory([text], symbols=world([text])), Scores(N, N)
+    apart = ff.predicate(torch.compiler.disable(model.forward), N, N)
+    found = torch.compile(lambda: theory(P=apart).loss, backend="aot_eager")()
+    assert len(model.rows()) == (len(EDGES) if "edge" in text else N)
+    assert_same_with_gradients(found, theory(P=model.table()).loss, [model.weights])
+
+
+def test_compiled_with_an_operator_of_the_users_own():
+    rules, model = ["forall x, y where edge(x, y): P(x, y) & P(0, 1)"], Scores(N, N)
+    theory = ff.Theory(rules, symbols=world(rules), logic=ff.Logic(and_op=Average()))
+    compiled = torch.compile(theory, fullgraph=True, backend="aot_eager")
+    found, expected = compiled(P=model.predicate()), theory(P=model.predicate())
+    assert model.rows() == EDGES
+    assert_same_with_gradients(found.loss, expected.loss, [model.weights])
+    torch.testing.assert_close(expected.loss, theory(P=model.table()).loss)
 
 
 def test_compiled_formulas_and_rules_take_grids():

@@ -356,6 +356,12 @@ def test_a_wrong_predicate_is_refused(arguments, kind, message):
         ff.predicate(*arguments)
 
 
+def test_domains_on_two_devices_are_refused():
+    astray = ff.predicate(torch.mul, torch.rand(2), torch.rand(2, device="meta"))
+    with pytest.raises(ValueError, match="'P' has one on meta"):
+        ff.Theory(["P(0, 1)"])(P=astray)
+
+
 def test_a_bare_model_is_pointed_to_predicate():
     with pytest.raises(TypeError, match="`predicate` makes one from a model"):
         ff.Theory(["P(0)"])(P=torch.nn.Sigmoid())
