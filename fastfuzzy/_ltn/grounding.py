@@ -17,14 +17,15 @@ _SYMBOLS = (ltn.Variable, ltn.Constant)
 class Form(NamedTuple):
     """How an operand's values lie among the rows."""
 
-    order: tuple[int, ...] | None  # of its dimensions, if it has several variables
+    order: tuple[int, ...] | None  # of its variables, if it has several
     variables: int
     tiling: Tiling
 
     def distinct(self, value: Tensor) -> Tensor:
         """A row for each of its own groundings."""
         if self.order is not None:
-            return value.permute(self.order).flatten(0, self.variables - 1)
+            features = range(self.variables, value.dim())
+            return value.permute(*self.order, *features).flatten(0, self.variables - 1)
         return value if self.variables else value.unsqueeze(0)
 
     def rows(self, value: Tensor) -> Tensor:
@@ -42,6 +43,7 @@ class Batching(NamedTuple):
     names: tuple[str, ...]
     grid: tuple[int, ...]
     operands: tuple[Form, ...]
+    has_repeats: bool
 
 
 def batching_of(operands: Sequence[Any]) -> Batching | None:
@@ -67,10 +69,10 @@ def batching_for(*forms: tuple[Any, ...]) -> Batching | None:
     grid, operands = tuple(sizes.values()), []
     for shape, *names in forms:
         order = [names.index(name) for name in sizes if name in names]
-        order += range(len(names), len(shape))
         tiling = Tiling(grid, tuple([sizes[name] if name in names else 1 for name in sizes]))
         operands.append(Form(tuple(order) if len(names) > 1 else None, len(names), tiling))
-    return Batching(tuple(sizes), grid, tuple(operands))
+    has_repeats = any(operand.tiling.repeats > 0 for operand in operands)
+    return Batching(tuple(sizes), grid, tuple(operands), has_repeats)
 
 
 def all_rows(operands: Sequence[Any], batching: Batching) -> list[Tensor]:
@@ -78,16 +80,13 @@ def all_rows(operands: Sequence[Any], batching: Batching) -> list[Tensor]:
     return [*map(_whole, operands, batching.operands)]
 
 
-def _is_shared(operand: Any, form: Form) -> bool:
-    """LTNtorch hands on a function's result itself. All else it copies, for the model to keep."""
-    if isinstance(operand, _SYMBOLS) or operand.value.grad_fn is None:
-        return False
-    return form.variables == len(form.tiling.grid)
-
-
 def _whole(operand: Any, form: Form) -> Tensor:
+    """LTNtorch hands on a function's result itself. All else it copies, for the model to keep."""
     value = operand.value
-    return form.distinct(value) if _is_shared(operand, form) else copied_rows(value, form)
+    if isinstance(operand, _SYMBOLS) or value.grad_fn is None:
+        return copied_rows(value, form)
+    is_shared = form.variables == len(form.tiling.grid)
+    return form.distinct(value) if is_shared else copied_rows(value, form)
 
 
 def copied_rows(value: Tensor, form: Form) -> Tensor:
@@ -96,10 +95,10 @@ def copied_rows(value: Tensor, form: Form) -> Tensor:
     if not grid and value.is_contiguous():
         return torch.unsqueeze_copy(value, 0)
     if form.variables == len(grid):
-        return form.distinct(value.clone())
+        return value.clone() if form.variables == 1 else form.distinct(value.clone())
     if counts == grid:
         return form.distinct(value).clone(memory_format=torch.contiguous_format)
-    return form.tiling.tiled(form.distinct(value))
+    return form.rows(value).contiguous()
 
 
 def checked_output(output: Any) -> Tensor:

@@ -130,12 +130,14 @@ def _fused(
         truths = terms.Term(rule, operands) if waits else terms.value_of(rule)
         result = results.Result(truths, free, sketch, body.notes)
         result._is_rule = True
-        return result
-    # LTNtorch moves a guard's variables to the front, and returns float64.
-    value = terms.value_of(rule)
-    order = [name for name in dict.fromkeys([*batching.names, *free]) if name in free]
-    value = value if order == free else value.permute([free.index(name) for name in order])
-    return results.Result(value.double().contiguous(), order, sketch, body.notes)
+    else:  # LTNtorch moves a guard's variables to the front, and returns float64
+        value = terms.value_of(rule)
+        order = [name for name in dict.fromkeys([*batching.names, *free]) if name in free]
+        value = value if order == free else value.permute([free.index(name) for name in order])
+        result = results.Result(value.double().contiguous(), order, sketch, body.notes)
+    if body.held_values > _MOST_HELD_WITHOUT_GRAD and not (free or torch.is_grad_enabled()):
+        result.keep_as_a_number()
+    return result
 
 
 def _guard(variables: list[Any], batching: grounding.Batching, condition: Any) -> terms.Term:

@@ -28,13 +28,14 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
 
     _term: Term | None = None  # while it waits
     _atom: Term | None = None  # afterwards
+    _number: tuple[float, torch.dtype] | None = None  # in place of a tensor
     _uses, _was_read = 0, False
     _checked_at: int | None = None
     _is_rule = False  # it is a quantifier's, which no further formula takes in
     _is_guarded = False  # LTNtorch's is then in float64
     _INTERNALS = (
         *("_term", "_atom", "_mode", "_tensor", "_checked_at", "_uses", "_was_read"),
-        *("_sketch", "_notes", "_is_rule", "_is_guarded"),
+        *("_sketch", "_notes", "_is_rule", "_is_guarded", "_number"),
     )
 
     def __init__(
@@ -61,10 +62,11 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
     def value(self, value: Tensor) -> None:
         self._keep_its_sketch()
         self._was_read, self._tensor, self._term, self._atom = True, value, None, None
+        self._number = None
 
     def shape(self) -> torch.Size:
         term = self._term
-        return self._tensor.shape if term is None else torch.Size(term.formula.sizes.values())
+        return self._computed().shape if term is None else torch.Size(term.formula.sizes.values())
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         public = {name: item for name, item in vars(self).items() if name not in self._INTERNALS}
@@ -82,12 +84,12 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
     def _computed(self) -> Tensor:
         term = self._term
         if term is None:
-            return self._tensor
+            return self._tensor if self._number is None else self._from_its_number(*self._number)
         if term.awaits:
             terms.run_calls([term.formula], with_others=True)
             terms.fill_in(term.formula)
         is_inference, with_grad = self._mode
-        if self._mode == (is_inference_mode_enabled(), is_grad_enabled()):
+        if modes.is_eager() and self._mode == (is_inference_mode_enabled(), is_grad_enabled()):
             tensor = self._value_of(term)
         else:
             with torch.inference_mode(is_inference), torch.set_grad_enabled(with_grad):
@@ -95,6 +97,21 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
         if not modes.seems_eager():
             return tensor  # it belongs to a transform or a trace, and must end with it
         return self._settle(tensor)
+
+    def keep_as_a_number(self) -> None:
+        """For a scalar with no gradient.
+
+        Small tensors that outlive large ones keep the allocator from using that memory again.
+        """
+        if is_plain(tensor := self._tensor) and tensor.is_cpu:
+            self._number, self._mode = (tensor.item(), tensor.dtype), (tensor.is_inference(), False)
+            del self._tensor
+
+    def _from_its_number(self, number: float, dtype: torch.dtype) -> Tensor:
+        is_inference, _ = self._mode
+        with torch.inference_mode(is_inference):
+            tensor = torch.scalar_tensor(number, dtype=dtype, device="cpu")
+        return self._settle(tensor) if modes.seems_eager() else tensor
 
     def _value_of(self, term: Term) -> Tensor:
         if not term.connectives:  # a call's tensor, which other results share
@@ -107,7 +124,7 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
         # If two threads got here, both take the first one's tensor.
         tensor = self.__dict__.setdefault("_tensor", tensor)
         self._keep_its_sketch()
-        self._checked_at, self._term = version_of(tensor), None
+        self._checked_at, self._term, self._number = version_of(tensor), None, None
         return tensor
 
 
@@ -156,7 +173,8 @@ def is_checked(operand: Any) -> bool:
     if type(operand) is not Result or operand._was_read:
         return False
     # A predicate's model may have kept its output, and changed it since.
-    return operand._term is not None or operand._checked_at == version_of(operand._tensor)
+    is_unmade = operand._term is not None or operand._number is not None
+    return is_unmade or operand._checked_at == version_of(operand._tensor)
 
 
 def check_range(operand: Any) -> None:
@@ -186,8 +204,8 @@ def term_of(operand: Any, is_read_at_once: bool = False) -> Term | None:
         check_range(operand)
     atom = _atom(tensor, operand, is_read_at_once)
     # Later uses share the copy, where comparing with it waits for no device.
-    if is_grad_enabled() and is_checked(operand) and is_plain(tensor) and tensor.is_cpu:
-        operand._atom, operand._mode = atom, (is_inference_mode_enabled(), True)
+    if _needs_copy(is_read_at_once) and is_checked(operand) and is_plain(tensor) and tensor.is_cpu:
+        operand._atom, operand._mode = atom, (is_inference_mode_enabled(), is_grad_enabled())
     return atom
 
 
@@ -200,8 +218,12 @@ def _atom(tensor: Tensor, operand: Any, is_read_at_once: bool) -> Term | None:
     names = operand.free_vars
     if not tensor.dim() == len(names) == len(set(names)) <= MAX_AXES:
         return None
-    needs_copy = not is_read_at_once or is_grad_enabled()
-    return terms.atom(tensor.clone() if needs_copy else tensor, tuple(names), _notes_of(operand))
+    tensor = tensor.clone() if _needs_copy(is_read_at_once) else tensor
+    return terms.atom(tensor, tuple(names), _notes_of(operand))
+
+
+def _needs_copy(is_read_at_once: bool) -> bool:
+    return not is_read_at_once or is_grad_enabled()
 
 
 def stand_in(operand: Any, is_saved: bool) -> Any:

@@ -134,13 +134,18 @@ def _output_now(
     model, reach = moment.model, moment.reach
     if reach.has_batch_norm or reach.is_opaque:
         ledger.compute_those_with_batch_norm()
-    pairs = [(each.value, form) for each, form in zip(inputs, batching.operands, strict=True)]
-    widths = [math.prod(value.shape[form.variables :]) for value, form in pairs]
-    repeats = pairs[widths.index(max(widths))][1].tiling.repeats if pairs else 0
-    if repeats > 0 and sparing.pays(repeats, max(reach.weight_count, sum(widths))):
-        output = sparing.call(model, [(f.distinct(x), f.tiling) for x, f in pairs], options)
+    pairs = zip(inputs, batching.operands, strict=True)
+    if batching.has_repeats and _sparing_pays(inputs, batching, reach.weight_count):
+        output = sparing.call(model, [(f.distinct(x.value), f.tiling) for x, f in pairs], options)
     else:
         output = model(*grounding.all_rows(inputs, batching), **options)
-    if pairs and torch.is_anomaly_enabled() and not reach.is_opaque:
-        audit.check(model, reach, [[grounding.copied_rows(*pair) for pair in pairs]], options)
+    if torch.is_anomaly_enabled() and inputs and not reach.is_opaque:
+        audit.check(model, reach, [grounding.all_rows(inputs, batching)], options)
     return output
+
+
+def _sparing_pays(inputs: Sequence[Any], batching: Batching, weight_count: int) -> bool:
+    pairs = zip(inputs, batching.operands, strict=True)
+    widths = [math.prod(operand.value.shape[form.variables :]) for operand, form in pairs]
+    repeats = batching.operands[widths.index(max(widths))].tiling.repeats
+    return repeats > 0 and sparing.pays(repeats, max(weight_count, sum(widths)))

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _stock, fuzzy_ops
+from fastfuzzy._backends.selection import requested
 from fastfuzzy._base import caches, torch_internals
-from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager
+from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
 from fastfuzzy._formula import bound, evaluate, quantifiers
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.quantifiers import Choice
@@ -57,7 +58,7 @@ def call(self: Any, *operands: Any) -> Tensor:
     if rules and choice and not others and len(ground) <= _MOST_FACTS:
         truths = pool.scalars([*ground.values()]) if pool else ()
         if (total := _as_a_theory([*rules.values()], truths, choice)) is not None:
-            return total.double() if any([each._is_guarded for each in waiting]) else total
+            return total.double() if any(each._is_guarded for each in waiting) else total
     pieces = [pool.vector([*ground.values()])] if pool else []
     if rules:
         pieces.append(torch.stack([*map(results.tensor_of, waiting)]))
@@ -102,12 +103,18 @@ def _as_a_theory(rules: list[Bound], truths: Sequence[Tensor], choice: Choice) -
     if len(parts) < 2 or len({part.node.dtype for part in parts}) > 1:
         return None
     theory = quantifiers.total(bound.over(labels.Several(), parts), choice, None, [])
-    task = evaluate.task_of(theory)
-    kind = task.subject, executables.size_class(executables.signature_of(task.tensors))
-    if (meetings := _meetings.get(kind, 0)) < MEETINGS_BEFORE_COMPILING:
-        _meetings.keep(kind, meetings + 1, len(theory.bindings))
+    subject, tensors, parameters, _ = evaluate.task_of(theory)
+    if not all(map(is_plain, tensors)):
         return None
-    return executor.evaluate(*task)[0][0]
+    signature = executables.signature_of(tensors)
+    key = subject, signature, parameters, requested()
+    if (found := executables.known(key)) is None:
+        kind = subject, executables.size_class(signature)
+        if (meetings := _meetings.get(kind, 0)) < MEETINGS_BEFORE_COMPILING:
+            _meetings.keep(kind, meetings + 1, len(theory.bindings))
+            return None
+        found = executor.executable(*key)
+    return executor.run(found, *tensors)[0]
 
 
 def _checked_scalars(operands: Sequence[Any]) -> Tensor:

@@ -97,9 +97,19 @@ def test_functions_are_merged_and_reused_too():
     assert (inner.runs, outer.runs) == ([4, 4], [4, 4])
 
 
+def test_a_functions_result_over_two_variables():
+    def program():
+        pair, knows = ltn.Function(inner := Counted(6, 3)), ltn.Predicate(outer := Counted(6))
+        x, y = variable(), variable("y", 2)
+        value = knows(y, pair(x, y)).value
+        return value, gradients(value.square().sum(), inner, outer)
+
+    assert_same_rowwise(program)
+
+
 @with_rowwise
 def test_calls_on_the_same_individuals_spare_them_together():
-    seen, network = [], nn.Sequential(nn.Linear(64, 512), nn.Linear(512, 8), nn.Sigmoid())
+    network = nn.Sequential(nn.Linear(64, 512), nn.Linear(512, 8), nn.Sigmoid())
     has = ltn.Predicate(func=lambda x, label: (network(x) * label).sum(1))
     x, labels = ltn.Variable("x", torch.randn(50, 64)), map(ltn.Constant, torch.eye(8))
     rules = [Forall(x, has(x, label)) for label in labels]

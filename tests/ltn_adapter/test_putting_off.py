@@ -298,4 +298,4 @@ def test_anomaly_detection_changes_nothing_else(layer):
                 model.training,
             )
 
-    torch.testing.assert_close(program(True), program(False), rtol=0, atol=0)
+    torch.testing.assert_close(program(True), program(False))

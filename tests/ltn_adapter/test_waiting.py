@@ -1,8 +1,11 @@
 """A connective's result waits to be fused. No program may be the worse for that."""
 
 import functools
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,6 +80,43 @@ def test_rules_without_gradients_keep_nothing():
 
     with ff.patch_ltn(), torch.no_grad():
         assert peak_mebibytes(program) < 20  # a copy of each atom would take 190
+
+
+MANY_RULES = """
+import ltn, torch, fastfuzzy
+from benchmarks.harness import peak_extra_bytes
+ops, ltn.device = ltn.fuzzy_ops, torch.device("cpu")
+implies, forall = ltn.Connective(ops.ImpliesReichenbach()), ltn.Quantifier(ops.AggregMean(), "f")
+x, layer = ltn.Variable("x", torch.randn(16000, 4)), torch.nn.Linear(4, 1)
+holds = ltn.Predicate(func=lambda rows: layer(rows).sigmoid())
+def program():
+    atom = holds(x)
+    bodies = [implies(atom, atom) for _ in range(500)]
+    rules = [forall(x, implies(holds(x), holds(x))) for _ in range(1000)]
+    return ops.SatAgg()(*rules, *[forall(x, body) for body in bodies])
+with fastfuzzy.patch_ltn(), torch.no_grad():
+    print(peak_extra_bytes(program, ltn.device) / 2**20)
+"""
+
+
+@needs_resident_memory
+def test_rules_without_gradients_leave_no_holes_in_a_new_heap():
+    command, root = [sys.executable, "-c", MANY_RULES], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, check=True)
+    assert float(done.stdout) < 30  # a block for each rule would take 90
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_large_rule_without_gradients_is_a_tensor_of_its_mode(mode):
+    def program():
+        x, (truths, _) = (x := variable(count=2000)), atom(x)
+        with mode():
+            rules = Forall(x, reusable(truths)), Exists(x, truths, [x], lambda v: v.value > 0)
+        values = [rule.value for rule in rules]
+        assert rules[0].value is values[0]
+        return values, [value.is_inference() for value in values], Not(rules[1]).value
+
+    assert_same(program)
 
 
 @pytest.mark.parametrize("change", [lambda t: t.data, torch.Tensor.detach], ids=["data", "detach"])

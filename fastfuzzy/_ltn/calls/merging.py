@@ -17,7 +17,7 @@ from fastfuzzy._runtime.machines import constant
 _LARGEST_MERGED = 2**16
 _LARGEST_BATCH = 2**22
 # Calls leave a merged batch only if sparing saves so many times what would make it pay.
-_COST_OF_A_RUN = 32
+_COST_OF_A_RUN = 2
 
 
 class Batch(NamedTuple):
@@ -117,7 +117,7 @@ def ground_rows_of(batches: Sequence[Batch]) -> list[list[Tensor]]:
         if ground and len(batch.calls) > 1 and not batch.is_spared:
             rows += [None] * len(ground[0])
             for position, column in enumerate(zip(*ground, strict=True)):
-                first, learns = value_of(column[0]), any([each.requires_grad for each in column])
+                first, learns = value_of(column[0]), any(each.requires_grad for each in column)
                 kind = first.shape, first.dtype, learns
                 by_kind.setdefault(kind, []).append((rows, position, column))
     for columns in by_kind.values():

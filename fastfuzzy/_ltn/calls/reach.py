@@ -57,7 +57,7 @@ class _Attributes:
         delattr(self._owner, name)
 
 
-# A mapping, a key in a tuple and its earlier value; or a whole container, None and its earlier contents.
+# A mapping, (a key,) and its earlier value; or a container, None and its earlier contents.
 Change = tuple[Any, Any, Any]
 
 
@@ -225,7 +225,7 @@ class _Walk:
     def _module(self, module: nn.Module) -> None:
         attributes, reach = vars(module), self._reach
         for name, value in attributes.items():
-            if name in torch_internals.READ_BY_A_MODULES_CALL:
+            if name in torch_internals.READ_BY_A_MODULES_CALL and isinstance(value, dict):
                 self._container(value, is_counted=False)
             elif name not in torch_internals.UNREAD_BY_A_MODULES_CALL:
                 self._setting(attributes, name, value)
