@@ -50,18 +50,22 @@ def task_of(formula: Bound, strategy: str | None = None) -> Task:
     if formula.node.has_predicate:
         formula = predicates.grounded(formula)
     check_unchanged(formula)
-    values = [binding.value for binding in formula.bindings]
     # A tensor's own hash is slow, but a compiler cannot follow `id`.
     key_of: Any = (lambda value: value) if is_dynamo_compiling() else id
-    tensors = {key_of(value): value for value in values if isinstance(value, Tensor)}
-    slots = dict(zip(tensors, range(len(tensors)), strict=True))
+    tensors: dict[Any, Tensor] = {}
+    slots: dict[Any, int] = {}
+    others = []  # each with its place among the bindings
+    numbers = []
+    for binding in formula.bindings:
+        if type(value := binding.value) is float or not isinstance(value, Tensor):
+            others.append((len(numbers), value))
+            numbers.append(0)
+        else:
+            tensors[key := key_of(value)] = value
+            numbers.append(slots.setdefault(key, len(slots)))
     parameters: dict[Any, int] = {}
-    numbers = [
-        slots[key_of(value)]
-        if isinstance(value, Tensor)
-        else parameters.setdefault(value, len(tensors) + len(parameters))
-        for value in values
-    ]
+    for place, value in others:
+        numbers[place] = parameters.setdefault(value, len(tensors) + len(parameters))
     dtype, count = result_dtype(formula.node, formula.device), len(tensors) + len(parameters)
     subject = Subject(formula.node, tuple(numbers), count, dtype, None, strategy)
     return Task(subject, [*tensors.values()], (*parameters,), formula.device)

@@ -14,6 +14,9 @@ from fastfuzzy._formula.bound import Bound
 from fastfuzzy._logic import connectives
 from fastfuzzy._logic.labels import NEGATION, Connected
 from fastfuzzy._ltn import operators, results, terms
+from fastfuzzy._runtime.machines import constant
+
+_HOST = torch.device("cpu")  # where a scalar may lie for any device
 
 
 class _Equivalence(NamedTuple):
@@ -41,7 +44,7 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
         # On a ground fact the copy for a formula would cost as much as this does.
         truth = results.tensor_of(operands[0])
         if not truth.dim() and truth.is_floating_point():
-            return results.Result(torch.rsub(truth, 1), [])
+            return results.Result(torch.sub(constant(1.0, truth.dtype, _HOST), truth), [])
     if meaning is not None:
         found = [term for operand in operands if (term := results.term_of(operand))]
         try:

@@ -67,7 +67,7 @@ def batching_for(*forms: tuple[Any, ...]) -> Batching | None:
             if sizes.setdefault(name, size) != size:
                 return None
     grid, operands = tuple(sizes.values()), []
-    for shape, *names in forms:
+    for _, *names in forms:
         order = [names.index(name) for name in sizes if name in names]
         tiling = Tiling(grid, tuple([sizes[name] if name in names else 1 for name in sizes]))
         operands.append(Form(tuple(order) if len(names) > 1 else None, len(names), tiling))
@@ -93,7 +93,7 @@ def copied_rows(value: Tensor, form: Form) -> Tensor:
     """With LTNtorch's strides, on which `view` and the order of random draws depend."""
     grid, counts = form.tiling
     if not grid and value.is_contiguous():
-        return torch.unsqueeze_copy(value, 0)
+        return torch.stack((value,))
     if form.variables == len(grid):
         return value.clone() if form.variables == 1 else form.distinct(value.clone())
     if counts == grid:

@@ -12,8 +12,7 @@ from torch import Tensor
 from fastfuzzy._base import caches, modes
 from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
 from fastfuzzy._ir.program import MAX_AXES
-from fastfuzzy._logic import labels
-from fastfuzzy._logic.nodes import Node, interned
+from fastfuzzy._logic.nodes import Node
 from fastfuzzy._ltn import grounding, sparing, terms
 from fastfuzzy._ltn import predicate as exact
 from fastfuzzy._ltn.calls import audit, ledger, running
@@ -82,8 +81,8 @@ class _Site(NamedTuple):
     """A pattern with the names of its variables."""
 
     pattern: Pattern
-    sizes: dict[str, int]
     atom: Node
+    sizes: dict[str, int]
 
 
 def _put_off(
@@ -124,8 +123,7 @@ def _site(is_predicate: bool, flags: Any, options: Any, *forms: Any) -> _Site | 
     if batching is None or len(names := batching.names) > MAX_AXES:
         return None
     pattern = pattern_for(batching.operands, Manner(is_predicate, Mode(*flags), options))
-    atom = interned(labels.Atom(names, Call.dtype, True), (), (), 1, 1)
-    return _Site(pattern, dict(zip(names, batching.grid, strict=True)), atom)
+    return _Site(pattern, *terms.outline_of_an_atom(names, batching.grid, Call.dtype))
 
 
 def _output_now(

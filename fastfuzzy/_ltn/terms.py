@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfuzzy._base import torch_internals
-from fastfuzzy._formula import bound, evaluate
+from fastfuzzy._base import caches, torch_internals
+from fastfuzzy._formula import evaluate
 from fastfuzzy._formula.bound import Binding, Bound
-from fastfuzzy._logic.nodes import Node
+from fastfuzzy._logic import labels
+from fastfuzzy._logic.nodes import Node, interned
 from fastfuzzy._ltn.calls import ledger
 from fastfuzzy._ltn.calls.call import Call
 
@@ -48,9 +49,19 @@ class Term:
         return not is_repeated or groundings > _MAX_STORED_GROUNDINGS
 
 
+@caches.memo
+def outline_of_an_atom(
+    names: tuple[str, ...], shape: tuple[int, ...], dtype: torch.dtype
+) -> tuple[Node, dict[str, int]]:
+    """Its node and its sizes, for variables that differ."""
+    node = interned(labels.Atom(names, dtype, True), (), (), 1, 1)
+    return node, dict(zip(names, shape, strict=True))
+
+
 def atom(tensor: Tensor, names: tuple[str, ...], notes: tuple[str, ...] = ()) -> Term:
     """Of a tensor that lies in [0, 1], and that nobody will change."""
-    term = Term(bound.atom(Binding(tensor), names, True), ())
+    node, sizes = outline_of_an_atom(names, tensor.shape, tensor.dtype)
+    term = Term(Bound(node, (Binding(tensor),), sizes, tensor.device), ())
     term.held_values, term.needs_grad, term.notes = tensor.numel(), tensor.requires_grad, notes
     return term
 

@@ -31,7 +31,7 @@ def argument_for(tensor: Tensor) -> Argument:
     global _load
     mark = mark_of(tensor)
     key = id(tensor) if tensor.requires_grad else mark
-    found = (known := _arguments.get(key)) and known()
+    found = known() if (known := _arguments.get(key)) else None
     if found is None or found.is_spent or not found.is_like(mark):
         found = Argument(tensor, mark)
         _arguments[key] = weakref.ref(found)
@@ -42,7 +42,7 @@ def argument_for(tensor: Tensor) -> Argument:
 def call_for(moment: Moment, pattern: Pattern, arguments: Sequence[Operand]) -> Call:
     global _load
     key = pattern, *map(id, arguments)
-    found = (known := moment.calls.get(key)) and known()
+    found: Call | None = known() if (known := moment.calls.get(key)) else None
     if found is None or found.error is not None or (found.run and found.run.graph.is_freed):
         if _load > MOST_WAITING_BYTES:
             _lighten()
@@ -58,7 +58,7 @@ def renewed(call: Call) -> Call:
     if call.run is None or not call.run.graph.is_freed or not call.arguments:
         return call
     imprints = [each for each in call.arguments if type(each) is Argument]
-    if not all(each.holds() for each in (call.moment.weights, *imprints)):
+    if not call.moment.weights.holds() or not all(map(Argument.holds, imprints)):
         return call  # its value stands, and its graph would be as useless in LTNtorch
     arguments = [renewed(each) if type(each) is Call else each for each in call.arguments]
     return call_for(call.moment, call.pattern, arguments)

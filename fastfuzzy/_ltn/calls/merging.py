@@ -49,7 +49,7 @@ def batches(calls: Sequence[Call]) -> list[Batch]:
     return found
 
 
-def _kind_of(argument: Operand, form: Form) -> tuple[torch.Size, torch.dtype]:
+def _kind_of(argument: Operand, form: Form) -> tuple[tuple[int, ...], torch.dtype]:
     """The shape and the dtype of one individual."""
     tensor = argument.result() if type(argument) is Call else argument
     return tensor.shape[form.variables :] if form.variables else tensor.shape, tensor.dtype

@@ -41,7 +41,8 @@ _by_model: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionar
 
 def record_of(symbol: nn.Module) -> Record:
     """The predicates and functions of a model hold it, so that it keeps none of them alive."""
-    attributes, model = vars(symbol), torch_internals.submodules_of(symbol).get("model")
+    attributes = vars(symbol)
+    model: Any = torch_internals.submodules_of(symbol).get("model")
     record: Record | None = attributes.get(_ATTRIBUTE)
     if record is None or record.model is not model:
         model = symbol.model

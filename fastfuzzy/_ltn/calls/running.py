@@ -14,7 +14,7 @@ from fastfuzzy._base import torch_internals
 from fastfuzzy._ltn import grounding
 from fastfuzzy._ltn.calls import audit, imprint, merging
 from fastfuzzy._ltn.calls.call import Call, Manner, Run, name_of
-from fastfuzzy._ltn.calls.imprint import Imprint
+from fastfuzzy._ltn.calls.imprint import Argument, Imprint
 from fastfuzzy._ltn.calls.moment import Changes, Mode, Moment, flags_now
 
 # In a moment's store of calls, what a run weighs at least, and what its graph makes of each value.
@@ -88,10 +88,9 @@ class _Flush:
 
     def _compare(self, moments: Iterable[Moment]) -> tuple[set[Imprint], list[Tensor]]:
         """What has changed, and for each device a flag of changes that only it can see."""
-        imprints = {
-            each for call in self.calls for each in call.arguments if type(each) is not Call
-        }
-        imprints.update([moment.weights for moment in moments])
+        arguments = {each for call in self.calls for each in call.arguments}
+        imprints: list[Imprint] = [each for each in arguments if isinstance(each, Argument)]
+        imprints += [moment.weights for moment in moments]
         changed: set[Imprint] = set()
         by_device: dict[torch.device, list[Imprint]] = {}
         for each in imprints:
