@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastfuzzy._base import caches
 from fastfuzzy._base.torch_internals import is_plain
-from fastfuzzy._ltn.hollow import Tiling
+from fastfuzzy._ltn.rows.hollow import Tiling
 
 _SYMBOLS = (ltn.Variable, ltn.Constant)
 

@@ -13,7 +13,7 @@ from fastfuzzy._base import caches, modes
 from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
 from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._logic.nodes import Node
-from fastfuzzy._ltn import grounding, sparing, terms
+from fastfuzzy._ltn import grounding, terms
 from fastfuzzy._ltn import predicate as exact
 from fastfuzzy._ltn.calls import audit, ledger, running
 from fastfuzzy._ltn.calls.call import Call, Manner, Pattern, pattern_for
@@ -21,6 +21,7 @@ from fastfuzzy._ltn.calls.moment import Mode, Moment, flags_now
 from fastfuzzy._ltn.calls.record import Record, record_of
 from fastfuzzy._ltn.grounding import Batching
 from fastfuzzy._ltn.results import Result
+from fastfuzzy._ltn.rows import sparing
 
 _CONSTANTS = (type(None), numbers.Number, str)  # options that cannot change while a call waits
 

@@ -63,7 +63,8 @@ def test_a_call_is_reused_under_other_names(shape):
     assert (second.free_vars, model.runs) == (["y"], [5])
     assert torch.equal(second.value, first)
     first.detach().zero_()
-    assert second.value.min() > 0 and holds(x).value.min() > 0
+    assert second.value.min() > 0
+    assert holds(x).value.min() > 0
     assert model.runs == [5]
 
 
@@ -124,7 +125,8 @@ def test_satagg_runs_only_what_it_needs():
     holds, (used, unused) = ltn.Predicate(model := Counted()), constants(2, trainable=True)
     x, waiting = variable(), holds(unused)
     Sat(Forall(x, holds(x)), holds(used)).backward()
-    assert model.runs == [6] and unused.value.grad is None
+    assert model.runs == [6]
+    assert unused.value.grad is None
     assert waiting.value.requires_grad
 
 
@@ -269,7 +271,8 @@ def test_a_predicate_is_copied_and_pickled_as_before():
     assert b"_ltn" not in stored
     for each in result, image:
         restored = pickle.loads(pickle.dumps(each))
-        assert type(restored) is ltn.LTNObject and torch.equal(restored.value, each.value)
+        assert type(restored) is ltn.LTNObject
+        assert torch.equal(restored.value, each.value)
 
 
 @with_rowwise

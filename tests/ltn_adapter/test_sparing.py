@@ -17,8 +17,8 @@ from tests.support.both_ways import assert_alike, by_layer
 from tests.support.model_parts import SPARED, UNSPARED, WIDTH, convolution, part, through
 
 ltn = pytest.importorskip("ltn")
-from fastfuzzy._ltn import hollow, row_rules, sparing  # noqa: E402
-from fastfuzzy._ltn.hollow import Tiling  # noqa: E402
+from fastfuzzy._ltn.rows import hollow, row_rules, sparing  # noqa: E402
+from fastfuzzy._ltn.rows.hollow import Tiling  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*nested tensors")
 LEAST_WORK = sparing._LEAST_WORK

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfuzzy._ltn import grounding, sparing
+from fastfuzzy._ltn import grounding
 from fastfuzzy._ltn.calls.call import Call, Operand, value_of
 from fastfuzzy._ltn.grounding import Form
-from fastfuzzy._ltn.hollow import Tiling
+from fastfuzzy._ltn.rows import sparing
+from fastfuzzy._ltn.rows.hollow import Tiling
 from fastfuzzy._runtime.machines import constant
 
 # In values of the arguments. A larger call gains less from a shared run than its copy costs.

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastfuzzy._base import torch_internals
-from fastfuzzy._ltn import layer_rules, repeated, row_rules
-from fastfuzzy._ltn.hollow import REMEDY, Hollow, call_on_all_rows, replaced
-from fastfuzzy._ltn.row_rules import Kind
+from fastfuzzy._ltn.rows import layer_rules, repeated, row_rules
+from fastfuzzy._ltn.rows.hollow import REMEDY, Hollow, call_on_all_rows, replaced
+from fastfuzzy._ltn.rows.row_rules import Kind
 
 _DATA: Any = Tensor.data
 _EXPOSING_MEMORY = frozenset(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastfuzzy._base import torch_internals
-from fastfuzzy._ltn.row_rules import Batch, Call, Kind, Rule
+from fastfuzzy._ltn.rows.row_rules import Batch, Call, Kind, Rule
 
 _ON_THE_FEATURES = frozenset(
     {nn.Linear, nn.Identity, nn.Dropout, nn.Sigmoid, nn.Tanh, nn.Softplus}

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._base import torch_internals
-from fastfuzzy._ltn import row_axis
-from fastfuzzy._ltn.row_axis import RowAxis
+from fastfuzzy._ltn.rows import row_axis
+from fastfuzzy._ltn.rows.row_axis import RowAxis
 
 REMEDY = "Call `patch_ltn` without `rowwise=True` for this model"
 _WATCHING_GRADIENTS = (

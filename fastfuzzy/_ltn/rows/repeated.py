@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastfuzzy._base import modes, torch_internals
-from fastfuzzy._ltn import row_axis
-from fastfuzzy._ltn.hollow import Hollow, Scope, Tiling, repeating, replaced
-from fastfuzzy._ltn.row_axis import RowAxis
-from fastfuzzy._ltn.row_rules import Batch, Call, Kind, Rule
+from fastfuzzy._ltn.rows import row_axis
+from fastfuzzy._ltn.rows.hollow import Hollow, Scope, Tiling, repeating, replaced
+from fastfuzzy._ltn.rows.row_axis import RowAxis
+from fastfuzzy._ltn.rows.row_rules import Batch, Call, Kind, Rule
 
 _NUMBERS = (int, float, bool)  # `isinstance(number, Tensor)` is slow to fail
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._base import torch_internals
-from fastfuzzy._ltn import following, hollow, repeated, row_axis
-from fastfuzzy._ltn.hollow import Scope, Tiling
+from fastfuzzy._ltn.rows import following, hollow, repeated, row_axis
+from fastfuzzy._ltn.rows.hollow import Scope, Tiling
 
 # Following the rows through a model costs about as much as this many multiplications.
 _LEAST_WORK = 2**22

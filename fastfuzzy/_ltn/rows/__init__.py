@@ -1,0 +1,1 @@
+"""Under `rowwise=True`, the repeated rows of one batch are computed once."""
