@@ -2,8 +2,9 @@
 
 import functools
 import threading
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
@@ -62,13 +63,44 @@ class Table(Generic[_Value]):
             self._load += weight - self._weights.get(key, 0)
             self._entries[key], self._weights[key] = value, weight
             while self._load > self._budget and len(self._weights) > _FEWEST_ENTRIES:
-                oldest, freed = self._weights.popitem(last=False)
-                del self._entries[oldest]
-                self._load -= freed
+                self._drop(next(iter(self._weights)))
         return value
+
+    def _drop(self, key: Hashable) -> None:
+        self._entries.pop(key, None)
+        self._load -= self._weights.pop(key, 0)
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
             self._weights.clear()
             self._load = 0
+
+
+class OwnedTable(Table[_Value]):
+    """Its keys hold the identities of some objects, and an entry goes when one of those does."""
+
+    def __init__(self, budget: int) -> None:
+        super().__init__(budget)
+        self._watchers: dict[Hashable, list[weakref.ref[Any]]] = {}
+        self._gone: list[Hashable] = []
+
+    def keep_for(self, owners: Sequence[Any], key: Hashable, value: _Value, weight: int) -> _Value:
+        def forget(_: Any) -> None:
+            # The collector may call this while the lock is held, so the weight is taken off later.
+            self._entries.pop(key, None)
+            self._gone.append(key)
+
+        with self._lock:
+            while self._gone:
+                self._drop(self._gone.pop())
+            self._watchers[key] = [weakref.ref(owner, forget) for owner in owners]
+        return self.keep(key, value, weight)
+
+    def _drop(self, key: Hashable) -> None:
+        self._watchers.pop(key, None)
+        super()._drop(key)
+
+    def clear(self) -> None:
+        self._watchers.clear()
+        super().clear()

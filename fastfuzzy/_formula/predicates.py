@@ -18,11 +18,14 @@ from fastfuzzy._ground.plans import Plan
 from fastfuzzy._ground.predicates import Predicate, table_number
 from fastfuzzy._ground.surveys import survey_of
 from fastfuzzy._ir.domain import Names
-from fastfuzzy._logic import labels
+from fastfuzzy._logic import connectives, labels
 
 # A shared subformula may be reached in exponentially many ways. Past this it counts as unguarded.
 _MOST_WAYS = 4096
+_SIGMOID = labels.Connected(connectives.SIGMOID)
 _KEEPING_NAMES = (labels.Connected, labels.OwnConnected, labels.Several, labels.Total)
+
+_Ways = dict[Part, dict[Guards, None]]  # the guards around each part, for each path to it
 
 
 class Grounded(NamedTuple):
@@ -39,6 +42,20 @@ def renewed(kept: Grounded | None, formula: Bound) -> Grounded:
     return Grounded(with_grad, grounded(formula))
 
 
+def behind(formula: Bound) -> Predicate | None:
+    """The predicate, if the formula is just its atom, under any distinct names."""
+    node, logits = formula.node, False
+    while isinstance(node.label, labels.Renamed) or node.label == _SIGMOID:
+        node, logits = node.children[0], logits or node.label == _SIGMOID
+    label = node.label
+    if not isinstance(label, labels.Predicated) or len(label.names) != len(formula.sizes):
+        return None
+    if modes.seems_eager() and not (logits or label.in_range):  # a theory would check its range
+        return None
+    predicate = formula.bindings[0].value
+    return Predicate(predicate.model, predicate.domains, logits)
+
+
 def grounded(formula: Bound) -> Bound:
     if not formula.node.has_predicate:
         return formula
@@ -49,7 +66,7 @@ def grounded(formula: Bound) -> Bound:
         if isinstance(part.label, labels.Predicated):
             atoms.setdefault(table_number(predicates, part.own[0].value), []).append(part)
     ways = _ways(parts) if formula.node.has_relation and _can_list(formula) else None
-    needs = [_needed(own, ways) for own in atoms.values()]
+    needs = [_needed(own, ways, len(atoms)) for own in atoms.values()]
     rows = [need.rows if isinstance(need, Plan) else need for need in needs]
     titles = [_title(own[0]) for own in atoms.values()]
     results = models.results_of(predicates, rows, titles, formula.device)
@@ -94,9 +111,8 @@ def _can_list(formula: Bound) -> bool:
     return modes.can_read_indices(tensors)
 
 
-def _ways(parts: Sequence[Part]) -> dict[Part, dict[Guards, None]]:
-    """The guards around each part, for each path to it."""
-    ways: dict[Part, dict[Guards, None]] = {parts[-1]: {(): None}}
+def _ways(parts: Sequence[Part]) -> _Ways:
+    ways: _Ways = {parts[-1]: {(): None}}
     for part in parts[::-1]:
         label, inner = part.label, [*ways[part]]
         if isinstance(label, labels.Quantified):
@@ -109,8 +125,8 @@ def _ways(parts: Sequence[Part]) -> dict[Part, dict[Guards, None]]:
     return ways
 
 
-def _needed(atoms: list[Part], ways: dict[Part, dict[Guards, None]] | None) -> Axes | Plan:
-    """Of the atoms of one table."""
+def _needed(atoms: list[Part], ways: _Ways | None, tables: int) -> Axes | Plan:
+    """Of the atoms of one among so many tables."""
     predicate, device = atoms[0].own[0].value, atoms[0].bound.device
     if ways is None:
         grid = grids.grid_for([grids.Use(_arguments(atom), True) for atom in atoms])
@@ -126,7 +142,7 @@ def _needed(atoms: list[Part], ways: dict[Part, dict[Guards, None]] | None) -> A
     if (grid := grids.grid_for(uses)) is not None:
         return grid
     survey = survey_of(plans.Demands((*predicate.sizes,), (*asked,)), device)
-    return survey.plan([binding.value for binding in writer.numbers])
+    return survey.plan([binding.value for binding in writer.numbers], tables)
 
 
 def _read(atoms: list[Part], need: Axes | Plan, result: Tensor) -> list[Bound]:

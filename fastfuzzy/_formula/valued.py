@@ -22,7 +22,7 @@ class _Latest(NamedTuple):
 
 
 # Computed values need a new relation at each step. On the same indices it is not sorted again.
-_latest: caches.Table[_Latest] = caches.Table(2**22)
+_latest: caches.OwnedTable[_Latest] = caches.OwnedTable(2**22)
 
 
 def relation(indices: Any, names: Names, sizes: Any, values: Binding) -> Bound:
@@ -41,12 +41,13 @@ def _kept_guards(indices: Any, names: Names, sizes: Any) -> list[Bound]:
     if not (modes.is_eager() and is_plain(indices) and indices.layout == torch.strided):
         return _guards(indices, names, sizes)
     sizes = relations.checked_sizes(sizes, names)
-    key = id(indices.untyped_storage()), indices.dtype, indices.device, names, *sizes
+    storage = indices.untyped_storage()
+    key = id(storage), indices.dtype, indices.device, names, *sizes
     latest = _latest.get(key)
     if latest is None or not torch.equal(latest.indices, indices):
         with making_constants():
             latest = _Latest(indices.clone(), _guards(indices, names, sizes))
-        _latest.keep(key, latest, 2**10 + indices.numel())
+        _latest.keep_for([storage], key, latest, 2**10 + indices.numel())
     return latest.guards
 
 

@@ -15,7 +15,7 @@ from fastfuzzy._ground.guards import Part, root_of
 from fastfuzzy._ground.plans import Demands, Plan
 from fastfuzzy._logic import labels
 
-_OVERHEAD = 2**12  # of a plan in the cache, where each index weighs 1
+_BUDGET, _OVERHEAD = 2**23, 2**12  # of the cache and of each plan in it, where an index weighs 1
 
 
 class _Seen(NamedTuple):
@@ -28,11 +28,11 @@ class _Seen(NamedTuple):
 
 class _Kept(NamedTuple):
     plan: Plan
-    relations: list[Tensor]  # so that no others come to have their identities
     seen: list[_Seen]
 
 
-_plans: caches.Table[_Kept] = caches.Table(2**23)
+# A plan goes with its relations, which may be new at each step.
+_plans: caches.OwnedTable[_Kept] = caches.OwnedTable(_BUDGET)
 
 
 class Survey:
@@ -58,10 +58,11 @@ class Survey:
             noted = self._relations if isinstance(label, labels.Relation) else self._changeable
             noted.update(dict.fromkeys(bindings))
 
-    def plan(self, tensors: Sequence[Tensor]) -> Plan:
-        relations = [torch.func.debug_unwrap(tensors[number]) for number in self._relations]
+    def plan(self, tensors: Sequence[Tensor], tables: int) -> Plan:
+        """The evaluation has so many tables. However large, their plans must all stay cached."""
+        relations = [torch.func.debug_unwrap(tensors[n]).untyped_storage() for n in self._relations]
         changeable = [torch.func.debug_unwrap(tensors[number]) for number in self._changeable]
-        key = self, *[id(each.untyped_storage()) for each in relations]
+        key = self, *map(id, relations)
         kept = _plans.get(key)
         is_captured = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         if is_captured and changeable:
@@ -73,9 +74,9 @@ class Survey:
             with making_constants():
                 plain = [torch.func.debug_unwrap(each) for each in tensors]
                 plan = plans.plan_for(self.demands, plain, self.device)
-                kept = _Kept(plan, relations, [_seen(each, each.clone()) for each in changeable])
-            held = [plan.rows, *plan.tensors, *relations, *changeable]
-            _plans.keep(key, kept, _OVERHEAD + sum([each.numel() for each in held]))
+                kept = _Kept(plan, [_seen(each, each.clone()) for each in changeable])
+            weight = _OVERHEAD + sum([t.numel() for t in (plan.rows, *plan.tensors, *changeable)])
+            _plans.keep_for(relations, key, kept, min(weight, _BUDGET // (2 * tables)))
         if is_captured:
             for tensor in (kept.plan.rows, *kept.plan.tensors):
                 modes.keep_if_captured(tensor)

@@ -62,8 +62,8 @@ def listed(
         with torch_internals.making_constants():
             found = _surveyed(book, inputs, own_grids, sizes, device)
         _listings.keep(key, found, 8 + sum([len(each.places) for each in found.tables.values()]))
-    tensors = [*tensors, *found.constants]
-    return {n: Listed(each.survey.plan(tensors), each) for n, each in found.tables.items()}
+    tensors, tables = [*tensors, *found.constants], found.tables
+    return {n: Listed(each.survey.plan(tensors, len(tables)), each) for n, each in tables.items()}
 
 
 def _surveyed(
