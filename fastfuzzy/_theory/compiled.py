@@ -18,6 +18,7 @@ from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._base.graphs import post_order
 from fastfuzzy._formula.bound import Own
 from fastfuzzy._ground import models
+from fastfuzzy._ground.grids import whole
 from fastfuzzy._ir.program import arithmetic_dtype
 from fastfuzzy._logic.nodes import Node, interned, promoted
 from fastfuzzy._runtime import recomputation
@@ -68,7 +69,10 @@ def run(book: Book, inputs: Inputs, symbols: Mapping[str, Any]) -> list[Tensor]:
 
 def grounded(book: Book, inputs: Inputs, packer: Packer) -> Inputs:
     """With the results of the predicates' models."""
-    grids, device = grounding.grids_of(book, inputs, True), packer.device
+    pairs = zip(grounding.grids_of(book, inputs, True), packer.sizes, strict=True)
+    # An empty domain has no row to pad a list with, and its whole table costs nothing.
+    grids = tuple([grid or (whole(len(own)) if 0 in own else None) for grid, own in pairs])
+    device = packer.device
     rows: Sequence[Any] = grids
     if None in grids:
         sizes = [size for own in packer.sizes for size in own]

@@ -163,16 +163,19 @@ class HeldSymbols(torch.nn.Module):
                 self._numbers[name] = others.pop(key).item()
             else:
                 missing_keys.append(key)
-        for slot in self._slots("tuples"):
-            if (key := prefix + slot["key"]) not in others:
-                missing_keys.append(key)
-                continue
-            names = tuple([f"axis {axis} of {key}" for axis in range(len(slot["sizes"]))])
-            loaded = relations.of_indices(
-                others.pop(key).to(slot["value"].device), names, slot["sizes"]
-            )
-            slot["value"] = loaded.bindings[-1].value
+        slots = {prefix + slot["key"]: slot for slot in self._slots("tuples")}
+        missing_keys += [key for key in slots if key not in others]
+        stored = {key: others.pop(key) for key in slots if key in others}
+        errors = lists[-1]
+        earlier = len(errors)
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *lists)
+        if len(errors) > earlier:  # such as values for other tuples, which must then stay out too
+            return
+        for key, tuples in stored.items():
+            slot = slots[key]
+            names = tuple([f"axis {axis} of {key}" for axis in range(len(slot["sizes"]))])
+            loaded = relations.of_indices(tuples.to(slot["value"].device), names, slot["sizes"])
+            slot["value"] = loaded.bindings[-1].value
 
     def __getstate__(self) -> dict[str, Any]:
         stored = {

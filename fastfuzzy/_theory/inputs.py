@@ -127,12 +127,14 @@ class Packer:
             self.structure.append(self.value(p))
 
     def _symbol(self, name: str, given: Any, is_in_a_range: bool) -> Any:
-        if isinstance(given, Predicate):
-            if (table := table_number(self.tables, given)) == len(self.titles):
-                self.titles.append(f"the predicate {name!r}")
-            return PredicateEntry(table, len(given.domains), given.logits)
         is_dense = type(given) is Tensor and given.layout == torch.strided  # the rest can wait
-        symbol: Any = given if is_dense else symbols.checked(name, given)
+        symbol: Any = (
+            given if is_dense or type(given) is Predicate else symbols.checked(name, given)
+        )
+        if isinstance(symbol, Predicate):
+            if (table := table_number(self.tables, symbol)) == len(self.titles):
+                self.titles.append(f"the predicate {name!r}")
+            return PredicateEntry(table, len(symbol.domains), symbol.logits)
         if isinstance(symbol, Bound):
             kinds = tuple([self.value(binding.value) for binding in symbol.bindings])
             names = tuple([each.name for each in symbol.bindings])

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastfuzzy._base import caches, modes, torch_internals
 from fastfuzzy._formula import quantifiers
 from fastfuzzy._formula.api import Formula, watched
-from fastfuzzy._formula.bound import Binding
+from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._ground.predicates import Predicate
 from fastfuzzy._theory import grounding, reading, symbols, uses
 from fastfuzzy._theory.book import Book, book_of
@@ -38,7 +38,9 @@ def _formula(written: uses.Rule, given: dict[str, Any]) -> Formula:
     names = {use.name: None for use in found if use.name in given and not use.is_exponent}
     values = {name: symbols.checked(name, given[name]) for name in names}
     if any(isinstance(value, Predicate) for value in values.values()):
-        return _over_predicates(_book(written.text, (*free,)), given)
+        # A formula's own models have run by now, and must not run again.
+        ran = {name: Formula(each) for name, each in values.items() if isinstance(each, Bound)}
+        return _over_predicates(_book(written.text, (*free,)), {**given, **ran})
     device = symbols.common_device(
         {name: value.device for name, value in values.items() if not isinstance(value, int)}
     )

@@ -39,7 +39,9 @@ def checked(name: str, given: Any) -> Tensor | int | Bound | Predicate:
         return given
     if isinstance(given, Formula):
         evaluate.check_unchanged(given._bound)
-        return predicates.grounded(given._bound)
+        if not given._bound.node.has_predicate:
+            return given._bound
+        return predicates.behind(given._bound) or predicates.grounded(given._bound)
     if isinstance(given, (Bound, Predicate)):
         return given
     if isinstance(given, (int, torch.SymInt)) and not isinstance(given, bool):

@@ -1,5 +1,6 @@
 """The public face of theories."""
 
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -24,10 +25,13 @@ from fastfuzzy._theory.statement import Rules
 from fastfuzzy._theory.symbols import by_normal_name
 
 
+# To find unused parameters, DDP looks for a module's outputs in the fields of a dataclass.
+@dataclasses.dataclass(init=False, repr=False, eq=False)
 class Evaluation(HasValue):
     """What a theory gives for one call's symbols."""
 
     __slots__ = ("_book", "_inputs", "_order", "_results")
+    _results: Sequence[Tensor]
 
     def __init__(
         self,

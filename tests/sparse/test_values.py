@@ -176,3 +176,17 @@ def test_under_its_guard_it_costs_by_its_tuples():
 
     assert peak_mebibytes(lambda: truth().backward()) < 64
     torch.testing.assert_close(truth(), ff.pmean_error(ff.implies_reichenbach(values, a[edges[1]])))
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_state_with_another_number_of_tuples_is_refused_whole(count):
+    def theory(pairs):
+        values = torch.nn.Parameter(torch.rand(pairs.shape[1]))
+        link = ff.relation(pairs, "x y", N, values=values)
+        return ff.Theory(["exists x, y where link(x, y): link(x, y)"], symbols={"link": link})
+
+    own = theory(PAIRS[:, :3])
+    before = float(own())
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        own.load_state_dict(theory(PAIRS[:, -count:]).state_dict())
+    assert float(own()) == before

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.parallel import DistributedDataParallel
 
 import fastfuzzy as ff
 from tests.support import predicates
@@ -182,3 +183,31 @@ def test_changing_batch_sizes(text):
         model = Scores(size, size)
         found, expected = theory(P=model.predicate()), theory(P=model.table())
         assert_same_with_gradients(found.loss, expected.loss, [model.weights])
+
+
+def test_compiled_on_an_empty_domain():
+    theory, model = ff.Theory(["exists x: P(x, 1)"]), Scores(0, N)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def truths():
+        return theory(P=model.predicate()).truths
+
+    assert truths()[0] == 0
+
+
+@pytest.mark.parametrize("find_unused", [False, True])
+def test_ddp_around_a_theory_that_holds_its_model(find_unused, tmp_path):
+    model = Scores(N, N)
+    symbols = {"edge": relation(EDGES), "P": model.predicate()}
+    theory = ff.Theory(["forall x, y where edge(x, y): P(x, y)"], symbols=symbols)
+    (expected,) = torch.autograd.grad(theory().loss, model.weights)
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        wrapped = DistributedDataParallel(theory, find_unused_parameters=find_unused)
+        for _ in range(2):
+            wrapped.zero_grad()
+            wrapped().loss.backward()
+            torch.testing.assert_close(model.weights.grad, expected)
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,15 +1,17 @@
 """A theory calls each model once, on just the tuples that its rules need."""
 
 import copy
+import gc
 import pickle
 import random
 import re
+import weakref
 
 import pytest
 import torch
 
 import fastfuzzy as ff
-from fastfuzzy._ground import plans
+from fastfuzzy._ground import plans, surveys
 from fastfuzzy._theory import reading
 from tests.support import predicates
 from tests.support.memory import needs_resident_memory, peak_mebibytes
@@ -414,3 +416,54 @@ def test_one_rule_with_free_variables():
     assert model.rows() == EDGES
     with pytest.raises(ValueError, match="values of 'P' must lie"):
         ff.rule("P(x)", P=ff.predicate(lambda i: i + 0.5, 3))
+
+
+@pytest.mark.parametrize("logits", [False, True])
+def test_a_predicates_atom_as_a_symbol_is_that_predicate(logits):
+    model = Scores(N, N, logits=logits)
+    atom = ff.atom(ff.predicate(model, N, N), "a b", logits=logits)("b a")
+    text = "forall x, y where edge(x, y): P(x, y) -> Q(y, x)"
+    theory, edge = ff.Theory([text]), relation(EDGES)
+    found = theory(edge=edge, P=atom, Q=model.predicate()).loss
+    assert model.rows() == EDGES | BACK
+    expected = theory(edge=edge, P=model.table(), Q=model.table()).loss
+    assert_same_with_gradients(found, expected, [model.weights])
+    ff.rule(text, edge=edge, P=atom, Q=atom)
+    assert model.rows() == EDGES | BACK
+
+
+def test_a_formulas_model_runs_once_in_a_rule_that_has_a_predicate_too():
+    one, other = Scores(N), Scores(N)
+    found = ff.rule("P(1) & Q(2)", P=~ff.atom(one.predicate(), "x"), Q=other.predicate()).value
+    assert (one.rows(), other.rows()) == (every(N), {(2,)})
+    expected = ff.rule("~P(1) & Q(2)", P=one.table(), Q=other.table()).value
+    torch.testing.assert_close(found, expected)
+
+
+def test_nothing_is_kept_of_a_relation_that_served_one_step(monkeypatch):
+    made, plan_for = [], plans.plan_for
+
+    def noted(*arguments):
+        made.append(weakref.ref((plan := plan_for(*arguments)).rows))
+        return plan
+
+    monkeypatch.setattr(plans, "plan_for", noted)
+    theory = ff.Theory(["forall x, y where batch(x, y): batch(x, y) -> P(x, y)"])
+    batch = ff.relation(torch.tensor([[0, 1], [2, 3]]), "x y", N, values=torch.rand(2))
+    tuples = [weakref.ref(each.value) for each in batch._bound.bindings[:-1]]
+    theory(batch=batch, P=Scores(N, N).predicate()).loss.backward()
+    del batch
+    gc.collect()
+    assert len(made) == 1
+    assert not any(each() is not None for each in (*made, *tuples))
+
+
+def test_the_plans_of_many_large_predicates_are_all_kept(monkeypatch):
+    made, plan_for = [], plans.plan_for
+    monkeypatch.setattr(plans, "plan_for", lambda *given: made.append(1) or plan_for(*given))
+    monkeypatch.setattr(surveys, "_OVERHEAD", 2**30)
+    theory = ff.Theory([f"forall x, y where edge(x, y): P{n}(x, {n})" for n in range(N)])
+    symbols = {"edge": relation(EDGES), **{f"P{n}": Scores(N, N).predicate() for n in range(N)}}
+    for _ in range(2):
+        theory(**symbols)
+    assert len(made) == N
