@@ -23,7 +23,14 @@ READ_BY_A_MODULES_CALL = frozenset(
         *("_backward_pre_hooks", "_backward_hooks"),
     )
 )
-UNREAD_BY_A_MODULES_CALL = frozenset(vars(torch.nn.Module())) - {"training", *READ_BY_A_MODULES_CALL}
+UNREAD_BY_A_MODULES_CALL = frozenset(vars(torch.nn.Module())) - {
+    "training",
+    *READ_BY_A_MODULES_CALL,
+}
+HOOKS_OF_ALL_MODULES = [
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks", {})
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -77,7 +84,9 @@ _included_keys = _find("_C._dispatch_tls_local_include_set", _perhaps)
 _excluded_keys = _find("_C._dispatch_tls_local_exclude_set", _perhaps)
 with_dispatch_keys = _find("_C._ForceDispatchKeyGuard")
 as_subclass = _find("Tensor._make_subclass")
-CAN_PUT_OFF = all((as_subclass, with_dispatch_keys, _perhaps not in (_included_keys, _excluded_keys)))
+CAN_PUT_OFF = all(
+    (as_subclass, with_dispatch_keys, _perhaps not in (_included_keys, _excluded_keys))
+)
 unwatched = without_torch_dispatch or contextlib.nullcontext
 assert_in_graph = _find("_assert_async", lambda condition, message: None)
 keeps_the_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _perhaps)

@@ -55,7 +55,7 @@ def task_of(formula: Bound, strategy: str | None = None) -> Task:
     tensors: dict[Any, Tensor] = {}
     slots: dict[Any, int] = {}
     others = []  # each with its place among the bindings
-    numbers = []
+    numbers: list[int] = []
     for binding in formula.bindings:
         if type(value := binding.value) is float or not isinstance(value, Tensor):
             others.append((len(numbers), value))

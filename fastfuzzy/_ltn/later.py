@@ -1,7 +1,7 @@
 """A scalar tensor that is computed when it is first used, so that nested SatAggs can meet."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from fastfuzzy._runtime.machines import constant
 
 
 class Promise:
-    """Apart from its tensor, so that the tensor's autograd node can hold it without a cycle."""
+    """A value, and how to compute it."""
 
     __slots__ = ("_compute", "_keys", "_value", "subject")
 
@@ -68,27 +68,27 @@ _resolved = torch_internals.never_compiled(_with_values)
 
 
 class _Link(torch.autograd.Function):
-    """For what goes round `__torch_function__`, as a Function of the user's own does."""
+    """What goes round `__torch_function__` builds on this node, and gets an error, not zeros."""
 
     @staticmethod
-    def forward(ctx: Any, promise: Promise, device: torch.device, _anchor: Tensor) -> Tensor:
-        ctx.promise = promise
+    def forward(ctx: Any, device: torch.device, *_sources: Tensor) -> Tensor:
         # Whatever reads its raw memory, as `other.data = tensor` does, finds no likely number.
-        tensor = torch_internals.as_subclass(Later, constant(math.nan, torch.float32, device))
-        tensor.promise = promise
-        return tensor
+        return torch_internals.as_subclass(Later, constant(math.nan, torch.float32, device))
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[None, None, None]:
-        if (value := ctx.promise.value()).requires_grad:
-            value.backward(incoming, retain_graph=True, create_graph=torch.is_grad_enabled())
-        return None, None, None
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise RuntimeError(
+            "under rowwise=True a SatAgg of ground facts is computed at its first use, which an "
+            "autograd Function, TorchScript or DDP's search for unused parameters hides. Give them "
+            "its `.clone()`"
+        )
 
 
 _link = torch_internals.direct_apply(_Link)
-with torch_internals.making_constants():
-    _ANCHOR = torch.zeros((), requires_grad=True)
 
 
-def later(promise: Promise, device: torch.device) -> Tensor:
-    return _link(promise, device, _ANCHOR)
+def later(promise: Promise, device: torch.device, sources: Iterable[Tensor]) -> Tensor:
+    """The value will depend on the sources."""
+    tensor = _link(device, *sources)
+    tensor.promise = promise
+    return tensor

@@ -123,7 +123,7 @@ def _result(rule: Bound, body: Term, mask: Term | None, may_wait: bool) -> Resul
         result._is_rule = result._is_guarded = mask is not None
         return result
     if body.awaits:
-        terms.run_calls([rule], with_others=True)
+        terms.run_calls([rule])
         terms.fill_in(rule)
     sketch = terms.sketch_of(rule)
     if mask is None:

@@ -56,7 +56,7 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
     @property
     def value(self) -> Tensor:
         self._was_read, self._atom = True, None
-        return self._computed()
+        return self._computed(is_read=True)
 
     @value.setter
     def value(self, value: Tensor) -> None:
@@ -81,12 +81,12 @@ class Result(ltn.LTNObject, explanation.Explicable):  # type: ignore[misc]
         fused = [] if self._sketch is None else [explanation.of(self._sketch.with_stand_ins())]
         return "\n".join([*self._notes, *fused]) or "A predicate's values: nothing to evaluate"
 
-    def _computed(self) -> Tensor:
+    def _computed(self, is_read: bool = False) -> Tensor:
         term = self._term
         if term is None:
             return self._tensor if self._number is None else self._from_its_number(*self._number)
         if term.awaits:
-            terms.run_calls([term.formula], with_others=True)
+            terms.run_calls([term.formula], is_read and not term.formula.node.is_quantified)
             terms.fill_in(term.formula)
         is_inference, with_grad = self._mode
         if modes.is_eager() and self._mode == (is_inference_mode_enabled(), is_grad_enabled()):

@@ -1,6 +1,6 @@
 """`SatAgg.__call__` under `rowwise=True`, where the waiting rules meet as one theory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,13 +9,15 @@ from torch import Tensor
 from fastfuzzy import _stock, fuzzy_ops
 from fastfuzzy._backends.selection import requested
 from fastfuzzy._base import caches, torch_internals
-from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
+from fastfuzzy._base.torch_internals import is_plain
 from fastfuzzy._formula import bound, evaluate, quantifiers
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.quantifiers import Choice
 from fastfuzzy._logic import labels
 from fastfuzzy._ltn import facts, later, operators, results, terms
 from fastfuzzy._ltn.calls import running
+from fastfuzzy._ltn.calls.call import Call
+from fastfuzzy._ltn.calls.imprint import Argument
 from fastfuzzy._ltn.facts import Fact, Group
 from fastfuzzy._runtime import executables, executor
 from fastfuzzy._runtime.machines import constant
@@ -27,7 +29,7 @@ _meetings: caches.Table[int] = caches.Table(2**16)
 
 
 def call(self: Any, *operands: Any) -> Tensor:
-    if not is_eager() or has_saved_tensor_hooks() or running.thread.is_running:
+    if not running.may_put_off():
         return operators.sat_call(self, *operands)
     ground: dict[int, Fact] = {}  # each by its place among the operands
     rules: dict[int, Bound] = {}
@@ -47,14 +49,12 @@ def call(self: Any, *operands: Any) -> Tensor:
     choice = _choice_of(self.agg_op, device := devices.pop())
     if choice and awaits and len(ground) == len(operands) and _can_wait():
         promise = later.Promise(Group(choice, [*ground.values()]), _value_of)
-        return later.later(promise, device)
+        return later.later(promise, device, _sources_of(operands, ground.values()))
 
     formulas, groups = facts.taken_apart([*ground.values()])
-    terms.run_calls([*formulas, *rules.values()], with_others=False)
-    pool, waiting = (
-        facts.computed(formulas, groups) if ground else None,
-        [operands[n] for n in rules],
-    )
+    terms.run_calls([*formulas, *rules.values()])
+    pool = facts.computed(formulas, groups) if ground else None
+    waiting = [operands[place] for place in rules]
     if rules and choice and not others and len(ground) <= _MOST_FACTS:
         truths = pool.scalars([*ground.values()]) if pool else ()
         if (total := _as_a_theory([*rules.values()], truths, choice)) is not None:
@@ -89,9 +89,26 @@ def _can_wait() -> bool:
     return torch.is_grad_enabled() and torch_internals.CAN_PUT_OFF
 
 
+def _sources_of(operands: Sequence[Any], members: Iterable[Fact]) -> Iterable[Tensor]:
+    """The tensors whose gradients would come through these facts."""
+    found: dict[int, Tensor] = {id(each): each for each in operands if type(each) is later.Later}
+    ahead = [each.value for fact in members if type(fact) is Bound for each in fact.bindings]
+    moments = set()
+    while ahead:
+        if type(source := ahead.pop()) is Call:
+            moments.add(source.moment)
+            ahead += source.arguments
+        elif source.requires_grad:
+            tensor = source.tensor if type(source) is Argument else source
+            found[id(tensor)] = tensor
+    for moment in moments:
+        found.update({id(each): each for each in moment.reach.tensors})
+    return found.values()
+
+
 def _value_of(group: Group) -> Tensor:
     formulas, groups = facts.taken_apart([group])
-    terms.run_calls(formulas, with_others=False)
+    terms.run_calls(formulas)
     return facts.computed(formulas, groups).scalars([group])[0].clone()
 
 

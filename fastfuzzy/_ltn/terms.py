@@ -82,7 +82,7 @@ def awaited(call: Call, node: Node, sizes: dict[str, int]) -> Term:
     return term
 
 
-def run_calls(formulas: Iterable[Bound], with_others: bool) -> None:
+def run_calls(formulas: Iterable[Bound], is_one_of_many: bool = False) -> None:
     """All that these wait for, together."""
     calls = []
     for formula in formulas:
@@ -92,7 +92,7 @@ def run_calls(formulas: Iterable[Bound], with_others: bool) -> None:
                     call = binding.value = ledger.renewed(call)
                 binding.is_used = True
                 calls.append(call)
-    ledger.compute(calls, with_others)
+    ledger.compute(calls, is_one_of_many)
 
 
 def fill_in(formula: Bound) -> None:

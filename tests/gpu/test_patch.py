@@ -80,6 +80,8 @@ def test_rowwise_faults_that_only_the_device_sees(backend):
             with pytest.raises(RuntimeError, match="a weight or an argument was changed"):
                 waiting.value.sum()
             torch.testing.assert_close(holds(x).value, (points * scale).flatten())
+        holds(x)  # it is dropped, and must not hold the next call to its moment
+        scale.data.mul_(0.5)
         good, bad = holds(x), holds(ltn.Variable("y", points - 2))
         with pytest.raises(ValueError, match=r"must lie in \[0, 1\]"):
             bad.value.sum()

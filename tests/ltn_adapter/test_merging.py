@@ -16,7 +16,7 @@ from tests.support.both_ways import assert_same, both_ways
 ltn = pytest.importorskip("ltn")
 
 from fastfuzzy._ltn import satisfaction  # noqa: E402
-from fastfuzzy._ltn.calls import record  # noqa: E402
+from fastfuzzy._ltn.calls import moment  # noqa: E402
 from tests.support.rowwise import (  # noqa: E402, F401
     And,
     Counted,
@@ -148,21 +148,79 @@ def test_batch_norm_in_training_is_neither_skipped_nor_merged():
 
 
 @with_rowwise
-def test_a_model_with_one_call_a_step_stops_waiting():
+def test_a_model_whose_calls_keep_running_alone_takes_a_pause():
     holds = ltn.Predicate(model := Counted())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
-    def runs_before_reading(calls):
+    def runs_of(calls):
         model.runs.clear()
-        results = [holds(variable()) for _ in range(calls)]
+        rules = [Forall(x := variable(), holds(x)) for _ in range(calls)]
         early = len(model.runs)
-        sum(result.value.sum() for result in results).backward()
-        optimizer.step()
-        return early
+        Sat(*rules)
+        return early, len(model.runs)
 
-    assert [runs_before_reading(1) for _ in range(record.LONE_STEPS + 1)][-2:] == [0, 1]
-    assert [runs_before_reading(3) for _ in range(2)] == [1, 0]
-    assert model.runs == [15]
+    assert [runs_of(1) for _ in range(moment.LONE_RUNS + 1)][-2:] == [(0, 1), (1, 1)]
+    with torch.no_grad():
+        assert runs_of(3) == (0, 1)
+    assert [runs_of(3) for _ in range(20)][-1] == (0, 1)
+
+
+def test_a_call_outside_the_loss_leaves_its_gradient_alone():
+    def program():
+        encoder, unrelated = nn.Linear(3, 3), nn.Linear(3, 3)
+        close = ltn.Predicate(
+            func=lambda a, b: (-encoder(a - b).mul(a - b).square().sum(1).sqrt()).exp()
+        )
+        x, y = variable(), variable("y")
+        other = ltn.Variable("z", unrelated(y.value))
+        waiting = [Forall(x, close(x, x)), close(other, y)]
+        found = gradients(Forall([x, y], close(x, y)).value, encoder, unrelated)
+        waiting = [close(other, y)]
+        return found, gradients(close(x, y).value.sum(), unrelated), waiting[0].value
+
+    assert_same_rowwise(program)
+
+
+@with_rowwise
+def test_results_that_are_read_one_by_one_share_a_run():
+    holds = ltn.Predicate(model := Counted())
+    torch.stack([each.value for each in [*map(holds, constants(4, trainable=True))]])
+    with torch.no_grad():
+        rules = [Forall(x := variable(), holds(x)) for _ in range(3)]
+        torch.stack([rule.value for rule in rules])
+    assert model.runs == [4, 15]
+
+
+@pytest.mark.parametrize("encoder", [nn.Identity, lambda: nn.Linear(3, 3)])
+def test_two_models_keep_their_graphs_apart(encoder):
+    def program():
+        models, leaves, encode = [Counted(), Counted()], constants(4, trainable=True), encoder()
+        first, second = map(ltn.Predicate, models)
+        a, b, c, d = [ltn.Constant(encode(each.value)) for each in leaves]
+        knows = ltn.Predicate(Counted(6))
+        rules = (
+            And(first(a), first(b)),
+            And(second(c), second(d)),
+            And(knows(*constants(2)), knows(leaves[0], leaves[0])),
+        )
+        return Sat(*rules) + 0, [gradients(r.value, m) for r, m in zip(rules, models, strict=False)]
+
+    assert_same_rowwise(program)
+
+
+@with_rowwise
+def test_a_functions_result_is_the_one_that_was_used():
+    image = ltn.Function(model := Counted(3, 1, nn.Dropout()))(variable())
+    truths = ltn.Predicate(func=lambda v: v)(image).value
+    truths.sum().backward()
+    assert torch.equal(image.value.flatten(), truths)
+    assert model.runs == [5]
+
+
+@with_rowwise
+def test_a_model_that_starts_batch_norm_itself_is_refused():
+    network = Counted(3, 1, nn.BatchNorm1d(4)).eval()
+    with pytest.raises(RuntimeError, match="put batch norm in training as it ran"):
+        ltn.Predicate(func=lambda v: network.train()(v))(variable()).value.sum()
 
 
 @with_rowwise
@@ -201,7 +259,7 @@ USES = {
     "in place": lambda value: value.mul_(3),
     "stack": lambda value: torch.stack([value, value]).sum(),
     "keyword": lambda value: torch.add(torch.ones(()), other=value),
-    "own function": Doubled.apply,
+    "own function": lambda value: Doubled.apply(value.clone()),
     "number": lambda value: value * value.item() * float(f"{value:.2f}"),
     "copy": lambda value: value * pickle.loads(pickle.dumps(value.detach())),
     "new tensor": lambda value: value * torch.tensor([value]).sum(),
@@ -222,6 +280,15 @@ def test_a_satagg_of_facts_serves_as_a_tensor(use):
         return value.item(), gradients(value, model)
 
     assert_same_rowwise(program)
+
+
+@with_rowwise
+def test_a_function_of_ones_own_on_a_satagg_of_facts_loses_no_gradient_in_silence():
+    holds, people = ltn.Predicate(model := Counted()), constants(2, trainable=True)
+    for leaf in model.layers[0].weight, people[0].value:
+        loss = Doubled.apply(Sat(Sat(*map(holds, people)))) + leaf.sum()
+        with pytest.raises(RuntimeError, match=r"Give them its `.clone\(\)`"):
+            torch.autograd.grad(loss, leaf)
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])

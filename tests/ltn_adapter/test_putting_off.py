@@ -2,8 +2,10 @@
 
 import functools
 import gc
+import sys
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -150,19 +152,96 @@ def test_a_write_that_is_taken_back_leaves_no_wrong_number():
     bias.add_(1)
     second = holds(x)
     bias.copy_(kept)
-    assert torch.equal(first.value, model(x.value).flatten())
-    with pytest.raises(RuntimeError, match="a weight was changed"):
-        second.value.sum()
+    for result in first, second:
+        with pytest.raises(RuntimeError, match="a weight was changed"):
+            result.value.sum()
 
 
 @with_rowwise
-def test_a_large_weight_is_sampled():
+def test_a_large_weight_is_sampled_and_no_computed_call_on_it_is_reused():
     table = torch.zeros(imprint.MOST_BYTES)
     holds = ltn.Predicate(func=lambda index: table[index])
-    x = ltn.Variable("x", torch.arange(3))
+    x = ltn.Variable("x", torch.arange(3) + 1000)
     assert holds(x).value.sum() == 0
-    table.data.add_(1)
-    assert holds(x).value.sum() == 3
+    table.data[1001] = 0.5
+    assert holds(x).value.sum() == 0.5
+    waiting = holds(x)
+    table.data.add_(0.5)
+    with pytest.raises(RuntimeError, match="a weight was changed"):
+        waiting.value.sum()
+
+
+@with_rowwise
+def test_a_few_columns_of_a_table_are_watched_alone():
+    table = torch.rand(5, 100)
+    first, x = ltn.Predicate(func=lambda v: v[:, 0]), ltn.Variable("x", table[:, :2])
+    waiting = first(x)
+    table.data[:, 2:] = 0
+    assert torch.equal(waiting.value, table[:, 0])
+    table.data[3, 0] = 0
+    assert first(x).value[3] == 0
+
+
+class Base:
+    gain = 1.0
+
+
+class Derived(Base):
+    pass
+
+
+def test_settings_in_odd_places(monkeypatch):
+    def program():
+        def model(v):
+            import settings_of_a_test
+
+            return (v[:, 0] * settings_of_a_test.gain * model.gain * Derived.gain).sigmoid()
+
+        settings, x = types.ModuleType("settings_of_a_test"), variable()
+        monkeypatch.setitem(sys.modules, settings.__name__, settings)
+        holds, results, model.gain, settings.gain = ltn.Predicate(func=model), [], 1.0, 1.0
+        with monkeypatch.context() as changes:
+            for owner in settings, model, Base, Derived:
+                results.append(holds(x))
+                changes.setattr(owner, "gain", 2.0 + len(results))
+            results.append(holds(x))
+        with nn.modules.module.register_module_forward_pre_hook(lambda *_: torch.ones(5, 3) * 0.1):
+            scaled = ltn.Predicate(func=model).forward(x)
+        return [each.value for each in (*results, scaled)], vars(Derived).get("gain"), Base.gain
+
+    assert_same_rowwise(program)
+
+
+def test_an_embedding_that_renormalises_itself():
+    def program():
+        table, x = nn.Embedding(4, 3, max_norm=0.1), ltn.Variable("x", torch.arange(4))
+        one, other = [
+            ltn.Predicate(func=lambda v, k=k: table(v)[:, 0, k].sigmoid()) for k in (0, 1)
+        ]
+        return [each.value for each in (one(x), other(x))]
+
+    assert_same_rowwise(program)
+
+
+@with_rowwise
+def test_threads_train_their_own_models_and_a_model_may_start_one():
+    def train(_):
+        holds = ltn.Predicate(model := Counted())
+        for _ in range(10):
+            rules = [Forall(x := variable(), holds(x)) for _ in range(2)]
+            step(model)
+            Sat(*rules)
+
+    inner = ltn.Predicate(Counted())
+
+    def in_a_thread(rows):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(lambda: inner(ltn.Variable("v", rows)).value).result(timeout=60)
+
+    with ThreadPoolExecutor(4) as pool:
+        [*pool.map(train, range(4))]
+    x = variable()
+    assert torch.equal(ltn.Predicate(func=in_a_thread)(x).value, inner(x).value)
 
 
 @with_rowwise
@@ -268,19 +347,52 @@ def test_results_that_are_kept_let_go_of_their_arguments(monkeypatch):
     assert [float(result.value[0]) * 64 for result in results] == [*range(40)]
 
 
+@with_rowwise
+def test_unread_results_hold_no_copy_of_the_weights():
+    holds, history = ltn.Predicate(model := Counted()), []
+    for _ in range(10):
+        with torch.no_grad():
+            history.append(Forall(x := variable(), holds(x)))
+        step(model)
+    gc.collect()
+    copies = [each for each in gc.get_objects() if type(each) is imprint.Weights and each.tensors]
+    assert sum(any(t is model.layers[0].bias for t in each.tensors) for each in copies) == 1
+    assert all(0 < rule.value < 1 for rule in history)
+
+
+@with_rowwise
+def test_results_that_were_read_and_dropped_keep_few_graphs_and_no_large_storage():
+    holds, watched = ltn.Predicate(Counted()), []
+    for _ in range(10):
+        watched.append(weakref.ref((x := variable()).value))
+        holds(x).value.sum()
+    assert sum(each() is not None for each in watched) <= 4
+    large = weakref.ref((x := ltn.Variable("x", torch.zeros(2**21, 3)[:2])).value)
+    holds(x).value.sum()
+    del x
+    assert large() is None
+
+
 class Centred(Counted):
     def forward(self, rows):
         return super().forward(rows - rows.mean(0))
 
 
 @with_rowwise
-@pytest.mark.parametrize("arguments", [lambda: [variable()], lambda: constants(2)])
-def test_anomaly_detection_names_a_model_that_mixes_rows(arguments):
-    mixes = ltn.Predicate(Centred())
-    with torch.autograd.set_detect_anomaly(True):
-        results = [*map(mixes, arguments())]
-        with pytest.raises(RuntimeError, match="rowwise=True does not hold for the model Centred"):
-            results[0].value.sum()
+@pytest.mark.parametrize(
+    ("arguments", "held"),
+    [
+        (lambda: [variable()], None),
+        (lambda: constants(2), None),
+        (lambda: [variable()], np.ones(1)),
+    ],
+)
+def test_anomaly_detection_names_a_model_that_mixes_rows(arguments, held):
+    mixes = ltn.Predicate(model := Centred())
+    model.held = held
+    refusal = pytest.raises(RuntimeError, match="rowwise=True does not hold for the model Centred")
+    with torch.autograd.set_detect_anomaly(True), refusal:
+        Sat(*[Forall(x, mixes(x)) if x.free_vars else mixes(x) for x in arguments()]).item()
 
 
 @pytest.mark.parametrize("layer", [nn.Identity, lambda: nn.BatchNorm1d(4), lambda: nn.Dropout(0.5)])

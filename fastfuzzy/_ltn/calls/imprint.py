@@ -11,8 +11,8 @@ from torch import Tensor
 from fastfuzzy._base.torch_internals import counted_version, is_plain
 
 # A weight of more bytes than this is compared in samples.
-MOST_BYTES = 2**20
-_SAMPLES, _SAMPLE_BYTES = 64, 2**10
+MOST_BYTES = 2**17
+_SAMPLES, _SAMPLE_BYTES = 32, 2**9
 
 
 class Weights:
@@ -20,7 +20,7 @@ class Weights:
 
     __slots__ = (
         *("_addresses", "_copies", "_counted", "_storages", "_versions", "_windows"),
-        *("is_spent", "on_device", "tensors"),
+        *("is_exact", "is_spent", "on_device", "tensors"),
     )
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -34,6 +34,8 @@ class Weights:
             for tensor, address in zip(tensors, self._addresses, strict=True)
             for window in (_samples(address, _span(tensor)) if tensor.is_cpu else ())
         ]
+        # The host compares every byte. Otherwise no computed call is reused.
+        self.is_exact = all(each.is_cpu and _span(each) <= MOST_BYTES for each in tensors)
         self._read()
 
     def _read(self) -> None:
@@ -41,7 +43,7 @@ class Weights:
         self._copies = [*map(bytes, self._windows)]
         is_remote = self.tensors and not self.tensors[0].is_cpu
         self.on_device = torch.cat(self.bytes_on_device()) if is_remote else None
-        self.is_spent = False  # a device has compared it once, and another time would take a wait
+        self.is_spent = False  # it is not exact, and has served for a run
 
     def taken_anew(self) -> "Weights":
         if [*map(Tensor.data_ptr, self.tensors)] != self._addresses:
@@ -49,6 +51,7 @@ class Weights:
         later = object.__new__(Weights)
         later.tensors, later._counted, later._windows = self.tensors, self._counted, self._windows
         later._addresses, later._storages = self._addresses, self._storages
+        later.is_exact = self.is_exact
         later._read()
         return later
 
@@ -72,19 +75,30 @@ class Argument:
     """Of one plain tensor, in full."""
 
     __slots__ = (
-        *("__weakref__", "_copy", "_mark", "_storage", "_window"),
-        *("device", "dtype", "is_spent", "on_device", "requires_grad", "shape", "tensor"),
+        *("__weakref__", "_copy", "_mark", "_scattered", "_storage", "_window"),
+        *("device", "dtype", "is_exact", "is_spent", "on_device", "requires_grad", "shape"),
+        "tensor",
     )
 
     def __init__(self, tensor: Tensor, mark: "Mark") -> None:
         self.tensor, self._mark, self._storage = tensor, mark, tensor.untyped_storage()
         address, self.shape, _, self.dtype, _, self.requires_grad = mark
         self.device, self.is_spent, is_cpu = tensor.device, False, tensor.is_cpu
-        self._window = _memory_at(address, _span(tensor) if is_cpu else 0)
-        self._copy = bytes(self._window)
+        self.is_exact = is_cpu
+        span = _span(tensor) if is_cpu else 0
+        # A few columns of a wide table are gathered for each look.
+        self._scattered = tensor.detach() if span > 2 * tensor.nbytes else None
+        self._window = _memory_at(address, span)
+        self._copy = bytes(self._window) if self._scattered is None else _gathered(self._scattered)
         self.on_device = None if is_cpu else _as_bytes(tensor).clone()
 
+    @property
+    def held_bytes(self) -> int:
+        return self._storage.nbytes() + len(self._copy)
+
     def is_like(self, mark: "Mark") -> bool:
+        if self._scattered is not None:
+            return mark == self._mark and self._copy == _gathered(self._scattered)
         return mark == self._mark and self._copy.startswith(self._window)
 
     def holds(self) -> bool:
@@ -112,11 +126,10 @@ def mark_of(tensor: Tensor) -> Mark:
 
 
 def differ_on_device(imprints: Sequence[Imprint]) -> Tensor:
-    """One flag for them all, which is left on their device. Each is spent."""
+    """One flag for them all, which is left on their device."""
     now, then = [], []
     for imprint in imprints:
         assert imprint.on_device is not None
-        imprint.is_spent = True
         now += imprint.bytes_on_device()
         then.append(imprint.on_device)
     return torch.ne(torch.cat(now), torch.cat(then)).any()
@@ -125,6 +138,11 @@ def differ_on_device(imprints: Sequence[Imprint]) -> Tensor:
 def _as_bytes(tensor: Tensor) -> Tensor:
     flat = tensor.detach().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def _gathered(tensor: Tensor) -> bytes:
+    dense = tensor.resolve_conj().contiguous()
+    return bytes(_memory_at(dense.data_ptr(), dense.nbytes))
 
 
 def _span(tensor: Tensor) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastfuzzy._base import torch_internals
 from fastfuzzy._ltn import grounding
 from fastfuzzy._ltn.calls.call import Call, Operand, value_of
 from fastfuzzy._ltn.grounding import Form
@@ -23,7 +24,6 @@ _COST_OF_A_RUN = 2
 
 class Batch(NamedTuple):
     calls: list[Call]  # the ground ones first
-    width: int  # the values in a row of all the arguments
     is_spared: bool = False
 
     def output(self, model: Any, options: dict[str, Any], ground_rows: Sequence[Tensor]) -> Any:
@@ -56,9 +56,13 @@ def _kind_of(argument: Operand, form: Form) -> tuple[tuple[int, ...], torch.dtyp
     return tensor.shape[form.variables :] if form.variables else tensor.shape, tensor.dtype
 
 
+def worked_on(widths: list[int]) -> int:
+    """The network is taken to work on the widest argument, as on the image in Digit(x, d)."""
+    return widths.index(max(widths))
+
+
 def _of_one_kind(calls: list[Call], widths: list[int], work_per_row: int) -> list[Batch]:
-    # The network is taken to work on the widest argument, as on the image in Digit(x, d).
-    widest, width = widths.index(max(widths)), sum(widths)
+    widest, width = worked_on(widths), sum(widths)
     families: dict[Any, list[Call]] = {}
     for call in calls:
         families.setdefault((call.arguments[widest], call.pattern), []).append(call)
@@ -68,9 +72,9 @@ def _of_one_kind(calls: list[Call], widths: list[int], work_per_row: int) -> lis
         repeats = len(family) * rows - math.prod(pattern.forms[widest].tiling.counts)
         worth = repeats if is_large or len(families) == 1 else repeats // _COST_OF_A_RUN
         if worth > 0 and sparing.pays(worth, max(work_per_row, width)):
-            found.append(Batch(family, width, is_spared=True))
+            found.append(Batch(family, is_spared=True))
         elif is_large or not rows:
-            found += [Batch([call], width) for call in family]
+            found += [Batch([call]) for call in family]
         else:
             small += family
     small.sort(key=_has_variables)
@@ -78,7 +82,7 @@ def _of_one_kind(calls: list[Call], widths: list[int], work_per_row: int) -> lis
     for number, call in enumerate(small, 1):
         load += call.pattern.rows * width
         if load >= _LARGEST_BATCH or number == len(small):
-            found.append(Batch(small[start:number], width))
+            found.append(Batch(small[start:number]))
             start, load = number, 0
     return found
 
@@ -119,15 +123,33 @@ def ground_rows_of(batches: Sequence[Batch]) -> list[list[Tensor]]:
             rows += [None] * len(ground[0])
             for position, column in enumerate(zip(*ground, strict=True)):
                 first, learns = value_of(column[0]), any(each.requires_grad for each in column)
-                kind = first.shape, first.dtype, learns
+                # Batches share no table through which one's backward would reach another's graph.
+                has_history = any(value_of(each).grad_fn for each in {*column}) if learns else False
+                kind = first.shape, first.dtype, learns, has_history and id(batch)
                 by_kind.setdefault(kind, []).append((rows, position, column))
     for columns in by_kind.values():
         numbers: dict[Operand, int] = {}
         index = [numbers.setdefault(each, len(numbers)) for *_, c in columns for each in c]
         table = torch.stack([*map(value_of, numbers)])
         if len(numbers) < len(index):
-            table = table.index_select(0, constant(tuple(index), torch.int64, table.device))
+            table = _gather(table, constant(tuple(index), torch.int64, table.device))
         parts = table.split_with_sizes([len(c) for *_, c in columns]) if columns[1:] else [table]
         for (rows, position, _), part in zip(columns, parts, strict=True):
             rows[position] = part
     return found
+
+
+class _Gather(torch.autograd.Function):
+    """`index_select`, whose graph a backward does not free, since several runs share it."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, index: Tensor) -> Tensor:
+        ctx.index, ctx.shape = index, table.shape
+        return table.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
+        return incoming.new_zeros(ctx.shape).index_add(0, ctx.index, incoming), None
+
+
+_gather = torch_internals.direct_apply(_Gather)

@@ -15,8 +15,12 @@ from fastfuzzy._ltn.calls.imprint import Weights
 from fastfuzzy._ltn.calls.reach import Change, Reach, undone
 
 _DEVICE, _REQUIRES_GRAD = operator.attrgetter("device"), operator.attrgetter("requires_grad")
-# Computed calls that a moment keeps for reuse, whoever else does, hold at most so many values.
-_MOST_KEPT = 2**22
+# Computed calls that a moment keeps for reuse, whoever else does, hold at most so many bytes.
+_MOST_KEPT = 2**24
+_BYTES_OF_A_RUN = 2**14  # at least
+_BYTES_OF_A_GRAPH = _MOST_KEPT // 4  # a guess, as its activations cannot be counted
+LONE_RUNS, _PAUSE = 16, 31  # so many calls run at once, and then one tries again
+_NO_WEIGHTS = Weights(())
 _FIRST_ROOM = 2**10  # for calls, before the dead ones are cleared out
 
 
@@ -47,11 +51,25 @@ def flags_now(device: torch.device) -> tuple[Any, ...]:
 _kind_of = caches.memo(operator.attrgetter("type"))  # which makes a new string each time
 
 
+class Habit:
+    """Putting a call off costs time, so a model whose calls keep running alone takes a pause."""
+
+    def __init__(self) -> None:
+        self.lone_runs = self.pause = 0
+
+    def note_run(self, calls: int) -> None:
+        self.lone_runs = self.lone_runs + 1 if calls == 1 else 0
+        self.pause = _PAUSE if self.lone_runs >= LONE_RUNS else 0
+
+
 class Moment:
     """It lasts until a weight or a setting changes. Only its own calls are reused and merged."""
 
-    def __init__(self, model: nn.Module, reach: Reach, earlier: "Moment | None") -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, reach: Reach, step: int, earlier: "Moment | None") -> None:
+        self.model, self.step = model, step  # the number of the optimisers' steps before it
+        self.is_over = False  # it has let go of what a run would need
+        # Without gradients, and with them.
+        self.habits: tuple[Habit, Habit] = earlier.habits if earlier else (Habit(), Habit())
         self.calls: dict[Any, weakref.ref[Any]] = {}
         self._kept: collections.deque[tuple[Any, int]] = collections.deque()
         self._load, self._room = 0, _FIRST_ROOM
@@ -71,14 +89,19 @@ class Moment:
         self._are_learnt = [*map(_REQUIRES_GRAD, self.weights.tensors)]
         self.learns = True in self._are_learnt
 
-    def is_now(self) -> bool:
+    def is_now(self, step: int) -> bool:
         weights = self.weights
         return (
-            not weights.is_spent
+            step == self.step
+            and (weights.is_exact or (not weights.is_spent and self._has_waiting_calls()))
             and weights.holds()
             and [*map(_REQUIRES_GRAD, weights.tensors)] == self._are_learnt
             and self.reach.holds()
         )
+
+    def _has_waiting_calls(self) -> bool:
+        calls = (known() for known in reversed(self.calls.values()))
+        return any(call is not None and call.waits for call in calls)
 
     def follow_the_model(self) -> None:
         """After a run that began at this moment. What it changed, such as a counter, ends none."""
@@ -101,15 +124,23 @@ class Moment:
             self._room = 2 * len(self.calls) + _FIRST_ROOM
         self.calls[key] = call
 
-    def keep(self, calls: list[Any], weight: int) -> None:
-        self._kept.append((calls, weight))
-        self._load += weight
+    def keep(self, calls: list[Any], held_bytes: int, has_a_graph: bool) -> None:
+        if not self.weights.is_exact:
+            return
+        cost = max(held_bytes, _BYTES_OF_A_RUN) + _BYTES_OF_A_GRAPH * has_a_graph
+        self._kept.append((calls, cost))
+        self._load += cost
         while self._load > _MOST_KEPT:
             self._load -= self._kept.popleft()[1]
 
     def end(self) -> None:
+        """Results may outlive it by far, and must not hold a copy of the weights each."""
         self._kept.clear()
         self._load = 0
+        if not (self._has_waiting_calls() and self.weights.holds()):
+            self.is_over, self.weights, self._are_learnt = True, _NO_WEIGHTS, []
+            for call in filter(None, [known() for known in self.calls.values()]):
+                call.forget_arguments()
 
 
 class Changes(NamedTuple):

@@ -5,6 +5,7 @@ changes cannot be seen is *opaque*, and its calls run at once.
 """
 
 import contextlib
+import dis
 import enum
 import functools
 import itertools
@@ -18,6 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from fastfuzzy._base import caches, torch_internals
 
@@ -40,7 +42,7 @@ class Unwatched:
 
 
 class _Attributes:
-    """Those of a cell, a class or a function, as a mapping."""
+    """Those that a class or a Python module has itself, as a mapping."""
 
     __slots__ = ("_owner",)
 
@@ -48,13 +50,20 @@ class _Attributes:
         self._owner = owner
 
     def __getitem__(self, name: str) -> Any:
-        return getattr(self._owner, name)
+        return vars(self._owner).get(name, _ABSENT)
 
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self._owner, name, value)
 
     def __delitem__(self, name: str) -> None:
         delattr(self._owner, name)
+
+
+class _Cell(_Attributes):
+    __slots__ = ()
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name)
 
 
 # A mapping, (a key,) and its earlier value; or a container, None and its earlier contents.
@@ -68,6 +77,7 @@ class Reach:
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
         self.is_opaque = False
+        self.has_all_modules = True  # as Python objects
         self.has_batch_norm = False
         self.uses_batch_statistics = False
         self.always_uses_batch_statistics = False  # in `eval()` too
@@ -132,15 +142,19 @@ def _swap(holder: Any, keys: tuple[Any] | None, value: Any) -> Any:
         (holder.extend if isinstance(holder, list) else holder.update)(value)
         return present
     present = _read(holder, *keys)
-    if value is _ABSENT:
-        del holder[keys[0]]
-    else:
+    if value is not _ABSENT:
         holder[keys[0]] = value
+    elif present is not _ABSENT:
+        del holder[keys[0]]
     return present
 
 
 def _contents_of(container: Any) -> Any:
     return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _home_of(namespace: Any) -> str:
+    return namespace.__module__ if isinstance(namespace, type) else namespace.__name__
 
 
 def _is_a_library(module_name: str | None) -> bool:
@@ -151,6 +165,13 @@ def _is_a_library(module_name: str | None) -> bool:
 def _names_in(code: types.CodeType) -> frozenset[str]:
     inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return frozenset(code.co_names).union(*inner)
+
+
+@caches.memo
+def _imports_in(code: types.CodeType) -> frozenset[str]:
+    inner = [_imports_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    own = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+    return frozenset(own).union(*inner)
 
 
 class _Walk:
@@ -164,7 +185,7 @@ class _Walk:
 
     def go(self, model: nn.Module) -> None:
         reach = self._reach
-        self._ahead.append(model)
+        self._ahead += [model, *torch_internals.HOOKS_OF_ALL_MODULES]
         while self._ahead and self._budget >= 0:
             thing = self._ahead.pop()
             if id(thing) not in self._seen and not isinstance(thing, _UNCHANGING):
@@ -176,7 +197,7 @@ class _Walk:
             reach.has_batch_norm = reach.always_uses_batch_statistics = True
         reach.uses_batch_statistics |= reach.always_uses_batch_statistics
         if self._budget < 0:  # so it stays opaque, and no call pays for a look at it all
-            reach.is_opaque = True
+            reach.is_opaque, reach.has_all_modules = True, False
             reach._holders, reach._keys, reach._values, reach._containers = [], [], [], []
             reach._contents = []
 
@@ -187,7 +208,7 @@ class _Walk:
             self._reach.is_opaque |= not is_plain or thing.is_conj()
         elif isinstance(thing, nn.Module):
             self._module(thing)
-        elif isinstance(thing, (dict, list, set)):
+        elif isinstance(thing, (dict, list)):
             self._container(thing)
         elif isinstance(thing, tuple):
             self._budget -= len(thing)
@@ -209,7 +230,7 @@ class _Walk:
             self._reach._holders.append(holder)
             self._reach._keys.append(key)
             self._reach._values.append(value)
-            self._ahead.append(value)
+            self._ahead += [] if value is _ABSENT else [value]
 
     def _container(self, container: Any, is_counted: bool = True) -> None:
         self._budget -= len(container) * is_counted
@@ -217,10 +238,10 @@ class _Walk:
             return
         self._reach._containers.append(container)
         self._reach._contents.append(_contents_of(container))
-        if not isinstance(container, set):
-            items = container.items() if isinstance(container, dict) else enumerate(container)
-            for key, value in items:
-                self._setting(container, key, value)
+        for key, value in (
+            container.items() if isinstance(container, dict) else enumerate(container)
+        ):
+            self._setting(container, key, value)
 
     def _module(self, module: nn.Module) -> None:
         attributes, reach = vars(module), self._reach
@@ -230,6 +251,8 @@ class _Walk:
             elif name not in torch_internals.UNREAD_BY_A_MODULES_CALL:
                 self._setting(attributes, name, value)
         reach.modules.append(module)
+        reach.has_all_modules &= "training" in attributes and not isinstance(module, ScriptModule)
+        reach.is_opaque |= attributes.get("max_norm") is not None  # it writes to its weights
         self._ahead.append(type(module))
         if not _is_a_library(type(module).__module__):  # an attribute may come to hide the class's
             reach._containers.append(attributes)
@@ -243,29 +266,30 @@ class _Walk:
                 reach.always_uses_batch_statistics |= getattr(module, "running_mean", None) is None
 
     def _function(self, function: types.FunctionType) -> None:
-        for cell in map(_Attributes, function.__closure__ or ()):
+        for cell in map(_Cell, function.__closure__ or ()):
             if (value := _read(cell, "cell_contents")) is not _ABSENT:
                 self._setting(cell, "cell_contents", value)
         self._ahead += [function.__defaults__, function.__kwdefaults__]
         if not _is_a_library((variables := function.__globals__).get("__name__")):
+            self._container(vars(function))
+            self._ahead += map(sys.modules.get, _imports_in(function.__code__))
             self._names |= (names := _names_in(function.__code__))
             for name in names & variables.keys():
                 self._setting(variables, name, variables[name])
 
     def _namespace(self, namespace: Any) -> None:
-        is_class = isinstance(namespace, type)
-        if not _is_a_library(namespace.__module__ if is_class else namespace.__name__):
+        if not _is_a_library(_home_of(namespace)):
             self._namespaces.append((namespace, set()))
-            self._ahead += namespace.__bases__ if is_class else ()
+            self._ahead += namespace.__bases__ if isinstance(namespace, type) else ()
 
     def _look_up_names(self) -> None:
         for namespace, looked_up in self._namespaces:
-            attributes = vars(namespace)
-            for name in (self._names - looked_up) & attributes.keys():
-                if _read(holder := _Attributes(namespace), name) is attributes[name]:
-                    self._setting(holder, name, attributes[name])
-                else:
-                    self._ahead.append(attributes[name])
+            holder = _Attributes(namespace)
+            # A class may come to hide an attribute of its base.
+            for owner in namespace.__mro__ if isinstance(namespace, type) else [namespace]:
+                if not _is_a_library(_home_of(owner)):
+                    for name in (self._names - looked_up) & vars(owner).keys():
+                        self._setting(holder, name, holder[name])
             looked_up |= self._names
 
 

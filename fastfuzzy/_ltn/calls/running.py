@@ -11,37 +11,36 @@ from torch import Tensor
 
 from fastfuzzy import _checks
 from fastfuzzy._base import torch_internals
+from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager
 from fastfuzzy._ltn import grounding
 from fastfuzzy._ltn.calls import audit, imprint, merging
 from fastfuzzy._ltn.calls.call import Call, Manner, Run, name_of
 from fastfuzzy._ltn.calls.imprint import Argument, Imprint
 from fastfuzzy._ltn.calls.moment import Changes, Mode, Moment, flags_now
 
-# In a moment's store of calls, what a run weighs at least, and what its graph makes of each value.
-_LEAST_WEIGHT, _WEIGHT_OF_A_GRAPH = 2**12, 16
 _DEPTH = operator.attrgetter("depth")
 _AS_IT_IS = contextlib.nullcontext()
 _lock = threading.RLock()
+_is_running = False  # in any thread, since a model may start threads of its own
 
 
-class _Thread(threading.local):
-    is_running = False
-
-
-thread = _Thread()
+def may_put_off() -> bool:
+    """Not from within a run, nor where torch must see the operations as they are asked for."""
+    return not _is_running and is_eager() and not has_saved_tensor_hooks()
 
 
 def run(calls: Iterable[Call]) -> Iterable[Moment]:
     """Each gets its result, or the error that reading it is to raise. It returns their moments."""
-    if torch_internals.has_saved_tensor_hooks():
+    if has_saved_tensor_hooks():
         with torch_internals.without_saved_tensor_hooks():
             return _run(calls)
     return _run(calls)
 
 
 def _run(calls: Iterable[Call]) -> Iterable[Moment]:
+    global _is_running
     with _lock:
-        was_running, thread.is_running = thread.is_running, True
+        was_running, _is_running = _is_running, True
         flush = _Flush(_with_their_functions(calls))
         try:
             return flush.run()
@@ -50,7 +49,7 @@ def _run(calls: Iterable[Call]) -> Iterable[Moment]:
                 call.discard_result()
             raise
         finally:
-            thread.is_running = was_running
+            _is_running = was_running
 
 
 def _with_their_functions(calls: Iterable[Call]) -> list[Call]:
@@ -76,37 +75,53 @@ class _Flush:
             levels.setdefault((call.depth, call.pattern.manner.mode), []).append(call)
         # All is compared before any model runs, since one may count its calls where another looks.
         changes = {moment: moment.changes() for moment in {call.moment for call in self.calls}}
-        changed, doubts = self._compare(changes)
+        written, doubts = self._compare(changes)
+        has_late_calls = written or any(moment.is_over for moment in changes)
         for (depth, mode), calls in levels.items():
             with _AS_IT_IS if mode == flags_now(mode.device) else mode.entered():
-                self._run_level(_runnable(calls, changed) if changed or depth else calls, changes)
-        for moment, undone in changes.items():
-            if undone is None and moment.weights not in changed:
-                moment.follow_the_model()
+                runnable = _runnable(calls, written) if has_late_calls or depth else calls
+                self._run_level(runnable, changes)
+        for moment, since in changes.items():
+            if since is None and not (moment.is_over or moment.weights in written):
+                self._follow(moment)
         self._check(doubts)
         return changes
 
+    def _follow(self, moment: Moment) -> None:
+        moment.follow_the_model()
+        if moment.reach.uses_batch_statistics:
+            error = RuntimeError(
+                f"{name_of(moment.model)} put batch norm in training as it ran, so rowwise=True "
+                "may have merged its calls. Call `train()` before the model, not in it"
+            )
+            for call in self.calls:
+                if call.moment is moment:
+                    call.fail(error)
+
     def _compare(self, moments: Iterable[Moment]) -> tuple[set[Imprint], list[Tensor]]:
-        """What has changed, and for each device a flag of changes that only it can see."""
+        """What was written to, and for each device a flag of writes that only it can see."""
         arguments = {each for call in self.calls for each in call.arguments}
         imprints: list[Imprint] = [each for each in arguments if isinstance(each, Argument)]
         imprints += [moment.weights for moment in moments]
-        changed: set[Imprint] = set()
+        written: set[Imprint] = set()
         by_device: dict[torch.device, list[Imprint]] = {}
         for each in imprints:
+            each.is_spent = not each.is_exact
             if not each.holds():
-                changed.add(each)
+                written.add(each)
             elif each.on_device is not None:
                 by_device.setdefault(each.on_device.device, []).append(each)
-        return changed, [*map(imprint.differ_on_device, by_device.values())]
+        return written, [*map(imprint.differ_on_device, by_device.values())]
 
     def _run_level(self, calls: list[Call], changes: dict[Moment, Changes | None]) -> None:
         groups: dict[tuple[Moment, Manner], list[Call]] = {}
         for call in calls:
             groups.setdefault((call.moment, call.pattern.manner), []).append(call)
+        for (moment, manner), members in groups.items():
+            moment.habits[manner.mode.with_grad].note_run(len(members))
         batches = [batch for members in groups.values() for batch in merging.batches(members)]
         for batch, ground_rows in zip(batches, merging.ground_rows_of(batches), strict=True):
-            with changed.undone() if (changed := changes[batch.calls[0].moment]) else _AS_IT_IS:
+            with since.undone() if (since := changes[batch.calls[0].moment]) else _AS_IT_IS:
                 try:
                     self._run_batch(batch, ground_rows)
                 except Exception as error:
@@ -138,8 +153,9 @@ class _Flush:
             self._unchecked.append((output, calls))
         is_usual = output.dtype == torch.float32 and output.device == mode.device
         Run(output if is_usual else output.to(mode.device, torch.float32), calls, sizes)
-        weight = (output.numel() + rows * batch.width) * _WEIGHT_OF_A_GRAPH**output.requires_grad
-        moment.keep(calls, max(weight, _LEAST_WEIGHT))
+        arguments = {each for call in calls for each in call.arguments if type(each) is Argument}
+        held = sum([each.held_bytes for each in arguments])
+        moment.keep(calls, held + output.nbytes, output.requires_grad)
 
     def _check(self, doubts: list[Tensor]) -> None:
         remote = [output.detach() for output, _ in self._unchecked if not output.is_cpu]
@@ -163,13 +179,13 @@ def _are_sound(truths: list[Tensor], doubts: list[Tensor]) -> bool:
     return all(0 <= x <= 1 for x in found[: len(extremes)]) and not any(found[len(extremes) :])
 
 
-def _runnable(calls: list[Call], changed: set[Imprint]) -> list[Call]:
+def _runnable(calls: list[Call], written: set[Imprint]) -> list[Call]:
     """The others get their errors."""
     for call in calls:
-        if call.moment.weights in changed:
+        if call.moment.weights in written or call.moment.is_over:
             call.fail(_too_late(call, "a weight"))
         for argument in call.arguments:
-            if argument in changed:
+            if argument in written:
                 call.fail(_too_late(call, "an argument"))
             elif type(argument) is Call and argument.error is not None:
                 call.fail(argument.error)
