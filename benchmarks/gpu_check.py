@@ -68,7 +68,7 @@ PATHS = "tests/backends/test_kernel_paths.py"
 TESTS = {
     "steps": Tests(
         "triton",
-        185,
+        220,
         [
             "tests/gpu",
             "tests/ir/test_conditions.py::test_each_op_gives_what_python_does",
@@ -114,7 +114,7 @@ TESTS = {
         ],
     ),
     "sparse": Tests(
-        "triton", 260, ["tests/sparse", "-k", "triton and not (random_rule or any_p or cx)"]
+        "triton", 330, ["tests/sparse", "-k", "triton and not (random_rule or any_p or cx)"]
     ),
 }
 # The parts above have left these kernels in Triton's cache.

@@ -78,9 +78,9 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> None:
         raise RuntimeError(
-            "under rowwise=True a SatAgg of ground facts is computed at its first use, which an "
-            "autograd Function, TorchScript or DDP's search for unused parameters hides. Give them "
-            "its `.clone()`"
+            "under rowwise=True a SatAgg of ground facts is computed at its first use, which "
+            "TorchScript and autograd Functions hide, as in DDP or a backward hook. Give them its "
+            "`.clone()`"
         )
 
 

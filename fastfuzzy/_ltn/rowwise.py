@@ -110,10 +110,10 @@ def _put_off(
         if argument is not None and len(argument.shape) == len(operand.free_vars):
             operand._call = argument = ledger.renewed(argument)
             operand._is_used = True
-        elif _is_worth_watching(value := operand.value, moment):
+        elif (argument := ledger.known_argument(value := operand.value)) is None:
+            if not _is_worth_watching(value, moment):
+                return None
             argument = ledger.argument_for(value)
-        else:
-            return None
         if argument.device != (device := device or argument.device):
             return None
         arguments.append(argument)

@@ -91,19 +91,16 @@ def _can_wait() -> bool:
 
 def _sources_of(operands: Sequence[Any], members: Iterable[Fact]) -> Iterable[Tensor]:
     """The tensors whose gradients would come through these facts."""
-    found: dict[int, Tensor] = {id(each): each for each in operands if type(each) is later.Later}
-    ahead = [each.value for fact in members if type(fact) is Bound for each in fact.bindings]
-    moments = set()
-    while ahead:
-        if type(source := ahead.pop()) is Call:
-            moments.add(source.moment)
-            ahead += source.arguments
-        elif source.requires_grad:
-            tensor = source.tensor if type(source) is Argument else source
-            found[id(tensor)] = tensor
-    for moment in moments:
-        found.update({id(each): each for each in moment.reach.tensors})
-    return found.values()
+    tensors: list[Tensor] = [each for each in operands if type(each) is later.Later]
+    atoms = [each.value for fact in members if type(fact) is Bound for each in fact.bindings]
+    tensors += [each for each in atoms if type(each) is not Call]
+    calls, moments = {each for each in atoms if type(each) is Call}, set()
+    while calls:
+        moments |= {call.moment for call in calls}
+        arguments = {each for call in calls for each in call.arguments}
+        tensors += [each.tensor for each in arguments if type(each) is Argument]
+        calls = {each for each in arguments if type(each) is Call}
+    return tensors + [weight for moment in moments for weight in moment.reach.tensors]
 
 
 def _value_of(group: Group) -> Tensor:

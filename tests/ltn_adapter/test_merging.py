@@ -161,7 +161,7 @@ def test_a_model_whose_calls_keep_running_alone_takes_a_pause():
     assert [runs_of(1) for _ in range(moment.LONE_RUNS + 1)][-2:] == [(0, 1), (1, 1)]
     with torch.no_grad():
         assert runs_of(3) == (0, 1)
-    assert [runs_of(3) for _ in range(20)][-1] == (0, 1)
+    assert [runs_of(3) for _ in range(45)][-1] == (0, 1)
 
 
 def test_a_call_outside_the_loss_leaves_its_gradient_alone():

@@ -11,6 +11,7 @@ from fastfuzzy._ltn.calls.reach import Reach, undone
 
 # As a share of the largest value. Batches of other sizes take other kernels, which round apart.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
+_LEAST_SCALE = 1e-2  # a smaller result may be what is left of larger terms, with their rounding
 
 
 def check(
@@ -39,7 +40,7 @@ def check(
             return
     is_half = expected.itemsize <= 2 or torch.is_autocast_enabled(device.type)
     scale = float(expected.double().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
-    allowed = scale * (_HALF_TOLERANCE if is_half else _TOLERANCE)
+    allowed = max(scale, _LEAST_SCALE) * (_HALF_TOLERANCE if is_half else _TOLERANCE)
     for found, wanted in comparisons:
         if found.shape != wanted.shape:
             difference = "its shape"

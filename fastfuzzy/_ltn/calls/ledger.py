@@ -34,6 +34,12 @@ _ledger = _Ledger()
 steps = 0  # that optimisers have taken
 
 
+def known_argument(tensor: Any) -> Argument | None:
+    """That of a learnt tensor that has been one before, and so is known to be plain."""
+    found = known() if (known := _ledger.arguments.get(id(tensor))) else None
+    return found if found is not None and found.is_exact and found.holds() else None
+
+
 def argument_for(tensor: Tensor) -> Argument:
     """The same for the same values in the same memory, unless a gradient tells tensors apart."""
     mark, arguments = mark_of(tensor), _ledger.arguments

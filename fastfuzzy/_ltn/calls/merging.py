@@ -122,10 +122,10 @@ def ground_rows_of(batches: Sequence[Batch]) -> list[list[Tensor]]:
         if ground and len(batch.calls) > 1 and not batch.is_spared:
             rows += [None] * len(ground[0])
             for position, column in enumerate(zip(*ground, strict=True)):
-                first, learns = value_of(column[0]), any(each.requires_grad for each in column)
+                first, learnt = value_of(column[0]), [e for e in {*column} if e.requires_grad]
                 # Batches share no table through which one's backward would reach another's graph.
-                has_history = any(value_of(each).grad_fn for each in {*column}) if learns else False
-                kind = first.shape, first.dtype, learns, has_history and id(batch)
+                has_history = any(value_of(each).grad_fn for each in learnt)
+                kind = first.shape, first.dtype, bool(learnt), has_history and id(batch)
                 by_kind.setdefault(kind, []).append((rows, position, column))
     for columns in by_kind.values():
         numbers: dict[Operand, int] = {}

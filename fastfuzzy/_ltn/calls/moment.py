@@ -19,7 +19,7 @@ _DEVICE, _REQUIRES_GRAD = operator.attrgetter("device"), operator.attrgetter("re
 _MOST_KEPT = 2**24
 _BYTES_OF_A_RUN = 2**14  # at least
 _BYTES_OF_A_GRAPH = _MOST_KEPT // 4  # a guess, as its activations cannot be counted
-LONE_RUNS, _PAUSE = 16, 31  # so many calls run at once, and then one tries again
+LONE_RUNS, _PAUSE = 16, 127  # so many calls run at once, and then one tries again
 _NO_WEIGHTS = Weights(())
 _FIRST_ROOM = 2**10  # for calls, before the dead ones are cleared out
 
