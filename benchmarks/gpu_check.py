@@ -114,7 +114,14 @@ TESTS = {
         ],
     ),
     "sparse": Tests(
-        "triton", 330, ["tests/sparse", "-k", "triton and not (random_rule or any_p or cx)"]
+        "triton",
+        260,
+        [
+            "tests/sparse",
+            "--ignore=tests/sparse/test_values.py",
+            "-k",
+            "triton and not (random_rule or any_p or cx)",
+        ],
     ),
 }
 # The parts above have left these kernels in Triton's cache.

@@ -40,12 +40,16 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
         results.check_range(operand)
 
     meaning = _meaning(operator, options.get("stable")) if modes.is_eager() else None
-    if meaning == NEGATION and not operands[0].free_vars and not results.awaits(operands[0]):
+    is_negation = meaning == NEGATION
+    if is_negation and not operands[0].free_vars and not results.awaits(operands[0]):
         # On a ground fact the copy for a formula would cost as much as this does.
         truth = results.tensor_of(operands[0])
         if not truth.dim() and truth.is_floating_point():
             return results.Result(torch.sub(constant(1.0, truth.dtype, _HOST), truth), [])
-    if meaning is not None:
+    if is_negation and (negated := results.term_of(operands[0])):
+        formula = bound.negation(negated.formula)
+        return results.Result(terms.Term(formula, (negated,)), [*formula.sizes])
+    if meaning is not None and not is_negation:
         found = [term for operand in operands if (term := results.term_of(operand))]
         try:
             if len(found) == len(operands):
@@ -80,9 +84,8 @@ def _is_binary(meaning: _Meaning) -> bool:
 
 def _connected(meaning: _Meaning, operands: list[Bound]) -> Bound:
     if isinstance(meaning, Connected):
-        if len(operands) == 2:
-            return bound.connected(meaning, *operands)
-        return bound.negation(*operands) if meaning == NEGATION else bound.over(meaning, operands)
+        is_binary = len(operands) == 2
+        return bound.connected(meaning, *operands) if is_binary else bound.over(meaning, operands)
     both_ways = [_connected(meaning.implication, pair) for pair in (operands, operands[::-1])]
     return _connected(meaning.conjunction, both_ways)
 

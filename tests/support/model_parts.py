@@ -279,6 +279,11 @@ def with_a_backward_hook():
 # These run on the distinct rows.
 SPARED = {
     "linear": lambda: nn.Linear(WIDTH, WIDTH),
+    "stretches": lambda: nn.Sequential(
+        *(nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 4, 2, padding=1), nn.ReLU(True)),
+        *(nn.MaxPool2d(2, 1), nn.Flatten(), nn.Linear(16, 6), nn.BatchNorm1d(6)),
+        *(nn.ELU(inplace=True), nn.Tanh(), nn.Identity(), nn.Linear(6, WIDTH)),
+    ),
     "perceptron": lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ELU(inplace=True)),
     "batch norm": lambda: nn.BatchNorm1d(WIDTH),
     "batch norm in eval": lambda: nn.BatchNorm1d(WIDTH, momentum=0.5).eval(),
@@ -344,6 +349,14 @@ SPARED = {
 
 # These need all the rows. Some are not even row-wise, yet must not give another number.
 UNSPARED = {
+    "a stretch that pools the rows": lambda: nn.Sequential(
+        nn.Tanh(),
+        nn.Flatten(0),
+        nn.Unflatten(0, (1, -1, WIDTH)),
+        nn.Tanh(),
+        nn.AvgPool2d(3, 1, 1),
+        nn.Flatten(0, 1),
+    ),
     "random relu": nn.RReLU,
     "softmax of the rows": lambda: nn.Softmax(0),
     "hooks across the rows": hooked_layer,

@@ -54,7 +54,7 @@ class Call:
         depth, learns, mode = 0, moment.learns, pattern.manner.mode
         for argument in arguments:
             learns = learns or argument.requires_grad
-            if isinstance(argument, Call):
+            if type(argument) is Call:
                 depth = max(depth, argument.depth + 1)
         self.depth: int = depth  # of the functions below it
         self.requires_grad: bool = learns and mode.with_grad

@@ -73,20 +73,46 @@ class Following(TorchFunctionMode):
             self.__enter__()
         return forward(*args, **kwargs)
 
+    def call_in_turn(self, module: nn.Sequential, input: Any) -> Any:
+        """A Sequential's `forward`, with each stretch of its layers as one operation."""
+        parts, rows = [*module], input
+        while parts:
+            length, result = self._first_stretch(parts, rows)
+            rows, parts = (
+                (parts[0](rows), parts[1:]) if result is None else (result, parts[length:])
+            )
+        return rows
+
+    def _first_stretch(self, parts: list[nn.Module], rows: Any) -> tuple[int, Tensor | None]:
+        if type(rows) is not Hollow:
+            return 0, None
+        self.__exit__(None, None, None)
+        try:
+            with torch_internals.without_torch_function():
+                if not (length := layer_rules.stretch_of(parts, rows.dim(), rows._axis.dim)):
+                    return 0, None
+                run, arguments = layer_rules.in_turn, (rows, parts[:length])
+                return length, repeated.on_distinct_rows(run, [layer_rules.STRETCH], arguments, {})
+        finally:
+            self.__enter__()
+
 
 def _diverted(kind: type[nn.Module]) -> Callable[..., Any]:
     @functools.wraps(kind.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:
         mode = torch_internals.top_function_mode()
-        if type(mode) is Following:
-            return mode.call_layer(kind, args, kwargs)
-        return _forwards[kind](*args, **kwargs)
+        if type(mode) is not Following:
+            return _forwards[kind](*args, **kwargs)
+        if kind is nn.Sequential:
+            return mode.call_in_turn(*args, **kwargs)
+        return mode.call_layer(kind, args, kwargs)
 
     return forward
 
 
 _forwards: dict[type[nn.Module], Callable[..., Any]] = {}  # torch's own
-_DIVERTED = {kind: _diverted(kind) for kind in layer_rules.RULES}
+_KINDS: list[type[nn.Module]] = [nn.Sequential, *layer_rules.RULES]
+_DIVERTED = {kind: _diverted(kind) for kind in _KINDS}
 
 
 class _Diversion:

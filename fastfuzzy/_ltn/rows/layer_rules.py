@@ -1,10 +1,11 @@
 """The modules of `torch.nn` that run whole on ordinary tensors of the distinct rows.
 
 Recurrent layers make a state for each row. Attention layers choose their kernels by the class of
-their arguments, and `TransformerEncoder`'s differ at the padding. A stack of linear layers is only
-quicker so. In each call the module is the first argument.
+their arguments, and `TransformerEncoder`'s differ at the padding. In each call the module is the
+first argument. A *stretch* of a Sequential's layers is only quicker so.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +18,12 @@ _ON_THE_FEATURES = frozenset(
     {nn.Linear, nn.Identity, nn.Dropout, nn.Sigmoid, nn.Tanh, nn.Softplus}
     | {nn.ReLU, nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU}
 )
+_RANKS = {
+    getattr(nn, f"{name}{dims}d"): dims + 2
+    for name in ("Conv", "MaxPool", "AvgPool", "AdaptiveAvgPool")
+    for dims in (1, 2, 3)
+}
+_MAY_KEEP_ITS_ARGUMENT = (nn.Identity, nn.Dropout, nn.Flatten)
 _IN_ENCODERS = _ON_THE_FEATURES | {
     *(nn.TransformerEncoderLayer, nn.MultiheadAttention, nn.LayerNorm, nn.ModuleList),
     nn.modules.linear.NonDynamicallyQuantizableLinear,
@@ -84,18 +91,44 @@ def _encoder(call: Call) -> Batch | None:
     return _attending(call, [call.argument(1, "src")], dim, mask, padding)
 
 
-def _perceptron(call: Call) -> Batch | None:
-    """It must start with a linear layer, or it might change its argument or return it."""
-    parts = [*call.args[0]]
-    if not parts or type(parts[0]) is not nn.Linear or call.dim == call.rank - 1:
-        return None
-    if not all(_is_stock(part, _ON_THE_FEATURES) for part in parts) or not _may_run(call):
-        return None
-    return Batch([(call.argument(1, "input"), call.dim)], call.dim)
+def stretch_of(parts: Sequence[nn.Module], rank: int, dim: int) -> int:
+    """How many of a Sequential's first parts treat the rows apart, which lie along `dim`.
+
+    The first must make a new tensor, or the stretch might change its argument or return it.
+    """
+    if type(parts[0]) in _MAY_KEEP_ITS_ARGUMENT or vars(parts[0]).get("inplace"):
+        return 0
+    for number, part in enumerate(parts):
+        kind, options = type(part), vars(part)
+        if kind is nn.Flatten:
+            fits, rank = (
+                dim == 0 < rank - 1 and (options["start_dim"], options["end_dim"]) == (1, -1),
+                2,
+            )
+        elif kind in _RANKS:
+            fits = dim == 0 and rank == _RANKS[kind] and not options.get("return_indices")
+        else:
+            fits = kind in _ON_THE_FEATURES and (kind is not nn.Linear or dim < rank - 1)
+        if not fits or torch_internals.is_hooked(part):
+            return number
+    return len(parts)
 
 
+def in_turn(rows: Tensor, parts: Sequence[nn.Module]) -> Tensor:
+    with torch_internals.with_torch_function():  # their weights may be of any class
+        for part in parts:
+            rows = part(rows)
+    return rows
+
+
+def _stretch(call: Call) -> Batch | None:
+    rows, parts = call.args
+    may_run = call.may_share_masks or not any(part.training for part in parts)
+    return Batch([(rows, call.dim)], call.dim) if may_run else None
+
+
+STRETCH = Rule(Kind.COMPUTING, _stretch)
 RULES: dict[type[nn.Module], Rule] = {
-    nn.Sequential: Rule(Kind.COMPUTING, _perceptron),
     **dict.fromkeys((nn.RNN, nn.GRU, nn.LSTM), Rule(Kind.LAYER, _recurrent)),
     **dict.fromkeys((nn.RNNCell, nn.GRUCell, nn.LSTMCell), Rule(Kind.LAYER, _cell)),
     nn.MultiheadAttention: Rule(Kind.LAYER, _attention),
@@ -109,6 +142,4 @@ def can_take_hollow_tensors(module: nn.Module) -> bool:
     """For a call that its rule does not fit. The attention layers' other kernels are for `eval`."""
     if isinstance(module, nn.TransformerEncoder):
         return all(layer.training for layer in module.layers)
-    if isinstance(module, nn.TransformerEncoderLayer):
-        return module.training
-    return isinstance(module, nn.Sequential)
+    return isinstance(module, nn.TransformerEncoderLayer) and module.training
