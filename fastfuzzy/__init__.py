@@ -3,7 +3,7 @@
 from fastfuzzy import distributed, fuzzy_ops
 from fastfuzzy._backends.selection import use_backend
 from fastfuzzy._diagnose import diagnose
-from fastfuzzy._formula.api import Formula, atom, exists, explain, forall, relation
+from fastfuzzy._formula.api import Formula, atom, closure, exists, explain, forall, relation
 from fastfuzzy._formula.clauses import Clauses
 from fastfuzzy._formula.knowledge import KnowledgeBase
 from fastfuzzy._formula.logics import Logic
@@ -34,6 +34,7 @@ __all__ = [
     "and_prod",
     "atom",
     "backend_for",
+    "closure",
     "diagnose",
     "distributed",
     "equiv_prod",

@@ -36,11 +36,9 @@ std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep
                            : KernelsIn<float>::sparse(program, sweep);
 }
 
-double clause_powers(const Clauses& clauses, const Operand& table, const Operand& gradient,
-                     Index rows, int width, Team& team) {
-  const auto sum =
-      table.dtype == DType::kFloat64 ? KernelsIn<double>::clauses : KernelsIn<float>::clauses;
-  return sum(clauses, table, gradient, rows, width, team);
+void run_clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team) {
+  const bool in_double = operands.table.dtype == DType::kFloat64;
+  (in_double ? KernelsIn<double>::clauses : KernelsIn<float>::clauses)(clauses, operands, team);
 }
 
 bool in_unit_range(const Operand& values, Index count, Team& team) {

@@ -116,15 +116,27 @@ struct SparseKernel {
                    Team& team) const = 0;
 };
 
-// A clause is a segment of literals: fastfuzzy/_formula/clauses.py makes them.
+// A clause is a segment of literals. fastfuzzy/_backends/clauses.py has the same ClauseJob.
 struct Clauses {
   enum Column { kClause, kLabel, kNegated };
   enum Logic { kProduct, kGodel, kLukasiewicz };
 
   Segments segments;
   Logic logic;
-  bool has_falsities;  // each row of the table has the labels' truths, and then their falsities
-  double literal_eps, term_eps, p, weight;
+  double literal_eps;
+  bool has_falsities, of_truths;
+  Reducer reducer;
+  double p;
+  Index groups;
+  bool keeps_clauses;
+  Index rows;  // of the table
+  int width;
+  Index mask_clauses, mask_rows;
+};
+
+// With a gradient to fill, `results` holds the gradient that comes in for them.
+struct ClauseOperands {
+  Operand mask, table, state, results, gradient;
 };
 
 // Each arithmetic is compiled in a file of its own, so that two cores can share the build.
@@ -132,13 +144,11 @@ template <class T>
 struct KernelsIn {
   static std::unique_ptr<Kernel> dense(const Program& program, const Grid& grid);
   static std::unique_ptr<SparseKernel> sparse(const Program& program, const Sweep& sweep);
-  static double clauses(const Clauses& clauses, const Operand& table, const Operand& gradient,
-                        Index rows, int width, Team& team);
+  static void clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team);
 };
 
 std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep);
-double clause_powers(const Clauses& clauses, const Operand& table, const Operand& gradient,
-                     Index rows, int width, Team& team);
+void run_clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team);
 std::unique_ptr<Kernel> prepare(const Program& program, const Grid& grid);
 bool in_unit_range(const Operand& contiguous, Index count, Team& team);
 

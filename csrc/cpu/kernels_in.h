@@ -32,9 +32,8 @@ std::unique_ptr<SparseKernel> KernelsIn<T>::sparse(const Program& program, const
 }
 
 template <class T>
-double KernelsIn<T>::clauses(const Clauses& clauses, const Operand& table, const Operand& gradient,
-                             Index rows, int width, Team& team) {
-  return sum_clauses<T>(clauses, table, gradient, rows, width, team);
+void KernelsIn<T>::clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team) {
+  run_clauses_in<T>(clauses, operands, team);
 }
 
 }  // namespace fastfuzzy

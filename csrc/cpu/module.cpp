@@ -192,21 +192,36 @@ class SparseLauncher {
   std::unique_ptr<SparseKernel> kernel_;
 };
 
-double powers_of_clauses(std::uintptr_t table, std::uintptr_t gradient, int code, Index rows,
-                         int width, const PySegments& segments, int logic, bool has_falsities,
-                         double literal_eps, double term_eps, double p, double weight,
-                         int threads) {
-  const auto dtype = static_cast<DType>(code);
+using PyReducer = std::tuple<std::string, double, double, bool, double>;
+
+// The mask and the gradient may be None.
+void launch_clauses(const PySegments& segments, int logic, double literal_eps, bool has_falsities,
+                    bool of_truths, const PyReducer& reducer, double p, Index groups,
+                    bool keeps_clauses, Index rows, int width, int dtype,
+                    std::pair<Index, Index> mask_shape, py::handle mask, py::handle table,
+                    py::handle state, py::handle results, py::handle gradient, int threads) {
+  const auto& [kind, eps, offset, complemented, empty] = reducer;
   const Clauses clauses{to_segments(segments),
                         static_cast<Clauses::Logic>(logic),
-                        has_falsities,
                         literal_eps,
-                        term_eps,
+                        has_falsities,
+                        of_truths,
+                        {kReducers.at(kind), eps, offset, complemented, empty},
                         p,
-                        weight};
-  const Operand from{checked_address(table), dtype}, to{reinterpret_cast<void*>(gradient), dtype};
-  return with_team(threads, rows * clauses.segments.tuples,
-                   [&](Team& team) { return clause_powers(clauses, from, to, rows, width, team); });
+                        groups,
+                        keeps_clauses,
+                        rows,
+                        width,
+                        mask_shape.first,
+                        mask_shape.second};
+  const auto operand = [](py::handle tensor, auto code) {
+    return Operand{tensor.is_none() ? nullptr : address_of(tensor), static_cast<DType>(code)};
+  };
+  const ClauseOperands operands{operand(mask, DType::kBool), operand(table, dtype),
+                                operand(state, dtype), operand(results, dtype),
+                                operand(gradient, dtype)};
+  with_team(threads, rows * clauses.segments.tuples,
+            [&](Team& team) { run_clauses(clauses, operands, team); });
 }
 
 bool lies_in_unit_range(std::uintptr_t address, int dtype, Index count, int threads) {
@@ -230,7 +245,7 @@ PYBIND11_MODULE(FF_MODULE, module) {
                     std::vector<Index>, bool, std::vector<Binding>, py::function>())
       .def("launch", &SparseLauncher::launch);
   bind_tapes(module);
-  module.def("clause_powers", &powers_of_clauses);
+  module.def("run_clauses", &launch_clauses);
   module.def("in_unit_range", &lies_in_unit_range);
 #ifdef _OPENMP
   module.attr("threaded") = true;

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import native, sparse
+from fastfuzzy._backends.clauses import CLAUSE, ClauseJob
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
 from fastfuzzy._base import caches
 from fastfuzzy._base.modes import Signature
 from fastfuzzy._ir.conditions import inlined
-from fastfuzzy._ir.program import PEAK, SUM, Axes, Program
+from fastfuzzy._ir.program import PEAK, PLANES, SUM, Axes, Program
 from fastfuzzy._sparse.tuples import Ordering
 
 MODULES = {"portable": "_cpu", "avx2": "_cpu_avx2", "avx512": "_cpu_avx512"}
@@ -22,6 +23,10 @@ MODULES = {"portable": "_cpu", "avx2": "_cpu_avx2", "avx512": "_cpu_avx512"}
 _RUNS = {"AVX512": ["avx512", "avx2", "portable"], "AVX2": ["avx2", "portable"]}
 _REMEDY = "GCC or Clang"
 _DTYPES = (*DTYPE_CODES, torch.uint8)
+# What a tile of csrc/cpu/clause_tile.h takes at most, for each column of the table and for each
+# literal of the longest clause, however few the rows are.
+_COLUMN_BYTES, _LITERAL_BYTES = 768, 256
+_NEGLIGIBLE_BYTES = 2**23
 
 
 def instruction_sets() -> list[str]:
@@ -148,14 +153,39 @@ class CpuKernels:
 
         return start
 
-    def clause_powers(
-        self, table: Tensor, clauses: Ordering, spec: tuple[Any, ...], gradient: Tensor | None
-    ) -> float:
-        """csrc/cpu/clauses.h says what this sums. The table is contiguous, labels last."""
-        addresses = table.data_ptr(), 0 if gradient is None else gradient.data_ptr()
-        layout = DTYPE_CODES[table.dtype], table.numel() // table.shape[-1], table.shape[-1]
-        threads = torch.get_num_threads()
-        return self._module.clause_powers(*addresses, *layout, _segments(clauses), *spec, threads)
+    def takes_clauses(self, job: ClauseJob, rows: int, columns: int, itemsize: int) -> bool:
+        clauses = job.literals.ordered_by((CLAUSE,))
+        if "longest" not in clauses.extras:
+            clauses.extras["longest"] = int(clauses.starts.diff().max())
+        tile = columns * _COLUMN_BYTES + clauses.extras["longest"] * _LITERAL_BYTES
+        # Two stages store a value and a gradient for each clause on each row.
+        return tile <= max(2 * rows * job.clauses * itemsize, _NEGLIGIBLE_BYTES)
+
+    def reduce_clauses(
+        self, job: ClauseJob, table: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        result, state = table.new_empty(job.results), table.new_empty(len(PLANES), job.results)
+        self._run_clauses(job, mask, table, state, result, None)
+        return result, state
+
+    def clause_gradient(
+        self, job: ClauseJob, table: Tensor, mask: Tensor | None, state: Tensor, incoming: Tensor
+    ) -> Tensor:
+        self._run_clauses(job, mask, table, state, incoming, gradient := torch.empty_like(table))
+        return gradient
+
+    def _run_clauses(
+        self, job: ClauseJob, mask: Tensor | None, table: Tensor, *others: Tensor | None
+    ) -> None:
+        reducer = job.reducer
+        self._module.run_clauses(
+            _segments(job.literals.ordered_by((CLAUSE,))),
+            *(job.logic, job.literal_eps, job.has_falsities, job.of_truths),
+            (reducer.kind, reducer.eps, reducer.offset, reducer.complemented, reducer.empty_result),
+            *(job.p, job.groups, job.keeps_clauses),
+            *(*table.shape, DTYPE_CODES[table.dtype], (1, 1) if mask is None else mask.shape),
+            *(mask, table, *others, torch.get_num_threads()),
+        )
 
     def in_unit_range(self, values: Tensor) -> bool:
         """For a contiguous tensor of floats."""

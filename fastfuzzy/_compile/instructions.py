@@ -24,7 +24,7 @@ Lengths = Mapping[int, tuple[Any, int]]
 
 class Machine(Protocol):
     def stage(self, stage: "Stage", operands: Values) -> Values: ...
-    def clause_mean(self, work: "ClauseMean", operands: Values) -> Values: ...
+    def clause_quantifier(self, work: "ClauseQuantifier", operands: Values) -> Values: ...
     def own_call(self, call: "OwnCall", operands: Values) -> Values: ...
     def view(self, tensor: Any, window: Window, lengths: Lengths) -> Any: ...
     def constant(self, numbers: Any, dtype: torch.dtype) -> Any: ...
@@ -73,21 +73,24 @@ class Stage(NamedTuple):
         return (operands[:-1], operands[-1]) if self.has_p else (operands, 1.0)
 
 
-class ClauseMean(NamedTuple):
-    """A mean of the errors of all the clauses. The CPU has one kernel for both stages."""
+class ClauseQuantifier(NamedTuple):
+    """A quantifier whose body is just clauses. One kernel can stand for all these stages."""
 
-    sources: Sources  # of the clauses, and then p
+    sources: Sources  # of the clauses' stages, then any mask, and then p
     clauses: tuple[Stage, ...]  # on one grid. The first input is the table, or the first two are
-    mean: Stage
+    quantifier: Stage
     disjunction: Connected
+    of_truths: bool  # the terms that it reduces are the clauses' truths, not their falsities
+    label: str  # the variables of the table's labels, and of the clauses
+    clause: str
 
     def run(self, machine: Machine, *operands: Any) -> Values:
-        return machine.clause_mean(self, operands)
+        return machine.clause_quantifier(self, operands)
 
     def in_two_stages(self, machine: Machine, operands: Values) -> Values:
-        *inputs, p = operands
-        reduced = [machine.stage(stage, inputs)[0] for stage in self.clauses]
-        return machine.stage(self.mean, [*reduced, p])
+        count = len(self.clauses[0].sources)
+        reduced = [machine.stage(stage, operands[:count])[0] for stage in self.clauses]
+        return machine.stage(self.quantifier, [*reduced, *operands[count:]])
 
 
 class OwnCall(NamedTuple):
@@ -198,7 +201,7 @@ class Verify(NamedTuple):
 
 Instruction = (
     Stage
-    | ClauseMean
+    | ClauseQuantifier
     | OwnCall
     | Conversion
     | View

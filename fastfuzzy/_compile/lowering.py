@@ -8,13 +8,14 @@ import torch
 from fastfuzzy._compile import plumbing
 from fastfuzzy._compile.grids import Grid, Operand
 from fastfuzzy._compile.guards import Guard, Listing
-from fastfuzzy._compile.instructions import ClauseMean, Conversion, OwnCall, Stage
+from fastfuzzy._compile.instructions import ClauseQuantifier, Conversion, OwnCall, Stage
 from fastfuzzy._compile.operands import Operands
 from fastfuzzy._compile.scopes import Context, Scopes
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.builder import pruned
 from fastfuzzy._ir.domain import Domain, Expression, Names
 from fastfuzzy._ir.program import (
+    EXP_OF_MEAN,
     MINIMUM,
     POWER_MEAN,
     Output,
@@ -82,40 +83,55 @@ class Lowering:
         label, children, (p,), free = self.form[place]
         assert isinstance(label, labels.Quantified)
         assert label.aggregator is not None
-        body, of_errors = self.form[children[0]].label, label.aggregator.of_errors
-        is_whole_mean = of_errors and label.aggregator.reducer == POWER_MEAN and not free
-        takes_clauses = (
-            is_whole_mean and len(children) == 1 and self._waits_for_its_mean(children[0])
-        )
-        clauses = self._clause_stages(children[0]) if takes_clauses else []
-        if clauses:  # its inputs are never stored, so their sources mean nothing
-            self.results[children[0], None] = [
+        clausal = self._clauses_under(place)
+        clauses = [] if clausal is None else self._clause_stages(clausal)
+        if clausal is None:
+            grid, truth = self._guarded_body(place, context)
+        else:  # the clauses are never stored, so the sources of their results mean nothing
+            self.results[clausal, None] = [
                 self._operand_of(stage, -1 - number) for number, stage in enumerate(clauses)
             ]
-        grid, truth = self._guarded_body(place, context)
+            grid = Grid(self.scopes.variables_of(children))
+            truth = self.truth(grid, children[0])
+            grid.mask = grid.number_of(self._dense_guard(place)) if children[1:] else None
         value, reducer = aggregators.reduction(
             grid.b, truth, label.aggregator, float(label.is_universal)
         )
         # An inner mean of errors hands over its root itself: 1 - that would lose a small falsity.
-        is_falsity = is_negated if is_final else of_errors
+        is_falsity = is_negated if is_final else label.aggregator.of_errors
         reducer = aggregators.negated(reducer) if is_falsity else reducer
         dtype = self.dtype if is_final else self.arithmetic
         names = self._cover(grid, place, context, free)
         stage = self.stage(grid, [value], names, dtype, reducer, p, label.bound)
-        work: Stage | ClauseMean = stage
-        if clauses:
-            assert isinstance(body, labels.Clausal)
-            work = ClauseMean((*clauses[0].sources, p), tuple(clauses), stage, body.disjunction)
+        work: Stage | ClauseQuantifier = stage
+        if clausal is not None:
+            of_the_body = reducer.kind == EXP_OF_MEAN or value == truth
+            _, is_opposite, _ = self.under_negations(children[0])
+            work = self._as_one(clausal, clauses, stage, of_the_body != is_opposite)
         return [self._operand_of(stage, self.operands.add(work), is_falsity)]
 
-    def _waits_for_its_mean(self, place: int) -> bool:
-        """Whether these are clauses that a closed, unguarded p-mean of errors alone reads."""
-        label = self.form[place].label
+    def _clauses_under(self, place: int) -> int | None:
+        """The place of clauses that are this quantifier's whole body, and that it alone reads."""
+        if not self.scopes.is_fused_quantifier(place) or self.scopes.contexts[place] != [None]:
+            return None
+        children = self.form[place].children
+        body, _, is_shared = self.under_negations(children[0])
+        label, _, _, variables = self.form[body]
         if not isinstance(label, labels.Clausal) or label.negation.kind != labels.NEGATION.kind:
-            return False
-        readers = [each for each in self.form if place in each.children]
-        is_alone = len(readers) == 1 and len(readers[0].children) == 1 and not readers[0].variables
-        return is_alone and self._only_errors_are_read(place)
+            return None
+        has_no_others = len(self.scopes.variables_of(children)) == len(variables)
+        return body if has_no_others and not is_shared else None
+
+    def _as_one(
+        self, clausal: int, clauses: list[Stage], quantifier: Stage, of_truths: bool
+    ) -> ClauseQuantifier:
+        label, (_, literals), _, _ = self.form[clausal]
+        assert isinstance(label, labels.Clausal)
+        clause, of_labels, *_ = self.form[literals].variables
+        sources = *clauses[0].sources, *[source for source in quantifier.sources if source >= 0]
+        return ClauseQuantifier(
+            sources, tuple(clauses), quantifier, label.disjunction, of_truths, of_labels, clause
+        )
 
     def _only_errors_are_read(self, place: int) -> bool:
         """Whether all that reads a subformula is a p-mean of its errors."""
@@ -154,14 +170,30 @@ class Lowering:
         masks = []
         if mask is not None:
             is_inside = tuples is not None and set(mask.variables) <= set(tuples.variables)
-            is_gathered = is_inside and mask.spans_a_grid
-            masks = [self._flags(mask, grid) if is_gathered else self.operands.mask(mask)]
+            if not mask.spans_a_grid:
+                masks = [self.operands.mask(mask)]
+            elif is_inside:
+                masks = [self._flags(mask, grid)]
+            else:  # the kernels join the masks as they go
+                grid.condition = self.operands.condition(grid, computed, joined=mask)
+                return
         if len(computed) == 1 and not masks and self._is_leaf(alone := computed[0]):
             computed, masks = (), [self.operands.leaf(alone, torch.bool)]
         if computed:
             grid.condition = self.operands.condition(grid, computed, *masks)
         elif masks:
             grid.mask = grid.number_of(masks[0])
+
+    def _dense_guard(self, place: int) -> Operand:
+        """A quantifier's guard as one mask."""
+        guard = self.form[place].children[1]
+        listed, computed = self.scopes.guards.conjuncts(guard)
+        masks = [] if listed is None else [self.operands.mask(listed)]
+        if not computed:
+            return masks[0]
+        grid = Grid(self.form[guard].variables)
+        holds = grid.b("holds", self.operands.condition(grid, computed, *masks))
+        return self._as_mask(grid, holds, tuple(grid.variables))
 
     def _flags(self, masks: Expression, reader: Grid) -> Operand:
         """Whether the masks hold, at each of the reader's tuples."""
@@ -210,7 +242,8 @@ class Lowering:
         return self.store(grid, [one], context.names, self.arithmetic)[0]
 
     def _clauses(self, place: int) -> list[Operand]:
-        stages = [] if self._waits_for_its_mean(place) else self._clause_stages(place)
+        waits = any(self._clauses_under(other) == place for other in range(place, len(self.form)))
+        stages = [] if waits else self._clause_stages(place)
         return [self._operand_of(stage, self.operands.add(stage)) for stage in stages]
 
     def _clause_stages(self, place: int) -> list[Stage]:
@@ -236,15 +269,10 @@ class Lowering:
 
     def _own_call(self, place: int, is_final: bool) -> Operand:
         label, children, (operator,), free = self.form[place]
-        variables, guard = self.scopes.variables_of(children), self.scopes.guard(place, None)
+        variables = self.scopes.variables_of(children)
         truths = children if isinstance(label, labels.OwnConnected) else children[:1]
         operands = [self.stored(child, self.arithmetic) for child in truths]
-        masks = [] if guard.mask is None else [self.operands.mask(guard.mask)]
-        if guard.computed:
-            grid = Grid(self.form[children[1]].variables)
-            holds = grid.b("holds", self.operands.condition(grid, guard.computed, *masks))
-            masks = [self._as_mask(grid, holds, tuple(grid.variables))]
-        operands += masks
+        operands += [self._dense_guard(place)] if len(children) > len(truths) else []
         call = OwnCall(
             (operator, *[operand.source for operand in operands]),
             tuple([tuple(map(variables.index, operand.names)) for operand in operands]),

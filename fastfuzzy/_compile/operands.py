@@ -176,7 +176,9 @@ class Operands:
         indices = [self.constant(column, torch.int64) for column in columns]
         return self.add(instructions.Take((table, *indices))) if indices else table
 
-    def condition(self, grid: Grid, places: Sequence[int], *masks: Operand) -> int:
+    def condition(
+        self, grid: Grid, places: Sequence[int], *masks: Operand, joined: Expression | None = None
+    ) -> int:
         """The number of the grid's condition that all these subformulas and masks hold."""
         steps: dict[Step, int] = {}
 
@@ -191,6 +193,14 @@ class Operands:
             if isinstance(label, labels.Outside):
                 return children[1:]
             return children if is_computed else ()
+
+        def join(part: Expression) -> int:
+            if not part.spans_a_grid:
+                return write("load", (), grid.number_of(self.mask(part)))
+            first, *others = [join(each) for each in part.parts]
+            for other in others:
+                first = write(_BOOLEAN_OPS[part.kind], [first, other])
+            return write("~", [first]) if part.kind == domain.NOT else first
 
         values: dict[int, int] = {}
         for place in [below for top in places for below in post_order(top, operands_of)]:
@@ -214,6 +224,7 @@ class Operands:
                 operand = self.leaf(place, torch.bool if self._is_crisp(place) else torch.int64)
                 values[place] = write("load", (), grid.number_of(operand))
         loads = [write("load", (), grid.number_of(mask)) for mask in masks]
+        loads += [] if joined is None else [join(joined)]
         result, *others = [*[values[place] for place in places], *loads]
         for other in others:
             result = write("&", [result, other])

@@ -12,6 +12,7 @@ from fastfuzzy._base.protocols import HasValue
 from fastfuzzy._checks import default_eps
 from fastfuzzy._formula import (
     bound,
+    closures,
     evaluate,
     explanation,
     logics,
@@ -291,6 +292,16 @@ def relation(
     return Formula(found)
 
 
+def closure(edges: Formula, *, reflexive: bool = False) -> Formula:
+    """The relation that holds wherever a path of one or more edges leads. Cycles are fine.
+
+    `edges` is a relation, or any other guard, over two variables of one size. With `reflexive`
+    each individual is also related to itself. Make it once, as any relation.
+    """
+    pairs = _guard(bound_of(edges, "a closure's edges"), "closure")
+    return Formula(closures.of(pairs, bool(reflexive)))
+
+
 def _quantified(
     is_universal: bool,
     variables: Names,
@@ -302,7 +313,7 @@ def _quantified(
     names = split_names(variables)
     if not names or len(set(names)) != len(names):
         raise ValueError(f"a quantifier needs one or more distinct variables, not {variables!r}")
-    guard = None if where is None else _guard(bound_of(where, "where"))
+    guard = None if where is None else _guard(bound_of(where, "where"), "where")
     body = bound_of(formula, "a quantifier's body")
     if aggregator is None:
         choice = quantifiers.of_exponent(is_universal, p, body.device)
@@ -312,14 +323,16 @@ def _quantified(
     return Formula(quantifiers.quantified(is_universal, names, choice, body, guard))
 
 
-def _guard(guard: Bound) -> Bound:
+def _guard(guard: Bound, role: str) -> Bound:
     if (guard := valued.as_guard(guard)).node.is_crisp:
         return guard
     for binding in guard.bindings:
         if binding.layout is not None and binding.value.dtype != torch.bool:
-            raise ValueError(f"where must have atoms over a bool tensor, not {binding.value.dtype}")
+            raise ValueError(
+                f"{role} must have atoms over a bool tensor, not {binding.value.dtype}"
+            )
     raise ValueError(
-        f"where takes relations and bool atoms, joined by &, | and ~, but it is {Formula(guard)}"
+        f"{role} takes relations and bool atoms, joined by &, | and ~, but it is {Formula(guard)}"
     )
 
 

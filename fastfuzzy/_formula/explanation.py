@@ -10,7 +10,7 @@ from torch import Tensor
 from fastfuzzy._backends import selection
 from fastfuzzy._base import modes, units
 from fastfuzzy._compile import plumbing, routines
-from fastfuzzy._compile.instructions import ClauseMean, OwnCall, Stage, Values
+from fastfuzzy._compile.instructions import ClauseQuantifier, OwnCall, Stage, Values
 from fastfuzzy._formula import evaluate
 from fastfuzzy._formula.bound import UNKNOWN_SIZE, Bound
 from fastfuzzy._ir.program import EXP_OF_MEAN, POWER_MEAN, Shape
@@ -78,12 +78,8 @@ class _Description(OnTensors):
         is_small = found[0].numel() <= max(each.numel() for each in operands)
         return function(*operands) if is_small and not any(o.is_meta for o in operands) else found
 
-    def clause_mean(self, work: ClauseMean, operands: Values) -> Values:
+    def clause_quantifier(self, work: ClauseQuantifier, operands: Values) -> Values:
         results = work.in_two_stages(self, operands)
-        self.lines.append(
-            "  On the CPU these are one pass that stores nothing, for a p up to 7, "
-            "unless the rows and clauses are few for the labels"
-        )
         return results
 
     def stage(self, stage: Stage, operands: Values) -> Values:

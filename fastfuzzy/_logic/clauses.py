@@ -19,7 +19,7 @@ class Fold(NamedTuple):
 
     reductions: Callable[..., _Reductions]
     truth: Callable[..., Value]
-    kernel: int | None = None  # its Clauses::Logic, if csrc/cpu/clauses.h has it
+    kernel: int | None = None  # its Clauses::Logic, if the kernels for clauses have it
 
 
 def _logarithms(b: Builder, truth: Value, only_falsity: bool, eps: float) -> _Reductions:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._base.modes import signature
-from fastfuzzy._compile.instructions import ClauseMean, Lengths, Values
+from fastfuzzy._compile.instructions import ClauseQuantifier, Lengths, Values
 from fastfuzzy._ir.program import Program
 from fastfuzzy._logic.windows import Window
 from fastfuzzy._plan import planner
-from fastfuzzy._runtime import clause_mean
+from fastfuzzy._runtime.clause_kernel import Kernel, NoClauseKernelError, kernel_for
 from fastfuzzy._runtime.machines import OnTensors, row_numbers
 from fastfuzzy._runtime.prepared import Prepared, exponent_kind, on_the_host, prepare
 
@@ -37,7 +37,7 @@ class Engine(Protocol):
     def prepare(self, program: Program, tensors: Values, p: Any) -> Prepared: ...
     def launch(self, prepared: Prepared, tensors: Values, p: Any) -> Values: ...
     def lists_its_mask(self, plan: planner.Plan, program: Program, tensors: Values) -> bool: ...
-    def clause_kernel(self, work: ClauseMean, operands: Values) -> clause_mean.Kernel | None: ...
+    def clause_kernel(self, work: ClauseQuantifier, operands: Values) -> Kernel | None: ...
 
     def compute_apart(
         self, function: Callable[..., Values], operands: Values, learnt: Values
@@ -78,8 +78,11 @@ class Immediate(OnTensors):
     def lists_its_mask(self, plan: planner.Plan, program: Program, tensors: Values) -> bool:
         return not self.strategy and planner.on_its_mask(plan, program, tensors) is not None
 
-    def clause_kernel(self, work: ClauseMean, operands: Values) -> clause_mean.Kernel | None:
-        return clause_mean.kernel_for(work, operands, self.request)
+    def clause_kernel(self, work: ClauseQuantifier, operands: Values) -> Kernel | None:
+        try:
+            return kernel_for(work, operands, self.request, self.device)
+        except NoClauseKernelError:
+            return None
 
     def compute_apart(
         self, function: Callable[..., Values], operands: Values, learnt: Values

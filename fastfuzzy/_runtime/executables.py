@@ -18,7 +18,7 @@ from fastfuzzy._backends import selection
 from fastfuzzy._base import caches
 from fastfuzzy._base.modes import Signature
 from fastfuzzy._compile import guards, routines, stacking
-from fastfuzzy._compile.instructions import ClauseMean, OwnCall, Routine, Stage
+from fastfuzzy._compile.instructions import ClauseQuantifier, OwnCall, Routine, Stage
 from fastfuzzy._compile.routines import Subject
 from fastfuzzy._ir.gradient import inert_inputs
 from fastfuzzy._ir.program import Program
@@ -203,7 +203,7 @@ def _template(
     kinds = {type(each) for each in usual.instructions}
     # With no tape a trail is no quicker than autograd. It gives a theory its one node.
     needs_a_trail = isinstance(work, Application) or (
-        (isinstance(work.node.label, labels.Total) or ClauseMean in kinds)
+        (isinstance(work.node.label, labels.Total) or ClauseQuantifier in kinds)
         and not isinstance(work.node.label, _APART)
         and backend.kernels is not None
         and OwnCall not in kinds

@@ -15,7 +15,7 @@ from fastfuzzy._backends.cpu import Tape
 from fastfuzzy._backends.native import DTYPE_CODES
 from fastfuzzy._base.modes import signature
 from fastfuzzy._compile import plumbing
-from fastfuzzy._compile.instructions import ClauseMean, Lengths, Values
+from fastfuzzy._compile.instructions import ClauseQuantifier, Lengths, Values
 from fastfuzzy._ir.program import MAX_AXES, PLANES, Axes, Program
 from fastfuzzy._logic.windows import Cut, Window
 from fastfuzzy._plan import planner
@@ -249,7 +249,7 @@ class Recorder:
             self.serves_other_sizes &= points <= _ALWAYS_STREAMED
         return False
 
-    def clause_kernel(self, work: ClauseMean, operands: Values) -> None:
+    def clause_kernel(self, work: ClauseQuantifier, operands: Values) -> None:
         raise UnrecordableError
 
     def compute(self, function: Any, operands: Values) -> Values:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastfuzzy._backends import reference, selection
 from fastfuzzy._base import modes
 from fastfuzzy._base.protocols import Sharded
-from fastfuzzy._compile.instructions import ClauseMean, OwnCall, Stage, Values
+from fastfuzzy._compile.instructions import ClauseQuantifier, OwnCall, Stage, Values
 from fastfuzzy._ir.program import Program
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime import operators, strategies
@@ -56,7 +56,7 @@ class Stepwise(OnTensors):
             return operators.evaluate(program, tensors, p, selection.in_use())
         return reference.run(program, tensors, p)[0]
 
-    def clause_mean(self, work: ClauseMean, operands: Values) -> Values:
+    def clause_quantifier(self, work: ClauseQuantifier, operands: Values) -> Values:
         return work.in_two_stages(self, operands)
 
     def own_call(self, call: OwnCall, operands: Values) -> Values:

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import reference
-from fastfuzzy._compile.instructions import ClauseMean, Lengths, OwnCall, Stage, Values
+from fastfuzzy._compile.instructions import ClauseQuantifier, Lengths, OwnCall, Stage, Values
 from fastfuzzy._ir.gradient import inert_inputs
 from fastfuzzy._ir.program import Program
 from fastfuzzy._logic import windows
 from fastfuzzy._logic.windows import Cut, Window
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime import rules, strategies
-from fastfuzzy._runtime.clause_mean import Kernel
+from fastfuzzy._runtime.clause_kernel import Kernel
 from fastfuzzy._runtime.engines import Engine
 from fastfuzzy._runtime.stepwise import Stepwise
 
@@ -174,26 +174,21 @@ class Trail:
             self._note(pull, sources, results, [*([p] if is_kept else []), *tensors, *state], True)
         return results
 
-    def clause_mean(self, work: ClauseMean, operands: Values) -> Values:
+    def clause_quantifier(self, work: ClauseQuantifier, operands: Values) -> Values:
         kernel = self._engine.clause_kernel(work, operands)
         if kernel is None:
             return work.in_two_stages(self, operands)
-        rows = self._rows_of_labels(kernel, operands)
-        value, slope = kernel.value(rows)
-        pull = functools.partial(_of_clauses, kernel, slope)
-        self._note(pull, [rows], [value], [rows], True)
-        return [value]
-
-    def _rows_of_labels(self, kernel: Kernel, operands: Values) -> Tensor:
-        def labels_last(*sides: Tensor) -> list[Tensor]:
-            rows = torch.cat([side.movedim(kernel.dim, -1) for side in sides], -1)
-            return [rows.to(kernel.dtype).contiguous()]
-
-        table = operands[0]
-        is_ready = kernel.dim == table.dim() - 1 and table.is_contiguous()
-        if is_ready and kernel.sides == 1 and table.dtype == kernel.dtype:
-            return table
-        return self.compute_learnt(labels_last, operands[: kernel.sides])[0]
+        program, mask = work.quantifier.program, kernel.mask(operands)
+        sides = operands[: 1 + kernel.job.has_falsities]
+        table = sides[0]
+        is_ready = len(sides) == 1 and table.dtype == program.dtype and table.is_contiguous()
+        if not (is_ready and kernel.arrangement.table_dims == tuple(range(table.dim()))):
+            (table,) = self.compute_learnt(functools.partial(kernel.table, program.dtype), sides)
+        value, state = kernel.value(table, mask)
+        kept = [table, state] if mask is None else [table, state, mask]
+        self._note(functools.partial(_of_clauses, kernel), [table], [value], kept, True)
+        dtype = program.outputs[0].dtype
+        return [value if dtype == value.dtype else self.convert(value, dtype)]
 
     def own_call(self, call: OwnCall, operands: Values) -> Values:
         raise AssertionError("the user's operator may have weights, so it runs stepwise")
@@ -270,8 +265,8 @@ def _launched(
     return rules.differentiate(launch, program, kept, p, engine.request, wanted, given)
 
 
-def _of_clauses(kernel: Kernel, slope: float, _: Engine, kept: Values, given: Values) -> Values:
-    return [kernel.gradient(kept[0], given[0].item() * slope)]
+def _of_clauses(kernel: Kernel, _: Engine, kept: Values, given: Values) -> Values:
+    return [kernel.gradient(given[0], *kept)]
 
 
 def _viewed(window: Window, whole: Any, engine: Engine, _: Values, given: Values) -> Values:

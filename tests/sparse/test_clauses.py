@@ -236,7 +236,7 @@ def test_memory_is_about_the_gradients(backend, rows, labels, length):
 
 @pytest.mark.parametrize("backend", CPU_NAMES, indirect=True)
 @pytest.mark.parametrize("logic", ["product", "godel", "lukasiewicz"])
-@pytest.mark.parametrize("p", [2, 8], ids=["one pass", "two stages"])
+@pytest.mark.parametrize("p", [2, 0.5], ids=["one pass", "two stages"])
 def test_the_gradient_of_labels_that_many_clauses_share(backend, logic, p):
     clauses, table = random_clauses(30, 5), backend.tensor(torch.rand(3, 5))
     module = ff.Clauses(clauses)
@@ -265,7 +265,6 @@ def test_the_module_is_stored_loaded_and_moved():
         assert float(rule_of(twin, table)) == float(rule)
     assert float(pickle.loads(pickle.dumps(rule.under("godel")))) == float(rule.under("godel"))
     assert str(rule) == "∀x,clause ⋁label∈clause ±P1(x,label)"
-    assert "one pass that stores nothing" in ff.explain(rule)
     assert rule_of(module.to("meta"), table.to("meta")).value.is_meta
     with pytest.raises(ValueError, match="literal 0"):
         other.load_state_dict({**other.state_dict(), "literals": torch.tensor([1, 0, 2])})

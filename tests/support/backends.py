@@ -54,9 +54,17 @@ class Backend:
             raise UnrecordableError
         return CountedTape(self._kernels.new_tape(), self)
 
-    def clause_powers(self, *arguments, **options):
+    def takes_clauses(self, *arguments):
+        kernels = self._kernels
+        return hasattr(kernels, "takes_clauses") and kernels.takes_clauses(*arguments)
+
+    def reduce_clauses(self, *arguments):
         self.calls["clauses"] += 1
-        return self._kernels.clause_powers(*arguments, **options)
+        return self._kernels.reduce_clauses(*arguments)
+
+    def clause_gradient(self, *arguments):
+        self.calls["clauses"] += 1
+        return self._kernels.clause_gradient(*arguments)
 
     @property
     def interpreted(self):
