@@ -5,6 +5,7 @@ of all ranks' losses, so DistributedDataParallel's averaging gives what one proc
 Forward and backward are both collectives: every rank must make the same calls in the same order.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -17,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from fastfuzzy import _checks, _functional, fuzzy_ops
 from fastfuzzy._base import modes, torch_internals
-from fastfuzzy._base.protocols import Sharded
+from fastfuzzy._base.protocols import Ranks, Sharded
 from fastfuzzy._ir import moments
 from fastfuzzy._ir.program import Program, Reducer, widest_dtype
 from fastfuzzy._logic.aggregators import PMEAN, PMEAN_ERROR
@@ -78,6 +79,13 @@ class _ShardedPowerMean(fuzzy_ops._PowerMean, Sharded):
     def __repr__(self) -> str:
         return f"distributed.{super().__repr__()}"
 
+    def _in_parts(self) -> tuple[Any, Ranks] | None:
+        kind = type(self)
+        for sharded, local in _LOCAL.items():
+            if kind._fused is sharded._fused and kind.__call__ is sharded.__call__:
+                return local(self.p, self.stable), _Ranks(self.group)
+        return None
+
     def _occupied_rows(self, truths: Tensor, dims: Sequence[int], mask: Tensor | None) -> Tensor:
         """Which rows of the result have a grounding on some rank. This is a collective too.
 
@@ -105,6 +113,24 @@ class AggregPMeanError(_ShardedPowerMean):
         return pmean_error(*arguments, group=self.group, **options)
 
 
+_LOCAL = {AggregPMean: fuzzy_ops.AggregPMean, AggregPMeanError: fuzzy_ops.AggregPMeanError}
+
+
+# Pickles name this class.
+@dataclasses.dataclass(frozen=True)
+class _Ranks(Ranks):
+    group: Any
+
+    def merged(self, state: Tensor, reducer: Reducer, p: float | Tensor) -> Tensor:
+        state = state.to(widest_dtype(state.device))
+        if _has_ranks():
+            return _merged(state, reducer, p, self.group)
+        m, s, n = state
+        return moments.finish(
+            moments.Moments(m.detach(), s, n.detach()), reducer, moments.bounded(p)
+        )
+
+
 def _has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized()
 
@@ -112,10 +138,13 @@ def _has_ranks() -> bool:
 def _across_ranks(
     program: Program, tensors: Sequence[Tensor], p: float | Tensor, group: Any
 ) -> Tensor:
+    own, state = executor.apply(program, tensors, p, with_state=True)
+    return _Ranks(group).merged(state, program.reducer, p).to(own.dtype)
+
+
+def _merged(state: Tensor, reducer: Reducer, p: float | Tensor, group: Any) -> Tensor:
     if dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the process group")
-    own, state = executor.apply(program, tensors, p, with_state=True)
-    state, reducer = state.to(widest_dtype(state.device)), program.reducer
     agreed, needs_gradient = _compare_calls(reducer, p, state, group)
     # A rank whose empty shard has no history must still join the others' backward.
     if torch.is_grad_enabled() and not state.requires_grad and needs_gradient:
@@ -136,7 +165,7 @@ def _across_ranks(
     with saved_tensors_hooks(Tensor.detach, lambda kept: kept) if is_hooked else nullcontext():
         total = moments.merge(moments.Moments(m.detach(), s, n.detach()), reducer, p, state.dtype)
         result = moments.finish(total, reducer, p)
-        return (result * torch.where(agreed.all(), 1.0, math.nan)).to(own.dtype)
+        return result * torch.where(agreed.all(), 1.0, math.nan)
 
 
 def _compare_calls(

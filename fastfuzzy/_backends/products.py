@@ -14,6 +14,8 @@ from fastfuzzy._ir.program import Axes, Program, Value
 # BLAS adds term after term, and equal terms all round the same way: each may cost 2e-8. So a
 # float32 product is cut into pieces. A value may err by 1e-6 times p, and a gradient by 1e-5.
 _TERMS_PER_P, _GRADIENT_TERMS, _MOST_PIECES = 32, 256, 8
+# A small result may have any number of pieces. So many of their values are held at once.
+_SMALL_RESULT, _VALUES_AT_ONCE = 2**17, 2**19
 
 _Term = tuple[int, int]  # two inputs
 
@@ -27,9 +29,9 @@ class _Roles(NamedTuple):
     cols: list[int | None]
 
 
-def longest_float32_sum(p: float) -> int:
-    """A longer one is taken in float64."""
-    return int(p) * _TERMS_PER_P * _MOST_PIECES
+def keeps_float32(p: int, length: int, results: int) -> bool:
+    """Whether a product with sums of this length is taken in float32, and not in float64."""
+    return length <= p * _TERMS_PER_P * _MOST_PIECES or results <= _SMALL_RESULT
 
 
 def terms_of(program: Program) -> list[list[_Term]]:
@@ -127,7 +129,12 @@ def _multiply(first: Tensor, second: Tensor, result: Tensor, piece: int, adds: b
     precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
     is_rounded = precision not in ("none", "ieee")
     if result.dtype != torch.float64 and (pieces > _MOST_PIECES or is_rounded):
-        exact = first.double() @ second.double()
+        if is_rounded or result.numel() > _SMALL_RESULT or len(result) > pieces:
+            exact = first.double() @ second.double()
+        else:
+            exact = torch.stack(
+                [_in_pieces(*pair, piece) for pair in zip(first, second, strict=True)]
+            )
         result.copy_(exact + result if adds else exact)
         return
     # BLAS's kernels for thin matrices would add onto the result, making one long sum after all.
@@ -138,3 +145,16 @@ def _multiply(first: Tensor, second: Tensor, result: Tensor, piece: int, adds: b
         else:
             torch.bmm(a, b, out=result)
         adds = True
+
+
+def _in_pieces(first: Tensor, second: Tensor, piece: int) -> Tensor:
+    """The product of two float32 matrices, in float64. Many pieces make one batch."""
+    (rows, length), columns = first.shape, second.shape[1]
+    whole, at_once = length // piece * piece, max(1, _VALUES_AT_ONCE // (rows * columns))
+    total = first[:, whole:].double() @ second[whole:].double()
+    lefts = first[:, :whole].unflatten(1, (-1, piece)).transpose(0, 1)
+    rights = second[:whole].unflatten(0, (-1, piece))
+    scratch = first.new_empty(min(at_once, len(lefts)), rows, columns)
+    for left, right in zip(lefts.split(at_once), rights.split(at_once), strict=True):
+        total += torch.bmm(left, right, out=scratch[: len(left)]).sum(0)
+    return total

@@ -170,7 +170,8 @@ def run(
         return result_and_state(program, total, p, with_state)
 
     def delivered(value: Tensor, output: Output) -> Tensor:
-        is_plain_store = output.gradient_of is None and not program.lacking(output.axes)
+        is_whole = output.axes == _in_order(output.axes) and not program.lacking(output.axes)
+        is_plain_store = output.gradient_of is None and is_whole
         # Comparing symbolic sizes would tie a graph to the outcome, so a store does without them.
         if mask is not None or not is_plain_store:
             sizes = program.sizes(shapes)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from fastfuzzy._base.protocols import Ranks
 from fastfuzzy._ir.domain import Names
 from fastfuzzy._ir.program import Axes, Program
 from fastfuzzy._logic import windows
@@ -25,6 +26,7 @@ Lengths = Mapping[int, tuple[Any, int]]
 class Machine(Protocol):
     def stage(self, stage: "Stage", operands: Values) -> Values: ...
     def clause_quantifier(self, work: "ClauseQuantifier", operands: Values) -> Values: ...
+    def sharded_stage(self, work: "ShardedStage", operands: Values) -> Values: ...
     def own_call(self, call: "OwnCall", operands: Values) -> Values: ...
     def view(self, tensor: Any, window: Window, lengths: Lengths) -> Any: ...
     def constant(self, numbers: Any, dtype: torch.dtype) -> Any: ...
@@ -62,8 +64,9 @@ class Stage(NamedTuple):
     program: Program
     has_p: bool = False
     variables: Names = ()  # the grid's
-    bound: Names = ()  # if it is a quantifier, for which a strategy is planned
+    bound: Names = ()  # the variables that it reduces
     keeps_state: bool = False  # as one more output
+    is_planned: bool = False  # it is a quantifier, for which a strategy is picked
 
     def run(self, machine: Machine, *operands: Any) -> Values:
         return machine.stage(self, operands)
@@ -91,6 +94,17 @@ class ClauseQuantifier(NamedTuple):
         count = len(self.clauses[0].sources)
         reduced = [machine.stage(stage, operands[:count])[0] for stage in self.clauses]
         return machine.stage(self.quantifier, [*reduced, *operands[count:]])
+
+
+class ShardedStage(NamedTuple):
+    """A quantifier that runs on this rank's shard, and whose state the ranks then merge."""
+
+    sources: Sources
+    stage: Stage
+    ranks: Ranks
+
+    def run(self, machine: Machine, *operands: Any) -> Values:
+        return machine.sharded_stage(self, operands)
 
 
 class OwnCall(NamedTuple):
@@ -202,6 +216,7 @@ class Verify(NamedTuple):
 Instruction = (
     Stage
     | ClauseQuantifier
+    | ShardedStage
     | OwnCall
     | Conversion
     | View
@@ -227,6 +242,7 @@ class Routine(NamedTuple):
     instructions: tuple[Instruction, ...]
     results: Sources
     rules: RuleOrder | None = None  # for the results of several rules, or the last of their total
+    notes: tuple[str, ...] = ()  # on rewrites that could not be made
 
     @property
     def weight(self) -> int:
@@ -236,7 +252,7 @@ class Routine(NamedTuple):
 
     def unverified(self) -> "Routine":
         instructions = [each for each in self.instructions if not isinstance(each, Verify)]
-        return Routine(tuple(instructions), self.results, self.rules)
+        return Routine(tuple(instructions), self.results, self.rules, self.notes)
 
     def run(self, machine: Machine, bindings: Values) -> list[Any]:
         values = list(bindings)

@@ -8,7 +8,14 @@ import torch
 from fastfuzzy._compile import plumbing
 from fastfuzzy._compile.grids import Grid, Operand
 from fastfuzzy._compile.guards import Guard, Listing
-from fastfuzzy._compile.instructions import ClauseQuantifier, Conversion, OwnCall, Stage
+from fastfuzzy._compile.instructions import (
+    ClauseQuantifier,
+    Conversion,
+    Instruction,
+    OwnCall,
+    ShardedStage,
+    Stage,
+)
 from fastfuzzy._compile.operands import Operands
 from fastfuzzy._compile.scopes import Context, Scopes
 from fastfuzzy._ir import domain
@@ -16,7 +23,9 @@ from fastfuzzy._ir.builder import pruned
 from fastfuzzy._ir.domain import Domain, Expression, Names
 from fastfuzzy._ir.program import (
     EXP_OF_MEAN,
+    MAXIMUM,
     MINIMUM,
+    PEAK,
     POWER_MEAN,
     Output,
     Program,
@@ -24,10 +33,9 @@ from fastfuzzy._ir.program import (
     Value,
     arithmetic_dtype,
 )
-from fastfuzzy._logic import aggregators, labels
+from fastfuzzy._logic import aggregators, connectives, labels
 from fastfuzzy._logic.form import Form
 
-NO_GROUNDING = 2.0**127  # the least truth where the guard lets nothing through
 _ATOMS = (labels.Atom, labels.Picked)
 
 
@@ -52,7 +60,9 @@ class Lowering:
         for place, (label, _, _, _) in enumerate(self.form):
             for context in self.scopes.contexts[place] if self.scopes.is_stored[place] else ():
                 final, is_negated = direct.get(place, (None, False))
-                if self.scopes.is_fused_quantifier(place):
+                if labels.is_pass(label):
+                    found, final = [self._pass(place, context)], None
+                elif self.scopes.is_fused_quantifier(place):
                     found = self._quantifier(place, context, final is not None, is_negated)
                 elif isinstance(label, (labels.Quantified, labels.OwnConnected)):
                     final = final if final == place else None
@@ -80,7 +90,7 @@ class Lowering:
     def _quantifier(
         self, place: int, context: Context, is_final: bool, is_negated: bool
     ) -> list[Operand]:
-        label, children, (p,), free = self.form[place]
+        label, children, bindings, free = self.form[place]
         assert isinstance(label, labels.Quantified)
         assert label.aggregator is not None
         clausal = self._clauses_under(place)
@@ -102,17 +112,37 @@ class Lowering:
         reducer = aggregators.negated(reducer) if is_falsity else reducer
         dtype = self.dtype if is_final else self.arithmetic
         names = self._cover(grid, place, context, free)
-        stage = self.stage(grid, [value], names, dtype, reducer, p, label.bound)
-        work: Stage | ClauseQuantifier = stage
-        if clausal is not None:
+        stage = self.stage(grid, [value], names, dtype, reducer, bindings, label.bound, True)
+        work: Instruction = stage
+        if label.ranks is not None:
+            work = ShardedStage(stage.sources, stage, label.ranks)
+        elif clausal is not None:
             of_the_body = reducer.kind == EXP_OF_MEAN or value == truth
             _, is_opposite, _ = self.under_negations(children[0])
             work = self._as_one(clausal, clauses, stage, of_the_body != is_opposite)
         return [self._operand_of(stage, self.operands.add(work), is_falsity)]
 
+    def _pass(self, place: int, context: Context) -> Operand:
+        """It is never planned, so that passes over one body find the same values."""
+        label, (body, *_), bindings, free = self.form[place]
+        assert isinstance(label, labels.Quantified)
+        assert label.aggregator is not None
+        grid, value = self._guarded_body(place, context)
+        pair, operands, _, _ = self.form[body]
+        values, which, reducer = [value], 0, Reducer()
+        if label.aggregator.reducer == PEAK:
+            values, reducer = [grid.b("detach", value)], Reducer(MAXIMUM, empty=0.0)
+        elif isinstance(pair, labels.Connected) and pair.kind == connectives.PAIR:
+            values, which = [self.truth(grid, each) for each in operands], int(pair.parameters[0])
+        names = self._cover(grid, place, context, free)
+        stage = self.stage(grid, values, names, self.arithmetic, reducer, bindings, label.bound)
+        return self._operand_of(stage, self.operands.add(stage, len(values)) + which)
+
     def _clauses_under(self, place: int) -> int | None:
         """The place of clauses that are this quantifier's whole body, and that it alone reads."""
         if not self.scopes.is_fused_quantifier(place) or self.scopes.contexts[place] != [None]:
+            return None
+        if self.scopes.is_sharded(place) or labels.is_pass(self.form[place].label):
             return None
         children = self.form[place].children
         body, _, is_shared = self.under_negations(children[0])
@@ -151,7 +181,7 @@ class Lowering:
         names = self._cover(
             grid, place, grid.guard and self.scopes.numbered(grid.guard), label.kept
         )
-        reducer = Reducer(MINIMUM, empty=NO_GROUNDING)
+        reducer = Reducer(MINIMUM, empty=connectives.NO_GROUNDING)
         results = [self.operands.add(self.stage(grid, [truth], names, self.arithmetic, reducer))]
         if grid.guard is not None:
             results.append(self.operands.on_tuples(plumbing.columns, grid.guard))
@@ -265,7 +295,11 @@ class Lowering:
             *disjunction.parameters,
         )
         grid.number_of(clause)
-        return [self.stage(grid, [v], names, self.arithmetic, reducer) for v, reducer in reductions]
+        bound = (self.form[literals].variables[1],)
+        return [
+            self.stage(grid, [value], names, self.arithmetic, reducer, (), bound)
+            for value, reducer in reductions
+        ]
 
     def _own_call(self, place: int, is_final: bool) -> Operand:
         label, children, (operator,), free = self.form[place]
@@ -357,8 +391,9 @@ class Lowering:
         names: Names,
         dtype: torch.dtype,
         reducer: Reducer,
-        p: int | None = None,
+        p: tuple[int, ...] = (),
         bound: Names = (),
+        is_quantifier: bool = False,
     ) -> Stage:
         """Reduces values to these variables. Equal stages share their program."""
         sparse = None if grid.tuples is None else self._domain(grid, grid.tuples, names)
@@ -371,9 +406,10 @@ class Lowering:
         )
         if fields not in self._programs:
             self._programs[fields] = Program(*fields)
-        sources = (*[operand.source for operand in grid.numbers], *([] if p is None else [p]))
+        sources = (*[operand.source for operand in grid.numbers], *p)
         bound = tuple([name for name in grid.variables if name in bound])
-        return Stage(sources, self._programs[fields], p is not None, tuple(grid.variables), bound)
+        program, is_planned = self._programs[fields], is_quantifier and len(bound) > 0
+        return Stage(sources, program, len(p) > 0, tuple(grid.variables), bound, False, is_planned)
 
     def _operand_of(self, stage: Stage, source: int, is_falsity: bool = False) -> Operand:
         output, inputs = stage.program.outputs[0], stage.program.inputs

@@ -7,7 +7,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy._base import caches
-from fastfuzzy._compile import stacking, weighting
+from fastfuzzy._compile import rewrites, stacking, weighting
 from fastfuzzy._compile.grids import Grid, Operand
 from fastfuzzy._compile.guards import Listing
 from fastfuzzy._compile.instructions import (
@@ -61,8 +61,10 @@ def _lowered(subject: Subject, listing: Listing, shapes: stacking.Shapes | None)
     several = form[-1].children[0] if isinstance(form[-1].label, labels.Total) else len(form) - 1
     if isinstance(form[several].label, labels.Several):
         groups = [[number] for number in range(len(form[several].children))]
-        if shapes is not None:
+        # Stacking goes by sizes, and ranks whose shards differ must exchange in the same order.
+        if shapes is not None and not subject.node.is_sharded:
             form, groups = stacking.stacked(form, several, shapes)
+    form, notes = rewrites.rewritten(form, listing)
     lowering = Lowering(form, subject.bindings, subject.dtype, listing)
     root, operands, order = form[-1], lowering.operands, None
     if isinstance(root.label, labels.Total):
@@ -78,7 +80,7 @@ def _lowered(subject: Subject, listing: Listing, shapes: stacking.Shapes | None)
         results = lowering.least(len(form) - 1)
     else:
         results = [lowering.values_of([len(form) - 1])[0].source]
-    return Routine(tuple(operands.instructions), tuple(results), order)
+    return Routine(tuple(operands.instructions), tuple(results), order, notes)
 
 
 def _order(groups: list[list[int]], is_falsity: list[bool]) -> RuleOrder:
@@ -171,7 +173,7 @@ class _Total:
             value = b("multiply", b("lo", value, reducer.eps), self._scales(grid))
             reducer = Reducer(reducer.kind, 0, reducer.complemented)
         reducer = aggregators.negated(reducer) if aggregator.of_errors else reducer
-        stage = lowering.stage(grid, [value], (), lowering.arithmetic, reducer, self.bindings[0])
+        stage = lowering.stage(grid, [value], (), lowering.arithmetic, reducer, self.bindings[:1])
         source = self.operands.add(stage)
         return Operand(source, (), lowering.arithmetic, False, aggregator.of_errors)
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from fastfuzzy._compile.guards import NOTHING, RELATIONS, Guard, Guards, Listing
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.domain import Expression, Names
+from fastfuzzy._logic import connectives as kinds
 from fastfuzzy._logic import labels
 from fastfuzzy._logic.form import Form
 
@@ -20,6 +21,7 @@ _MOST_REPEATED = 8
 # A context that is built on this many others forgets them, and so covers more tuples than it must.
 _DEEPEST_CONTEXT = 8
 _COMPUTED = (labels.Quantified, labels.OwnConnected, labels.Clausal, labels.Least)
+_P = labels.Connected(kinds.of_op("p"))
 
 
 class Scopes:
@@ -45,6 +47,7 @@ class Scopes:
     def _stored_ones(self) -> list[bool]:
         is_sparse = any(isinstance(each.label, labels.RELATIONS) for each in self.form)
         is_stored, connectives, is_factor, is_quantified = [], [], [], []  # type: ignore[var-annotated]
+        reads_p: list[bool] = []  # which only a quantifier's own stage has
         for place, (label, children, _, variables) in enumerate(self.form):
             is_connective = isinstance(label, labels.Connected)
             below = children if is_connective else ()
@@ -56,7 +59,10 @@ class Scopes:
             is_factor.append(not is_connective or any(is_factor[child] for child in widest))
             is_small = len(variables) <= 1 or (is_factor[place] and not is_sparse)
             is_repeated = self.parents[place] > 1 and connectives[place] > _MOST_REPEATED
-            repays_storing = is_repeated and is_quantified[place] and is_small
+            reads_p.append(label == _P or any(reads_p[child] for child in below))
+            repays_storing = (
+                is_repeated and is_quantified[place] and is_small and not reads_p[place]
+            )
             is_stored.append(isinstance(label, _COMPUTED) or repays_storing)
             if repays_storing:
                 connectives[place] = 0
@@ -70,6 +76,10 @@ class Scopes:
     def is_fused_quantifier(self, place: int) -> bool:
         label = self.form[place].label
         return isinstance(label, labels.Quantified) and label.aggregator is not None
+
+    def is_sharded(self, place: int) -> bool:
+        label = self.form[place].label
+        return isinstance(label, labels.Quantified) and label.ranks is not None
 
     def is_inline(self, place: int) -> bool:
         """Whether it is a connective that is computed at each point of its reader's grid."""
@@ -94,6 +104,8 @@ class Scopes:
     def context_of(self, place: int, tuples: Expression | None) -> Context:
         """For a stored result that is read on these tuples."""
         if tuples is None or not self.is_fused_quantifier(place) or None in self.contexts[place]:
+            return None
+        if self.is_sharded(place):  # each rank has other tuples
             return None
         source = tuples.parts[0] if tuples.kind == domain.NUMBERED else tuples
         if source.depth > _DEEPEST_CONTEXT and source.kind == domain.AND:

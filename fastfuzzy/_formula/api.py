@@ -1,5 +1,6 @@
 """The public face of formulas."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -309,6 +310,7 @@ def _quantified(
     p: Any,
     where: Formula | None,
     aggregator: Any,
+    weights: Formula | None,
 ) -> Formula:
     names = split_names(variables)
     if not names or len(set(names)) != len(names):
@@ -320,7 +322,24 @@ def _quantified(
     else:
         quantifiers.check_aggregator(aggregator, p)
         choice = quantifiers.of_operator(aggregator, body.device)
+    if weights is not None:
+        body = quantifiers.weighted(body, given := bound_of(weights, "weights"), choice)
+        if guard is None:  # which may hide anything
+            _check_weights(given)
     return Formula(quantifiers.quantified(is_universal, names, choice, body, guard))
+
+
+def _check_weights(weights: Bound) -> None:
+    """Wherever that takes no wait. Elsewhere unsound weights give NaN."""
+    label, tensor = weights.node.label, weights.bindings[0].value
+    if not isinstance(label, labels.Atom) or label.in_range or label.names != (*weights.sizes,):
+        return
+    if modes.seems_eager() and tensor.is_cpu and modes.holds_values(tensor) and tensor.numel():
+        for extreme in torch.stack(tensor.detach().aminmax()).tolist():
+            if not 0 <= extreme < math.inf:
+                raise ValueError(
+                    f"weights must be finite numbers from 0 up, but one is {extreme:g}"
+                )
 
 
 def _guard(guard: Bound, role: str) -> Bound:
@@ -343,9 +362,13 @@ def forall(
     where: Formula | None = None,
     *,
     aggregator: fuzzy_ops.AggregationOperator | None = None,
+    weights: Formula | None = None,
 ) -> Formula:
-    """pMeanError, or the aggregator, over the groundings that `where` lets through. None give 1."""
-    return _quantified(True, variables, formula, p, where, aggregator)
+    """pMeanError, or the aggregator, over the groundings that `where` lets through. None give 1.
+
+    Each grounding counts by its `weights`, which are numbers from 0 up.
+    """
+    return _quantified(True, variables, formula, p, where, aggregator, weights)
 
 
 def exists(
@@ -355,9 +378,13 @@ def exists(
     where: Formula | None = None,
     *,
     aggregator: fuzzy_ops.AggregationOperator | None = None,
+    weights: Formula | None = None,
 ) -> Formula:
-    """pMean, or the aggregator, over the groundings that `where` lets through. None give 0."""
-    return _quantified(False, variables, formula, p, where, aggregator)
+    """pMean, or the aggregator, over the groundings that `where` lets through. None give 0.
+
+    Each grounding counts by its `weights`, which are numbers from 0 up.
+    """
+    return _quantified(False, variables, formula, p, where, aggregator, weights)
 
 
 def explain(formula: Formula | fuzzy_ops.LTNObject) -> str:

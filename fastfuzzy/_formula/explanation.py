@@ -10,16 +10,20 @@ from torch import Tensor
 from fastfuzzy._backends import selection
 from fastfuzzy._base import modes, units
 from fastfuzzy._compile import plumbing, routines
-from fastfuzzy._compile.instructions import ClauseQuantifier, OwnCall, Stage, Values
+from fastfuzzy._compile.instructions import ClauseQuantifier, OwnCall, ShardedStage, Stage, Values
 from fastfuzzy._formula import evaluate
 from fastfuzzy._formula.bound import UNKNOWN_SIZE, Bound
-from fastfuzzy._ir.program import EXP_OF_MEAN, POWER_MEAN, Shape
-from fastfuzzy._plan import planner
+from fastfuzzy._ir.program import EXP_OF_MEAN, POWER_MEAN, SUM, Shape
+from fastfuzzy._plan import costs, planner
+from fastfuzzy._plan.costs import Cost
 from fastfuzzy._runtime import executor, prepared
+from fastfuzzy._runtime.clause_kernel import NoClauseKernelError, kernel_for
 from fastfuzzy._runtime.machines import OnTensors
 from fastfuzzy._sparse import algebra
 
 OWN = "it is not a stock operator"
+_GRIDS_OF_AN_OWN_CALL = 4  # its operand, what it makes of that, and their gradients
+_PLUMBING = {plumbing.boolean: "Masks are joined", plumbing.arithmetic: "A term is computed"}
 
 
 class Explicable:
@@ -34,13 +38,29 @@ def listed(sizes: dict[str, int]) -> str:
 
 
 def of(formula: Bound) -> str:
+    description = _described(formula)
+    total = [f"In all: {_about(description.total)}"] if description.pieces > 1 else []
+    return "\n".join([*description.lines, *total])
+
+
+def cost_of(formula: Bound) -> Cost:
+    return _described(formula).total
+
+
+def _described(formula: Bound) -> "_Description":
     subject, tensors, parameters, device = evaluate.task_of(formula)
     description = _Description(device, modes.can_plan(tensors))
     routine = routines.routine_for(subject, executor.listing_for(tensors, device), None)
     # Indices are read, to count tuples. Nothing else is.
-    stand_ins = [_stand_in(t.shape) if t.is_floating_point() else t for t in tensors]
+    stand_ins = [_stand_in(t.shape).to(t.dtype) if t.is_floating_point() else t for t in tensors]
     routine.run(description, [*stand_ins, *parameters])
-    return "\n".join(description.lines)
+    description.lines += routine.notes
+    return description
+
+
+def _about(cost: Cost) -> str:
+    seconds, memory = units.duration(cost.seconds), units.memory(cost.bytes)
+    return f"about {seconds} and {memory} of memory, forward and backward"
 
 
 def _stand_in(shape: Sequence[int]) -> Tensor:
@@ -57,29 +77,66 @@ class _Description(OnTensors):
     def __init__(self, device: torch.device, is_planned: bool) -> None:
         super().__init__(device)
         self.lines: list[str] = []
+        self.total, self.pieces = Cost(), 0
         self._is_planned = is_planned
 
+    def _count(self, cost: Cost) -> str:
+        self.total, self.pieces = self.total.plus(cost), self.pieces + 1
+        return _about(cost)
+
+    def _note_values(self, what: str, tensor: Tensor, has_gradient: bool = False) -> Tensor:
+        self._count(
+            costs.of_values((1 + has_gradient) * tensor.numel(), tensor.itemsize, self.device)
+        )
+        memory = units.memory(tensor.numel() * tensor.itemsize)
+        self.lines.append(f"{what}: {tensor.numel():,} ({memory})")
+        return tensor
+
     def mask(self, tuples: Tensor, extents: Values) -> Tensor:
-        return super().mask(tuples.to("meta"), extents)
+        mask = super().mask(tuples.to("meta"), extents)
+        return self._note_values("A relation is built as its dense mask; values", mask)
 
     def convert(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return super().convert(tensor.to("meta") if dtype.is_floating_point else tensor, dtype)
+        copy = super().convert(tensor.to("meta") if dtype.is_floating_point else tensor, dtype)
+        name = str(dtype).removeprefix("torch.")
+        return self._note_values(f"A copy in {name}; values", copy, tensor.is_floating_point())
 
     def take(self, table: Tensor, indices: Values) -> Tensor:
         rows = super().take(table.to("meta"), _on_meta(indices))
-        memory = units.memory(rows.numel() * rows.itemsize)
-        self.lines.append(f"An atom is read at terms; values gathered: {rows.numel():,} ({memory})")
-        return rows
+        return self._note_values("An atom is read at terms; values gathered", rows, True)
 
     def compute(self, function: Any, operands: Values) -> Values:
         if function.func in plumbing.READING_VALUES:
             return function(*operands)
         found = function(*_on_meta(operands))
+        if function.func in _PLUMBING:
+            self._note_values(f"{_PLUMBING[function.func]}; values", found[0])
         is_small = found[0].numel() <= max(each.numel() for each in operands)
         return function(*operands) if is_small and not any(o.is_meta for o in operands) else found
 
     def clause_quantifier(self, work: ClauseQuantifier, operands: Values) -> Values:
-        results = work.in_two_stages(self, operands)
+        try:
+            if not self._is_planned:
+                raise NoClauseKernelError("the tensors are not plain")
+            kernel = kernel_for(work, operands, selection.requested(), self.device)
+        except NoClauseKernelError as reason:
+            self.lines.append(f"Each clause's value is stored for each row, since {reason}")
+            return work.in_two_stages(self, operands)
+        job, rows, (table, *_, p) = kernel.job, math.prod(kernel.rows), operands
+        columns, literals = table.numel() // rows * (1 + job.has_falsities), job.literals.count
+        cost = costs.of_clauses(
+            rows, columns, job.clauses, literals, work.quantifier.program, self.device
+        )
+        self.lines += [
+            _heading(work.quantifier, p),
+            f"  grid: {rows:,} rows by {job.clauses:,} clauses; literals: {literals:,}",
+            f"  plan: one pass that stores nothing, {self._count(cost)}",
+        ]
+        return [_stand_in(kernel.result_shape)]
+
+    def sharded_stage(self, work: ShardedStage, operands: Values) -> Values:
+        results = self.stage(work.stage, operands)
+        self.lines.append("  That is this rank's shard. The ranks exchange 3 numbers for each row")
         return results
 
     def stage(self, stage: Stage, operands: Values) -> Values:
@@ -87,25 +144,64 @@ class _Description(OnTensors):
         shapes = tuple([tensor.shape for tensor in tensors])
         output, sizes = program.outputs[0], program.sizes(shapes)
         shape, tuples = program.shape_of(output, sizes, shapes), None
-        if not stage.bound:
+        if program.domain is not None:
+            tuples = algebra.tuples_of(program.domain.expression, tensors).count
+        if stage.bound:
+            grid = (
+                _grid(stage.variables, sizes)
+                if tuples is None
+                else _sparse_grid(stage, sizes, tuples)
+            )
+            self.lines += [_heading(stage, p), grid]
+        else:
             what = "Outside any quantifier" if program.domain is None else "On a list of tuples"
             memory = units.memory(math.prod(shape) * output.dtype.itemsize)
             self.lines.append(
                 f"{what}: one pass; values in the result: {math.prod(shape):,} ({memory})"
             )
-            return [_stand_in(shape) for _ in program.outputs]
-        if program.domain is None:
-            self.lines += [_heading(stage, p), _grid(stage.variables, sizes)]
-        else:
-            tuples = algebra.tuples_of(program.domain.expression, tensors).count
-            self.lines += [_heading(stage, p), _sparse_grid(stage, sizes, tuples)]
         if self._is_planned:
-            self.lines += _plan(stage, tensors, p, self.device, tuples)
+            self._plan(stage, tensors, p, tuples)
         else:
             self.lines.append(
                 "  plan: the reference on the full grid, since the tensors are not plain"
             )
-        return [_stand_in(shape)]
+        return [_stand_in(shape).to(each.dtype) for each in program.outputs]
+
+    def _plan(self, stage: Stage, operands: Values, p: float | Tensor, tuples: int | None) -> None:
+        # A learnt p is a stand-in here, and counts as one that the kernels serve.
+        kind = selection.SERVED_P if isinstance(p, Tensor) else prepared.exponent_kind(p)
+        request, device = selection.requested(), self.device
+        program, shapes = stage.program, tuple([operand.shape for operand in operands])
+        if stage.is_planned:
+            plan = planner.plan(program, shapes, planner.whole_exponent(p), request, device)
+        else:
+            plan = costs.pass_of(program, shapes, device)
+        if tuples is not None and plan.contraction is None:
+            seconds = planner.seconds_on_tuples(program, program.sizes(shapes), tuples, device)
+            plan = plan._replace(seconds=seconds)
+        elif stage.is_planned:
+            plan = planner.on_its_mask(plan, program, operands) or plan
+        streamed = plan.parts[-1].program if plan.parts else program
+        backend = selection.serving(request, device, streamed, kind)
+        falls_back = plan.contraction is None and backend.kernels is None
+        if falls_back and (
+            kind == selection.UNSERVED_P or not stage.is_planned or tuples is not None
+        ):
+            plan = plan._replace(seconds=plan.seconds * planner.BLOCKS_SLOWDOWN)
+        how = plan.strategy if plan.contraction else f"{plan.strategy} ({backend.name})"
+        cost = self._count(costs.of_stage(plan, program, shapes, device))
+        if stage.bound or falls_back:
+            self.lines.append(f"  plan: {how}, {cost}")
+        if plan.reason:
+            self.lines.append(f"  why:  {plan.reason}")
+        if plan.parts:
+            self.lines.append(f"  subformulas that are computed ahead: {len(plan.parts) - 1}")
+        if plan.fallback is not None:
+            then = plan.fallback.strategy + (" in float64" if plan.fallback.contraction else "")
+            self.lines.append(f"  If its powers underflow or meet a NaN, it runs again by {then}")
+        if falls_back and selection.resolve(request, device).kernels is not None:
+            cause = "this p" if kind == selection.UNSERVED_P else "this body"
+            self.lines.append(f"  It runs in blocks of plain PyTorch: no kernel serves {cause}")
 
     def own_call(self, call: OwnCall, operands: Values) -> Values:
         own, *tensors = operands
@@ -114,6 +210,8 @@ class _Description(OnTensors):
             found.update(zip(axes, tensor.shape, strict=True))
         sizes = {name: found[axis] for axis, name in enumerate(call.variables)}
         self.lines.append(unfused(own.operator, sizes, call.dtype))
+        grids = _GRIDS_OF_AN_OWN_CALL * math.prod(sizes.values())
+        self._count(costs.of_values(grids, call.dtype.itemsize, self.device))
         return [_stand_in([found[axis] for axis in range(len(found)) if axis not in call.reduced])]
 
 
@@ -153,38 +251,10 @@ def _heading(stage: Stage, p: float | Tensor) -> str:
         guarded = f", guarded over ({', '.join(names[axis] for axis in axes if axis is not None)})"
     elif program.guard is not None:
         guarded = ", guarded by a condition that the kernel computes"
+    if not stage.is_planned:
+        return f"A pass that finds {'sums' if kind == SUM else 'the peak'} over {bound}{guarded}"
     if kind == POWER_MEAN:
         how = "a tensor p" if isinstance(p, Tensor) else f"p = {p:g}"
     else:
         how = "the geometric mean" if kind == EXP_OF_MEAN else f"the {kind}"
     return f"Quantifier over {bound} with {how}{guarded}"
-
-
-def _plan(
-    stage: Stage,
-    operands: Values,
-    p: float | Tensor,
-    device: torch.device,
-    tuples: int | None,
-) -> list[str]:
-    # A learnt p is a stand-in here, and counts as one that the kernels serve.
-    kind = selection.SERVED_P if isinstance(p, Tensor) else prepared.exponent_kind(p)
-    request = selection.requested()
-    program, shapes = stage.program, tuple([operand.shape for operand in operands])
-    plan = planner.plan(program, shapes, planner.whole_exponent(p), request, device)
-    if tuples is not None and plan.contraction is None:
-        plan = plan._replace(
-            seconds=planner.seconds_on_tuples(program, program.sizes(shapes), tuples, device)
-        )
-    elif (listing := planner.on_its_mask(plan, program, operands)) is not None:
-        plan = listing
-    how = plan.strategy
-    if plan.strategy == planner.STREAMING:
-        streamed = plan.parts[-1].program if plan.parts else stage.program
-        how += f" ({selection.serving(request, device, streamed, kind).name})"
-    memory = units.memory(planner.memory(plan, stage.program, shapes, device))
-    cost = f"about {units.duration(plan.seconds)} and {memory} of memory, forward and backward"
-    lines = [f"  plan: {how}, {cost}", f"  why:  {plan.reason}"]
-    if plan.parts:
-        lines.append(f"  subformulas that are computed ahead: {len(plan.parts) - 1}")
-    return lines

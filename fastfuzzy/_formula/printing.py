@@ -73,6 +73,9 @@ class _Printer:
             body, *guard = children
             condition: list[_Piece] = [":[", _Nested(guard[0]), "]"] if guard else []
             heading = ("∀" if label.is_universal else "∃") + ",".join(label.bound)
+            if self._form[body].label == labels.WEIGHTED:
+                body, weights = self._form[body].children
+                condition += ["[weights=", _Nested(weights), "]"]
             return [heading, *condition, " ", _Nested(body, _TIGHTEST)]
         if isinstance(label, labels.Clausal):
             table, literals = children

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from fastfuzzy import _checks, _stock, fuzzy_ops
 from fastfuzzy._base import caches
 from fastfuzzy._base.exponents import NUMBERS, exponent
+from fastfuzzy._base.protocols import Ranks, Sharded
 from fastfuzzy._formula import bound
 from fastfuzzy._formula.bound import Binding, Bound, Own
 from fastfuzzy._ir.domain import Names
@@ -21,6 +22,7 @@ from fastfuzzy._logic.aggregators import FAMILIES, PMEAN, PMEAN_ERROR, Aggregato
 class Choice(NamedTuple):
     aggregator: Aggregator | None  # None for the user's own
     binding: Binding  # of p, or of that operator
+    ranks: Ranks | None = None  # if it is sharded
 
 
 def of_family(family: Family, p: Any, eps: float, device: torch.device) -> Choice:
@@ -46,6 +48,10 @@ def of_exponent(is_universal: bool, p: Any, device: torch.device) -> Choice:
 
 
 def of_operator(operator: Any, device: torch.device) -> Choice:
+    if isinstance(operator, Sharded) and (parts := operator._in_parts()):
+        local, ranks = parts
+        aggregator, binding, _ = of_operator(local, device)
+        return Choice(aggregator, binding, ranks)
     if (stock := _stock.identify(operator)) is None:
         return Choice(None, Binding(Own(operator)))
     return of_family(stock.family, stock.exponent(operator), stock.shift(operator), device)
@@ -64,10 +70,19 @@ def check_aggregator(aggregator: Any, p: Any, name: str = "aggregator") -> None:
 def quantified(
     is_universal: bool, names: Names, choice: Choice, body: Bound, guard: Bound | None = None
 ) -> Bound:
-    label = labels.Quantified(is_universal, names, choice.aggregator)
+    label = labels.Quantified(is_universal, names, choice.aggregator, choice.ranks)
     if guard is None:
         return bound.quantified(label, body, choice.binding)
     return bound.over(label, [body, guard], (choice.binding,))
+
+
+def weighted(body: Bound, weights: Bound, choice: Choice) -> Bound:
+    """The body of a quantifier that has weights."""
+    if choice.aggregator is None or choice.ranks is not None:
+        raise ValueError(
+            "weights need one of the aggregators of fuzzy_ops, not a sharded one or one of your own"
+        )
+    return bound.over(labels.WEIGHTED, [body, weights])
 
 
 def takes_numbers(choice: Choice) -> bool:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fastfuzzy import _checks
 from fastfuzzy._base import torch_internals
-from fastfuzzy._compile.lowering import NO_GROUNDING
 from fastfuzzy._formula import bound, evaluate, predicates, relations
 from fastfuzzy._formula.api import Formula, bound_of
 from fastfuzzy._formula.bound import Bound
@@ -109,7 +108,7 @@ def _lowest(candidates: _Candidates, k: int) -> _Candidates:
         truths.flatten().nan_to_num(-torch.inf).topk(min(k, truths.numel()), largest=False)
     )
     index = (
-        torch.unravel_index(places[ranks != NO_GROUNDING], truths.shape)
+        torch.unravel_index(places[ranks != connectives.NO_GROUNDING], truths.shape)
         if truths.numel()
         else (places,) * truths.dim()
     )

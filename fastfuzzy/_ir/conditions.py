@@ -117,12 +117,14 @@ def inlined(program: Program, outputs: tuple[int, ...] | None = None) -> Inlined
     found = [written(condition) for condition in program.conditions]
     guard = [] if program.guard is None else [write(Step("guard", (found[program.guard],)), _TRUTH)]
     steps = [*crisp]
+    places: list[Value] = []  # of each of the program's values
     for op, arguments, parameters in program.steps:
+        places.append(places[arguments[0]] if op == "detach" else len(steps))
         if op == "holds":
             steps.append(Step("as_float", (found[int(parameters[0])],)))
-        else:
-            steps.append(Step(op, tuple([len(crisp) + each for each in arguments]), parameters))
+        elif op != "detach":
+            steps.append(Step(op, tuple([places[each] for each in arguments]), parameters))
     numbers = range(len(program.outputs)) if outputs is None else outputs
-    results = [len(crisp) + program.outputs[number].value for number in numbers]
+    results = [places[program.outputs[number].value] for number in numbers]
     needed, moved = pruned(steps, [*results, *guard])
     return Inlined(needed, moved[: len(results)])

@@ -96,7 +96,9 @@ def _extremum(choose: Callable[..., Tensor], dual: str) -> Op:
     )
 
 
-def _gate(w: Tensor, x: Any, y: Any, tie: float, sign: int) -> Tensor:
+def _gate(w: Any, x: Any, y: Any, tie: float, sign: int) -> Any:
+    if not (isinstance(x, Tensor) or isinstance(y, Tensor)):
+        return sign * (0.0 if x < y else tie if x == y else 1.0) * w
     return sign * torch.where(x < y, 0.0, torch.where(x == y, tie * w, w))
 
 
@@ -347,6 +349,7 @@ OPS = {
     # log(lo(u) / m), and 0 where lo(u) is 0.
     "log_ratio": Op(_log_ratio, (_log_ratio_by_u, None), ("eps",), compares=False),
     # Arithmetic
+    "detach": Op(Tensor.detach, (None,), compares=False),  # kernels see just its argument
     "add": Op(lambda x, y: x + y, (lambda b, g, *_: g, lambda b, g, *_: g), compares=False),
     "multiply": Op(
         lambda x, y: x * y,

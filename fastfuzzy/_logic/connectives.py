@@ -6,12 +6,15 @@ from typing import NamedTuple
 import torch
 
 from fastfuzzy._ir.builder import Builder, pruned
+from fastfuzzy._ir.ops import OPS
 from fastfuzzy._ir.program import Input, Output, Program, Reducer, Value, arithmetic_dtype
 from fastfuzzy._logic import clauses
 
 # Pickles hold the names of the kinds, which are the keys of the table.
 NOT, AND, OR, REICHENBACH, GOGUEN, EQUIV = "not", "and", "or", "reichenbach", "goguen", "equiv"
-SIGMOID, UNLESS = "sigmoid", "unless"
+SIGMOID, UNLESS, WEIGHTED, UNSOUND = "sigmoid", "unless", "weighted", "unsound"
+PAIR = "pair"
+NO_GROUNDING = 2.0**127  # the least truth where none counts
 NEGATION, CONJUNCTION, DISJUNCTION, IMPLICATION, EQUIVALENCE = "¬", "∧", "∨", "→", "↔"
 
 
@@ -64,6 +67,23 @@ def _unless(b: Builder, u: Value, fault: Value) -> Value:
     return b("select", fault, b("divide", is_sound, is_sound), u)
 
 
+def _weighted(b: Builder, u: Value, weight: Value) -> Value:
+    """A quantifier's whole body. A rewrite takes it apart, unless the least truths are sought."""
+    return b("select", weight, u, b("constant", NO_GROUNDING))
+
+
+def _unsound(b: Builder, weight: Value) -> Value:
+    """1 for a weight that is negative, infinite or NaN."""
+    zero, one = b("constant", 0), b("constant", 1)
+    is_negative = b("gate", one, zero, weight, 0.0, 1)
+    return b("select", b("multiply", b("detach", weight), zero), one, is_negative)
+
+
+def of_op(name: str) -> str:
+    """The kind that is just this op, for a rewrite to compute with."""
+    return f"op {name}"
+
+
 def _op(name: str) -> Callable[..., Value]:
     return lambda b, *operands: b(name, *operands)
 
@@ -94,6 +114,11 @@ CONNECTIVES = {
     EQUIV: Connective(EQUIVALENCE, None, _equivalence, _SHIFT),
     SIGMOID: Connective(None, None, _sigmoid),
     UNLESS: Connective(None, None, _unless),
+    WEIGHTED: Connective(None, None, _weighted),
+    UNSOUND: Connective(None, None, _unsound),
+    # One of two values that a single pass sums.
+    PAIR: Connective(None, None, lambda b, first, second, which: (first, second)[which]),
+    **{of_op(name): Connective(None, None, _op(name)) for name in OPS},
 }
 
 

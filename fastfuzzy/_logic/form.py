@@ -167,5 +167,5 @@ def _renamed(label: Label, changes: dict[str, str]) -> Label:
         return labels.Lookup(tuple([None if n is None else changes[n] for n in label.names]))
     if isinstance(label, labels.Quantified):
         bound = tuple([changes[name] for name in label.bound])
-        return labels.Quantified(label.is_universal, bound, label.aggregator)
+        return labels.Quantified(label.is_universal, bound, label.aggregator, label.ranks)
     return label

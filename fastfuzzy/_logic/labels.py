@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import torch
 
+from fastfuzzy._base.protocols import Ranks
 from fastfuzzy._ir.domain import Names
+from fastfuzzy._ir.program import PEAK, SUM
 from fastfuzzy._logic import connectives
 from fastfuzzy._logic.aggregators import Aggregator
 from fastfuzzy._logic.windows import Window
@@ -73,6 +75,7 @@ class Quantified(NamedTuple):
     is_universal: bool  # which says only what no groundings give
     bound: Names
     aggregator: Aggregator | None
+    ranks: Ranks | None = None  # if its variables are sharded across those
     tag: str = "quantified"
 
 
@@ -204,6 +207,7 @@ Label = (
 INDEXING = (Sliced, Lookup, Outside)
 RELATIONS = (Relation, Graph)
 NEGATION = Connected(connectives.NOT)
+WEIGHTED = Connected(connectives.WEIGHTED)
 
 
 def role_of(label: Label) -> str | None:
@@ -215,6 +219,12 @@ def role_of(label: Label) -> str | None:
 def is_picking(label: Label) -> bool:
     """Whether it is a quantifier that only picks each tuple's truth from a list."""
     return isinstance(label, Quantified) and ROW in label.bound
+
+
+def is_pass(label: Label) -> bool:
+    """Whether it is a sum or a peak that a rewrite has made, as a part of a quantifier."""
+    aggregator = label.aggregator if isinstance(label, Quantified) else None
+    return aggregator is not None and aggregator.reducer in (SUM, PEAK)
 
 
 def extents_of(label: Label, children: Sequence[int]) -> Sequence[int]:

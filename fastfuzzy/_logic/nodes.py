@@ -22,7 +22,7 @@ class Node:
 
     __slots__ = (
         *("children", "dtype", "has_open_clauses", "has_predicate", "has_relation"),
-        *("is_crisp", "is_quantified"),
+        *("is_crisp", "is_quantified", "is_sharded"),
         *("label", "own_slots", "placings", "variables", "width"),
     )
 
@@ -44,6 +44,9 @@ class Node:
         self.is_quantified: bool = isinstance(label, _REDUCING) or any(
             child.is_quantified for child in children
         )
+        self.is_sharded: bool = (
+            isinstance(label, labels.Quantified) and label.ranks is not None
+        ) or any(child.is_sharded for child in children)
         self.has_predicate: bool = isinstance(label, labels.Predicated) or any(
             child.has_predicate for child in children
         )

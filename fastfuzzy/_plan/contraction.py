@@ -3,22 +3,24 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastfuzzy._backends import reference
 from fastfuzzy._base import caches
+from fastfuzzy._base.graphs import post_order
 from fastfuzzy._ir import moments
 from fastfuzzy._ir.builder import Builder
 from fastfuzzy._ir.conditions import inputs_of
 from fastfuzzy._ir.moments import Moments
 from fastfuzzy._ir.program import POWER_MEAN, Axes, Input, Output, Program, Reducer, Value
-from fastfuzzy._ir.transforms import AxisSet, Part, axis_set, condition_axes, without_unread_inputs
+from fastfuzzy._ir.transforms import AxisSet, Part, without_unread_inputs
 from fastfuzzy._plan.elimination import Action, Operation, Schedule
 
-_ELEMENTWISE = (Action.FACTOR, Action.GUARD, Action.POWER, Action.TIMES)
+ApplyPart = Callable[[Program, list[Tensor]], Sequence[Tensor]]
+_ELEMENTWISE = (Action.FACTOR, Action.POWER, Action.TIMES)
 
 
 class Total(NamedTuple):
@@ -35,7 +37,14 @@ class Contraction(NamedTuple):
     constant: float  # the term that has no factor
     dtype: torch.dtype
     converted: tuple[int, ...]  # the inputs that the parts read in that dtype
-    counts: Total | None  # of the points where a condition that is the guard holds
+    counts: "Contraction | None"  # of the points where a condition that is the guard holds
+    least_mean: float | None = (
+        None  # if it must be checked: the smallest that it can be trusted for
+    )
+
+
+class UntrustedError(Exception):
+    """The powers were too small for the contraction's dtype, or a NaN has reached them."""
 
 
 def _turns(schedule: Schedule) -> list[dict[int, AxisSet]]:
@@ -65,6 +74,7 @@ def _turns(schedule: Schedule) -> list[dict[int, AxisSet]]:
 class _Writer:
     def __init__(self, program: Program, schedule: Schedule, dtype: torch.dtype) -> None:
         self.program, self.operations, self.dtype = program, schedule.operations, dtype
+        self.conditions = schedule.conditions
         crisp, specs = inputs_of(*program.conditions), [*enumerate(program.inputs)]
         self.converted = tuple([n for n, spec in specs if n not in crisp and not spec.is_index])
         inputs = [spec._replace(dtype=dtype) if n in self.converted else spec for n, spec in specs]
@@ -88,26 +98,12 @@ class _Writer:
             sums = [(value, self.operations[number].axes) for number, value in values.items()]
             self.sources.update(zip(values, self._write_part(sums, self.dtype), strict=True))
 
-    def write_count(self, guard: int) -> Total:
-        """In float64, where it is exact."""
-        axes, kept = condition_axes(self.program)[guard], self.program.outputs[0].axes
-        (source,) = self._write_part(
-            [(self.b("holds", guard), axes & axis_set(kept))], torch.float64
-        )
-        return Total(
-            source, self.b.inputs[source].axes, axis_set(self.program.lacking(kept)) - axes
-        )
-
     def _write_part(self, sums: list[tuple[Value, AxisSet]], dtype: torch.dtype) -> list[int]:
         """Sums each value down to its axes, and returns the sources of the results."""
         outputs = tuple([Output(value, tuple(sorted(axes)), dtype) for value, axes in sums])
-        inputs, steps, conditions = (
-            tuple(self.b.inputs),
-            tuple(self.b.steps),
-            self.program.conditions,
-        )
+        inputs, steps = tuple(self.b.inputs), tuple(self.b.steps)
         whole = Program(
-            self.program.rank, dtype, inputs, steps, outputs, Reducer(), conditions=conditions
+            self.program.rank, dtype, inputs, steps, outputs, Reducer(), conditions=self.conditions
         )
         self.parts.append(without_unread_inputs(whole))
         return [self.b.add_input(Input(output.axes, dtype)) for output in outputs]
@@ -123,9 +119,6 @@ class _Writer:
         b, action, detail = self.b, operation.action, operation.detail
         if action is Action.FACTOR:
             return b("lo", detail.value, detail.eps) if detail.eps else detail.value
-        if action is Action.GUARD:
-            mask = self.program.mask
-            return b("holds", self.program.guard) if mask is None else b.load(mask)
         if action is Action.POWER:
             return self._power(arguments[0], detail)
         if action is Action.COMBINE:
@@ -149,28 +142,43 @@ def of(program: Program, schedule: Schedule, dtype: torch.dtype) -> Contraction:
     totals = [
         Total(source, writer.b.inputs[source].axes, absent) for absent, source in sources.items()
     ]
-    count = None if program.guard is None else writer.write_count(program.guard)
+    counts = None
+    if schedule.counts is not None:  # in float64, where they are exact
+        counts = of(program, schedule.counts, torch.float64)._replace(converted=())
     parts = tuple(writer.parts)
-    return Contraction(parts, tuple(totals), schedule.constant, dtype, writer.converted, count)
+    return Contraction(parts, tuple(totals), schedule.constant, dtype, writer.converted, counts)
+
+
+def moments_of(
+    contraction: Contraction, apply: ApplyPart, program: Program, tensors: Sequence[Tensor]
+) -> Moments:
+    """In float64, on the grid's axes. It may raise an UntrustedError."""
+    total = _total(contraction, apply, program, tensors)
+    one, mask = total.new_ones(()), None
+    if contraction.counts is not None:
+        count = _total(contraction.counts, apply, program, tensors)
+    else:
+        if program.mask is not None:
+            axes = program.inputs[program.mask].axes
+            mask = reference.aligned(tensors[program.mask], axes, program.rank)
+        sizes = program.sizes([tensor.shape for tensor in tensors])
+        count = moments.count(mask, sizes, program.lacking(program.outputs[0].axes), one)
+    least = contraction.least_mean
+    if least is not None and not (total.detach() >= least * count).all():
+        raise UntrustedError
+    return Moments(one, total, count)
 
 
 def run(
     contraction: Contraction,
-    apply: Callable[[Program, list[Tensor]], Sequence[Tensor]],
+    apply: ApplyPart,
     program: Program,
     p: float,
     *tensors: Tensor,
     with_state: bool = False,
 ) -> list[Tensor]:
     """The state is for the kernels' use, and is not differentiable."""
-    # One tensor often stands in several atoms.
-    read = dict.fromkeys([tensors[number] for number in contraction.converted])
-    converted = {tensor: tensor.to(contraction.dtype) for tensor in read}
-    values = [converted[t] if n in contraction.converted else t for n, t in enumerate(tensors)]
-    for part, numbers in contraction.parts:
-        values += apply(part, [values[number] for number in numbers])
-
-    total, axes = _moments(contraction, program, tensors, values), program.outputs[0].axes
+    total, axes = moments_of(contraction, apply, program, tensors), program.outputs[0].axes
     result = moments.finish(total, program.reducer, p)
     # The coefficients add up to 1 only within rounding. Autograd must not see this clamp.
     result = result.detach().clamp(0, 1) + (result - result.detach())
@@ -182,9 +190,21 @@ def run(
     return outputs
 
 
-def _moments(
-    contraction: Contraction, program: Program, tensors: Sequence[Tensor], values: list[Tensor]
-) -> Moments:
+def _total(
+    contraction: Contraction, apply: ApplyPart, program: Program, tensors: Sequence[Tensor]
+) -> Tensor:
+    # One tensor often stands in several atoms. It is converted once, and raised to a power once.
+    read = dict.fromkeys([tensors[number] for number in contraction.converted])
+    converted = {tensor: tensor.to(contraction.dtype) for tensor in read}
+    values = [converted[t] if n in contraction.converted else t for n, t in enumerate(tensors)]
+    done: dict[tuple[Any, ...], Sequence[Tensor]] = {}
+    for part, numbers in contraction.parts:
+        operands = [values[number] for number in numbers]
+        shape, order = _apart_from_its_axes(part)
+        if (key := (shape, *[id(operands[number]) for number in order])) not in done:
+            done[key] = apply(part, operands)
+        values += done[key]
+
     sizes = program.sizes([tensor.shape for tensor in tensors])
     bound = program.lacking(program.outputs[0].axes)
 
@@ -196,13 +216,31 @@ def _moments(
     for source, axes, absent in contraction.totals:
         summands = reference.aligned(values[source], axes, program.rank)
         total = total.add(summands.double(), alpha=points(absent))
-    one, guard = total.new_ones(()), None
-    if contraction.counts is not None:
-        source, axes, absent = contraction.counts
-        return Moments(
-            one, total, reference.aligned(values[source], axes, program.rank) * points(absent)
-        )
-    if program.mask is not None:
-        spec = program.inputs[program.mask]
-        guard = reference.aligned(values[program.mask].double(), spec.axes, program.rank)
-    return Moments(one, total, moments.count(guard, sizes, bound, one))
+    return total
+
+
+@caches.memo
+def _apart_from_its_axes(part: Program) -> tuple[Any, list[int]]:
+    """What is the same for parts that compute alike, and the inputs in the order that it has."""
+    if part.conditions:
+        return part, [*range(len(part.inputs))]
+    axes: dict[int | None, int] = {}
+    places: dict[Value, int] = {}
+    shape: list[tuple[Any, ...]] = []
+    order: list[int] = []
+
+    def renamed(own: Axes) -> tuple[int, ...]:
+        return tuple([axes.setdefault(axis, len(axes)) for axis in own])
+
+    for output in part.outputs:
+        for value in post_order(output.value, lambda each: part.steps[each].arguments):
+            op, arguments, parameters = part.steps[value]
+            if value in places:
+                continue
+            if op == "load":
+                order.append(int(parameters[0]))
+                parameters = renamed(part.inputs[order[-1]].axes)
+            places[value] = len(places)
+            shape.append((op, tuple([places[each] for each in arguments]), parameters))
+        shape.append((places[output.value], renamed(output.axes)))
+    return tuple(shape), order

@@ -13,21 +13,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fastfuzzy._base import caches
-from fastfuzzy._ir.builder import Builder, pruned
+from fastfuzzy._ir.builder import pruned
 from fastfuzzy._ir.conditions import inputs_of
-from fastfuzzy._ir.program import Program, Shape, Step, Value
-from fastfuzzy._ir.transforms import AxisSet, axis_set, condition_axes, factors
-from fastfuzzy._plan import expansion
+from fastfuzzy._ir.program import Condition, Program, Shape, Step, Value
+from fastfuzzy._ir.transforms import AxisSet, factors
+from fastfuzzy._plan import expansion, guarding
 from fastfuzzy._plan.expansion import Factor, NoContractionError, Polynomial
 
 MAX_P = 32
-# Far enough above float64's smallest number that whatever underflows cannot matter.
-_SMALLEST_SAFE_TERM = 1e-250
 
 
 class Action(enum.Enum):
     FACTOR = enum.auto()  # detail: the Factor
-    GUARD = enum.auto()
     POWER = enum.auto()  # detail: the exponent
     TIMES = enum.auto()
     SUM = enum.auto()  # of one source, or of the product of two if one has all the other's axes
@@ -51,27 +48,33 @@ class Schedule:
     terms: int
     smallest_monomial: float  # for truth values in [0, 1], among the factors that are shifted
     gradient_cancels: bool  # an `or` is expanded, so that a factor stands beside its complement
+    least_mean: float  # of the powers, for truth values in [0, 1]
+    may_leak: bool  # a NaN that the guard hides would reach the totals
+    counts: "Schedule | None"  # of the points where a condition that is the guard holds
+    conditions: tuple[Condition, ...]  # which the steps test
 
 
 class _Expanded(NamedTuple):
     polynomial: Polynomial
     steps: tuple[Step, ...]
     axes: dict[Value, AxisSet]  # of each factor
-    guard: AxisSet | None
+    guards: tuple[Factor, ...]  # each is 1 or 0, and all must hold
     has_or: bool
+    may_leak: bool
+    conditions: tuple[Condition, ...]
 
 
 class _Scheduler:
     def __init__(self, expanded: _Expanded, order: tuple[int, ...]) -> None:
-        self.expanded, self.guard, self.order = expanded, expanded.guard, order
+        self.expanded, self.order = expanded, order
         self.operations: list[Operation] = []
         self.number_of: dict[Operation, int] = {}
 
-    def schedule(self) -> Schedule:
-        polynomial, constant = self.expanded.polynomial, 0.0
+    def schedule(self, counts: Schedule | None = None) -> Schedule:
+        expanded, polynomial, constant = self.expanded, self.expanded.polynomial, 0.0
         summands: dict[AxisSet, dict[int, float]] = {}
         for monomial, coefficient in polynomial.items():
-            if monomial or self.guard is not None:
+            if monomial or expanded.guards:
                 number, absent = self._summand(monomial)
                 summands.setdefault(absent, {})[number] = coefficient
             else:
@@ -81,9 +84,10 @@ class _Scheduler:
             for absent, terms in summands.items()
         }
         smallest = min(math.prod([(f.eps or 1) ** k for f, k in each]) for each in polynomial)
-        steps, operations = self.expanded.steps, tuple(self.operations)
         return Schedule(
-            steps, operations, totals, constant, len(polynomial), smallest, self.expanded.has_or
+            *(expanded.steps, tuple(self.operations), totals, constant, len(polynomial), smallest),
+            *(expanded.has_or, expansion.lower_bound(polynomial), expanded.may_leak, counts),
+            expanded.conditions,
         )
 
     def _add(self, action: Action, sources: tuple[int, ...], detail: Any, axes: AxisSet) -> int:
@@ -99,13 +103,22 @@ class _Scheduler:
     def _times(self, a: int, b: int) -> int:
         return self._add(Action.TIMES, (min(a, b), max(a, b)), None, self._axes((a, b)))
 
+    def _factor(self, factor: Factor) -> int:
+        return self._add(Action.FACTOR, (), factor, self.expanded.axes[factor.value])
+
     def _summand(self, monomial: expansion.Monomial) -> tuple[int, AxisSet]:
         """Its operation, and the quantified axes that it lacks."""
-        live = [] if self.guard is None else [self._add(Action.GUARD, (), None, self.guard)]
+        live = []
         for factor, power in monomial:
-            axes = self.expanded.axes[factor.value]
-            base = self._add(Action.FACTOR, (), factor, axes)
+            base, axes = self._factor(factor), self.expanded.axes[factor.value]
             live.append(base if power == 1 else self._add(Action.POWER, (base,), power, axes))
+        for guard in map(self._factor, self.expanded.guards):
+            # It joins every factor that has its axes, so that alike factors stay alike.
+            covers = [self.operations[guard].axes <= self.operations[n].axes for n in live]
+            live = [
+                self._times(guard, n) if fits else n for n, fits in zip(live, covers, strict=True)
+            ]
+            live = live if any(covers) else [guard, *live]
         absent = frozenset(self.order) - self._axes(live)
         for axis in self.order:
             involved = [number for number in live if axis in self.operations[number].axes]
@@ -137,7 +150,7 @@ class _Scheduler:
 def schedules(program: Program, sizes: Shape, p: int) -> list[Schedule]:
     """One for each promising order of elimination. Raises a NoContractionError."""
     expanded = _expanded(program, p)
-    spans = {*expanded.axes.values(), expanded.guard or frozenset()}
+    spans = set(expanded.axes.values())
     bound = program.lacking(program.outputs[0].axes)
     orders = dict.fromkeys([_greedy_order(spans, bound, first, sizes) for first in bound])
     return [_schedule(program, p, order) for order in orders]
@@ -162,34 +175,34 @@ def _greedy_order(
 # No sizes in these keys, so a new batch size costs no new expansion.
 @caches.memo
 def _schedule(program: Program, p: int, order: tuple[int, ...]) -> Schedule:
-    return _Scheduler(_expanded(program, p), order).schedule()
+    expanded, counts = _expanded(program, p), None
+    if program.guard is not None:
+        counts = _Scheduler(expanded._replace(polynomial={(): 1.0}), order).schedule()
+    return _Scheduler(expanded, order).schedule(counts)
 
 
 @caches.memo
 def _expanded(program: Program, p: int) -> _Expanded:
-    crisp, conditions = inputs_of(*program.conditions), condition_axes(program)
+    crisp = inputs_of(*program.conditions)
     if not {program.mask, *inputs_of(program.steps)}.isdisjoint(crisp):
         raise NoContractionError("a condition reads a mask that would be made a factor")
+    guarded = guarding.as_factors(program)
+    b, conditions = guarded.b, guarded.condition_axes
     if not all(conditions):
         raise NoContractionError("a condition has no variable")
-    atoms = [spec for n, spec in enumerate(program.inputs) if n != program.mask and n not in crisp]
-    if program.is_guarded and not all(spec.in_range for spec in atoms):
-        raise NoContractionError("an unchecked atom might hold a NaN outside the guard")
-    b = Builder(program.inputs, program.steps)
-    polynomial = expansion.expand(
-        b, Factor(program.outputs[0].value, program.reducer.eps), p, conditions
-    )
-    if p > 1 and expansion.lower_bound(polynomial) < _SMALLEST_SAFE_TERM:
-        raise NoContractionError("with so small a shift, its powers could underflow")
+    polynomial = expansion.expand(b, Factor(guarded.term, program.reducer.eps), p, conditions)
 
-    used = sorted({factor.value for monomial in polynomial for factor, _ in monomial})
+    used = sorted({*guarded.guards, *[f.value for monomial in polynomial for f, _ in monomial]})
     steps, values = pruned(b.steps, used)
     moved, axes = dict(zip(used, values, strict=True)), factors(b, conditions)
     renumbered = {
         tuple([(Factor(moved[value], eps), power) for (value, eps), power in monomial]): coefficient
         for monomial, coefficient in polynomial.items()
     }
-    guard = None if program.mask is None else axis_set(program.inputs[program.mask].axes)
-    guard = guard if program.guard is None else conditions[program.guard]
-    has_or = any(step.op == "or" for value, step in enumerate(program.steps) if value not in axes)
-    return _Expanded(renumbered, steps, {moved[v]: axes[v] for v in used}, guard, has_or)
+    written = enumerate(b.steps[: guarded.term + 1])
+    has_or = any(step.op == "or" for value, step in written if value not in axes)
+    return _Expanded(
+        *(renumbered, steps, {moved[value]: axes[value] for value in used}),
+        tuple([Factor(moved[guard], 0.0) for guard in guarded.guards]),
+        *(has_or, guarded.may_leak, guarded.conditions),
+    )

@@ -12,7 +12,8 @@ from fastfuzzy._backends import products, selection
 from fastfuzzy._backends.interface import MAX_STREAMED_GROUNDINGS, check_groundings
 from fastfuzzy._base import caches, modes, units
 from fastfuzzy._ir import transforms
-from fastfuzzy._ir.program import PLANES, POWER_MEAN, Program, Shape
+from fastfuzzy._ir.conditions import inputs_of
+from fastfuzzy._ir.program import POWER_MEAN, Program, Shape
 from fastfuzzy._ir.transforms import AxisSet, Part
 from fastfuzzy._plan import contraction, elimination, rates
 from fastfuzzy._plan.contraction import Contraction
@@ -29,8 +30,10 @@ _CONTRACTION_VALUES = 2**26
 # A subformula is computed ahead if the grid repays a launch, and would repeat it this often.
 _HOISTING_GROUNDINGS, _HOISTING_REPEATS = 2**17, 4
 _REDUCTION_STEPS = 6  # what the reduction costs at each grounding
-_BLOCKS_SLOWDOWN = 60
-_SMALLEST_FLOAT32_TERM = 1e-20  # beside which whatever underflows cannot matter
+BLOCKS_SLOWDOWN = 60
+# Beside such a mean of powers, whatever underflows cannot matter.
+_SMALLEST_MEAN = {torch.float32: 1e-20, torch.float64: 1e-250}
+_WIDEST_P = 6  # up to which float64 holds the power of any float32
 _FINISHING_PARTS = 3  # what a contraction's root costs
 # What a tuple costs beside its points, and what listing a mask's does, in streamed steps. Listing
 # takes about twice as long, but most masks are used again.
@@ -48,6 +51,12 @@ class Plan(NamedTuple):
     contraction: Contraction | None = None
     parts: tuple[Part, ...] = ()  # if subformulas are computed ahead of the streaming
     gathering: Gathering | None = None  # if it is a dense twin that is contracted
+    fallback: "Plan | None" = None  # if the contraction's result must be checked
+
+    @property
+    def unchecked(self) -> "Plan":
+        """For where no value can be read."""
+        return self if self.fallback is None else self.fallback.unchecked
 
 
 def whole_exponent(p: float | Tensor) -> int | None:
@@ -78,11 +87,25 @@ def plan(
     """`request` names the back end. Tests force each strategy."""
     if program.domain is not None:
         return _sparse_plan(program, shapes, whole_p, request, device, forced)
+    # To check a result is to read it, and so to wait for a GPU.
+    checkable = (torch.float32, torch.float64) if device.type == "cpu" else ()
+    return _dense_plan(program, shapes, whole_p, request, device, forced, checkable)
+
+
+def _dense_plan(
+    program: Program,
+    shapes: tuple[Shape, ...],
+    whole_p: int | None,
+    request: str,
+    device: torch.device,
+    forced: str | None,
+    checkable: tuple[torch.dtype, ...],
+) -> Plan:
+    """A contraction in one of those dtypes need not be sure to succeed."""
     sizes = program.sizes(shapes)
     groundings, rate = math.prod(sizes), rates.of(device, program.dtype)
     backend = selection.serving(request, device, program, selection.SERVED_P)
-    work = groundings * (program.work + _REDUCTION_STEPS) * rate.streamed_step
-    by_streaming = rate.call + work * (1 if backend.kernels else _BLOCKS_SLOWDOWN)
+    by_streaming = seconds_streaming(program, groundings, backend.kernels is not None, device)
     try:
         if forced == STREAMING:
             raise NoContractionError("streaming was asked for")
@@ -98,7 +121,9 @@ def plan(
             raise NoContractionError(f"p is not a whole number from 1 to {MAX_P}")
         if device.type not in ("cpu", "cuda"):
             raise NoContractionError("it needs float64, which this device may lack")
-        seconds, terms, contracted = _cheapest_contraction(program, shapes, whole_p, device)
+        seconds, terms, contracted = _cheapest_contraction(
+            program, shapes, whole_p, device, checkable
+        )
         if forced is None and seconds >= by_streaming:
             raise NoContractionError(f"it would take about {units.duration(seconds)}")
     except NoContractionError as objection:
@@ -111,7 +136,11 @@ def plan(
         )
         return Plan(STREAMING, f"no contraction: {objection}", by_streaming, parts=parts)
     reason = f"{terms} terms; streaming would take about {units.duration(by_streaming)}"
-    return Plan(CONTRACTION, reason, seconds, contracted)
+    if contracted.least_mean is None:
+        return Plan(CONTRACTION, reason, seconds, contracted)
+    wider = checkable[checkable.index(contracted.dtype) + 1 :]
+    fallback = _dense_plan(program, shapes, whole_p, request, device, None, wider)
+    return Plan(CONTRACTION, reason, seconds, contracted, fallback=fallback)
 
 
 def _sparse_plan(
@@ -124,26 +153,62 @@ def _sparse_plan(
 ) -> Plan:
     """Its time depends on the tuples, so `seconds_on_tuples` gives that."""
     assert program.domain is not None
-    streaming = Plan(STREAMING, "the guard is sparse", 0.0)
-    is_plain = program.mask is None and not program.conditions  # a gather gives only floats
-    if program.domain.numbering is None or not is_plain or forced == STREAMING:
-        return streaming
+    if objection := _objection_on_tuples(program, shapes, forced):
+        return Plan(STREAMING, f"no contraction: {objection}", 0.0)
     sizes, gathering = program.sizes(shapes), programs.gathering(program)
-    gathered = tuple(
-        [tuple([sizes[a] for a in s.axes if a is not None]) for s in gathering.twin.inputs]
+    dense = plan(
+        gathering.twin, _shapes_of(gathering.twin, sizes), whole_p, request, device, forced
     )
-    points = _points({axis for spec in gathering.twin.inputs for axis in spec.axes}, sizes)
-    stored = sum(map(math.prod, gathered))
-    if forced is None and (stored * _GATHERING_GAIN > points or stored > _CONTRACTION_VALUES):
-        return streaming
-    dense = plan(gathering.twin, gathered, whole_p, request, device, forced)
-    return streaming if dense.contraction is None else dense._replace(gathering=gathering)
+
+    def on_tuples(found: Plan) -> Plan:
+        if found.contraction is None:
+            return Plan(STREAMING, found.reason, 0.0)
+        fallback = found.fallback and on_tuples(found.fallback)
+        return found._replace(gathering=gathering, fallback=fallback)
+
+    return on_tuples(dense)
+
+
+def _shapes_of(program: Program, sizes: Shape) -> tuple[Shape, ...]:
+    return tuple([tuple([sizes[a] for a in s.axes if a is not None]) for s in program.inputs])
+
+
+def _objection_on_tuples(
+    program: Program, shapes: tuple[Shape, ...], forced: str | None
+) -> str | None:
+    """To gathering the atoms at each tuple, and contracting those."""
+    assert program.domain is not None
+    sparse, crisp = set(program.domain.axes), {program.mask, *inputs_of(*program.conditions)}
+    if forced == STREAMING:
+        return "streaming was asked for"
+    if program.reducer.kind != POWER_MEAN:
+        return "the aggregator is no p-mean"
+    if program.domain.numbering is None:
+        return "it reduces over the relation's tuples"
+    if any(not sparse.isdisjoint(program.inputs[n].axes) for n in crisp if n is not None):
+        return "a mask or a comparison has the relation's variables"  # a gather gives only floats
+    sizes, twin = program.sizes(shapes), programs.gathering(program).twin
+    points = points_of({axis for spec in twin.inputs for axis in spec.axes}, sizes)
+    stored = sum(map(math.prod, _shapes_of(twin, sizes)))
+    if forced is None and stored * _GATHERING_GAIN > points:
+        return "the atoms at each tuple are nearly as large as the grid"
+    if forced is None and stored > _CONTRACTION_VALUES:
+        return "the atoms at each tuple would take too much memory"
+    return None
+
+
+def seconds_streaming(
+    program: Program, groundings: int, has_kernels: bool, device: torch.device
+) -> float:
+    rate = rates.of(device, program.dtype)
+    work = groundings * (program.work + _REDUCTION_STEPS) * rate.streamed_step
+    return rate.call + work * (1 if has_kernels else BLOCKS_SLOWDOWN)
 
 
 def seconds_on_tuples(program: Program, sizes: Shape, tuples: int, device: torch.device) -> float:
     assert program.domain is not None
     rate = rates.of(device, program.dtype)
-    dense = _points([a for a in range(program.rank) if a not in program.domain.axes], sizes)
+    dense = points_of([a for a in range(program.rank) if a not in program.domain.axes], sizes)
     check_groundings(tuples * dense)
     steps = _TUPLE_STEPS + dense * _GATHERED_SLOWDOWN * (program.work + _REDUCTION_STEPS)
     return 2 * rate.call + tuples * steps * rate.streamed_step
@@ -174,29 +239,6 @@ def on_its_mask(plan: Plan, program: Program, tensors: Sequence[Tensor]) -> Plan
     return Plan(STREAMING, reason, listing + sparse) if listing + sparse < plan.seconds else None
 
 
-def memory(plan: Plan, program: Program, shapes: tuple[Shape, ...], device: torch.device) -> int:
-    """About how many bytes forward and backward take, if every atom needs a gradient."""
-    sizes = program.sizes(shapes)
-    inputs = program.inputs if plan.gathering is None else 2 * plan.gathering.twin.inputs
-    atoms = sum(_points(spec.axes, sizes) for spec in inputs if spec.dtype.is_floating_point)
-    rows = _points(program.outputs[0].axes, sizes)
-    parts = plan.parts[:-1] if plan.contraction is None else plan.contraction.parts
-    stored = sum(_points(output.axes, sizes) for part, _ in parts for output in part.outputs)
-    itemsize = (plan.contraction or program).dtype.itemsize
-    # What is stored has a gradient too, and the CPU sums a reused atom's gradient in float64.
-    reused = [
-        spec
-        for spec in program.inputs
-        if spec.dtype.is_floating_point and program.lacking(spec.axes)
-    ]
-    sums = (
-        sum(_points(spec.axes, sizes) for spec in reused)
-        if device.type == "cpu" and not program.domain
-        else 0
-    )
-    return itemsize * (atoms + 2 * stored + (1 + len(PLANES)) * rows) + 8 * sums
-
-
 def hoisting(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
     """Empty if there is nothing to compute ahead."""
     parts = () if program.domain else transforms.hoisted(program, long_axes)
@@ -204,11 +246,15 @@ def hoisting(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
 
 
 def _cheapest_contraction(
-    program: Program, shapes: tuple[Shape, ...], p: int, device: torch.device
+    program: Program,
+    shapes: tuple[Shape, ...],
+    p: int,
+    device: torch.device,
+    checkable: tuple[torch.dtype, ...],
 ) -> tuple[float, int, Contraction]:
     """With its seconds, and its number of terms."""
     sizes = program.sizes(shapes)
-    rows = _points(program.outputs[0].axes, sizes)
+    rows = points_of(program.outputs[0].axes, sizes)
     atoms = [
         shape
         for spec, shape in zip(program.inputs, shapes, strict=True)
@@ -218,23 +264,23 @@ def _cheapest_contraction(
     options = []
     for schedule in elimination.schedules(program, sizes, p):
         is_narrow = device.type == "cpu" and _suits_float32(program, schedule, sizes, p)
-        found = contraction.of(program, schedule, torch.float32 if is_narrow else torch.float64)
+        found = _trusted(program, schedule, p, is_narrow, checkable)
         rate = rates.of(device, found.dtype)
         converted = [
             program.inputs[n] for n in found.converted if program.inputs[n].dtype != found.dtype
         ]
-        stored = sum(_points(spec.axes, sizes) for spec in converted) + len(found.totals) * rows
+        stored = sum(points_of(spec.axes, sizes) for spec in converted) + len(found.totals) * rows
         seconds = _FINISHING_PARTS * rate.part
-        for part, _ in found.parts:
-            points = _points({axis for spec in part.inputs for axis in spec.axes}, sizes)
+        for part, _ in (*found.parts, *(found.counts.parts if found.counts else ())):
+            points = points_of({axis for spec in part.inputs for axis in spec.axes}, sizes)
             if products.terms_of(part):
                 seconds += points * rate.multiply_add
             else:
                 seconds += part.work * (rate.part_step + points * rate.fused_step)
                 stored += 0 if device.type == "cpu" else part.work * points
-            read = sum(_points(spec.axes, sizes) for spec in part.inputs)
+            read = sum(points_of(spec.axes, sizes) for spec in part.inputs)
             seconds += rate.part + read * rate.stored_value
-            stored += sum(_points(output.axes, sizes) for output in part.outputs)
+            stored += sum(points_of(output.axes, sizes) for output in part.outputs)
         if stored <= most_values:
             options.append((seconds + stored * rate.stored_value, schedule.terms, found))
     if not options:
@@ -242,26 +288,50 @@ def _cheapest_contraction(
     return min(options, key=lambda option: option[0])
 
 
-def _points(axes: Iterable[int | None], sizes: Shape) -> int:
+def _trusted(
+    program: Program,
+    schedule: Schedule,
+    p: int,
+    is_narrow: bool,
+    checkable: tuple[torch.dtype, ...],
+) -> Contraction:
+    """In the narrowest dtype whose result is sure to be right, or can be checked."""
+    for dtype in (torch.float32, torch.float64)[not is_narrow :]:
+        if dtype == torch.float32:
+            is_in_range = program.reducer.eps**p > _SMALLEST_MEAN[dtype]
+        else:
+            is_wider = program.dtype == torch.float32 and p <= _WIDEST_P
+            is_in_range = p == 1 or is_wider or schedule.least_mean >= _SMALLEST_MEAN[dtype]
+        if is_in_range and not schedule.may_leak:
+            return contraction.of(program, schedule, dtype)
+        if dtype in checkable:
+            least = 0.0 if is_in_range else _SMALLEST_MEAN[dtype]
+            return contraction.of(program, schedule, dtype)._replace(least_mean=least)
+    if schedule.may_leak:
+        raise NoContractionError("an unchecked atom might hold a NaN outside the guard")
+    raise NoContractionError("with so small a shift, its powers could underflow")
+
+
+def points_of(axes: Iterable[int | None], sizes: Shape) -> int:
     return math.prod([sizes[axis] for axis in axes if axis is not None])
 
 
 def _suits_float32(program: Program, schedule: Schedule, sizes: Shape, p: int) -> bool:
-    """Where matrix products gain by it, nothing leaves its range, and errors do not pile up."""
-    operations, lengths = schedule.operations, []
+    """Where matrix products gain by it, no power is subnormal, and errors do not pile up."""
+    operations, verdicts = schedule.operations, []
     follows_a_product: list[bool] = []
     for action, sources, _, axes in operations:
         follows = any(follows_a_product[source] for source in sources)
         if action is Action.PRODUCT:
-            lengths.append(
-                math.inf if follows else _points(operations[sources[0]].axes - axes, sizes)
+            length = points_of(operations[sources[0]].axes - axes, sizes)
+            verdicts.append(
+                not follows and products.keeps_float32(p, length, points_of(axes, sizes))
             )
         follows_a_product.append(follows or action is Action.PRODUCT)
     return (
         program.dtype == torch.float32
         and not schedule.gradient_cancels
-        and max(lengths, default=math.inf) <= products.longest_float32_sum(p)
+        and set(verdicts) == {True}
         and schedule.smallest_monomial > torch.finfo(torch.float32).tiny
-        and program.reducer.eps**p > _SMALLEST_FLOAT32_TERM
         and math.prod(sizes) <= MAX_STREAMED_GROUNDINGS
     )

@@ -57,7 +57,8 @@ def apply(
 
 
 def _is_opaque(program: Program) -> bool:
-    is_fused = bool(program.reducer.has_state or program.derivation or program.domain)
+    is_a_sum = any(program.lacking(output.axes) for output in program.outputs)
+    is_fused = bool(program.reducer.has_state or program.derivation or program.domain or is_a_sum)
     return is_fused and not isinstance(program.reducer.eps, Tensor)
 
 

@@ -69,6 +69,7 @@ def _evaluate(
     program, exponent = text.decode(encoded), fixed_p if p is None else p
     if p is None and all(type(size) is int for tensor in tensors for size in tensor.shape):
         plan = planner.plan_for(program, tensors, fixed_p, request or selection.requested())
+        plan = plan.unchecked
         run = functools.partial(apply, lists_masks=planner.may_list_its_mask(plan, program))
         return strategies.follow(plan, run, program, tensors, fixed_p, request)
     parts = planner.hoisting(program, frozenset(range(program.rank)))
@@ -133,7 +134,7 @@ def _by_contraction(
         _, _, p_wanted, given = program.derivation
         if p_wanted or given != usually_given(origin):
             return None
-    if (contraction := plan.contraction) is None:
+    if (contraction := plan.unchecked.contraction) is None:
         return None
     assert isinstance(p, float)
     apply_part = prepared.launch if program.derivation is None else transformed.apply

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastfuzzy._backends import reference, selection
 from fastfuzzy._base import modes
 from fastfuzzy._base.protocols import Sharded
-from fastfuzzy._compile.instructions import ClauseQuantifier, OwnCall, Stage, Values
+from fastfuzzy._compile.instructions import ClauseQuantifier, OwnCall, ShardedStage, Stage, Values
 from fastfuzzy._ir.program import Program
 from fastfuzzy._plan import planner
 from fastfuzzy._runtime import operators, strategies
@@ -31,7 +31,7 @@ class Stepwise(OnTensors):
 
     def stage(self, stage: Stage, operands: Values) -> Values:
         tensors, p = stage.apart(operands)
-        if stage.bound:
+        if stage.is_planned:
             return [self._quantifier(stage.program, tensors, p)]
         return self.apply(stage.program, tensors, p, self._request)[: len(stage.program.outputs)]
 
@@ -58,6 +58,17 @@ class Stepwise(OnTensors):
 
     def clause_quantifier(self, work: ClauseQuantifier, operands: Values) -> Values:
         return work.in_two_stages(self, operands)
+
+    def sharded_stage(self, work: ShardedStage, operands: Values) -> Values:
+        (tensors, p), program = work.stage.apart(operands), work.stage.program
+        request = selection.requested() if self._request is None else self._request
+        everything: Sequence[Any] = tensors if type(p) is float else (*tensors, p)
+        if modes.is_eager() and modes.can_plan(everything):
+            plan = planner.plan_for(program, tensors, p, request, self._strategy)
+            state = strategies.follow(plan, self.apply, program, tensors, p, request, True)
+        else:
+            _, state = self.apply(program, tensors, p, self._request, True)
+        return [work.ranks.merged(state, program.reducer, p).to(program.outputs[0].dtype)]
 
     def own_call(self, call: OwnCall, operands: Values) -> Values:
         own, *tensors = operands

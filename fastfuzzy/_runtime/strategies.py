@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -23,10 +24,31 @@ def follow(
     tensors: Sequence[Tensor],
     p: float | Tensor,
     request: str,
+    as_state: bool = False,
 ) -> Tensor:
-    if plan.contraction is None:
-        return stream(plan.parts, apply, program, tensors, p, request)
-    assert isinstance(p, float)
+    """The result, or else a state that autograd can differentiate."""
+    if not (modes.is_eager() and all(map(torch_internals.is_plain, tensors))):
+        plan = plan.unchecked
+    while plan.contraction is not None:
+        assert isinstance(p, float)
+        try:
+            return _by_contraction(plan, apply, program, tensors, p, request, as_state)
+        except contraction.UntrustedError:
+            assert plan.fallback is not None
+            plan = plan.fallback
+    return stream(plan.parts, apply, program, tensors, p, request, as_state)
+
+
+def _by_contraction(
+    plan: Plan,
+    apply: Apply,
+    program: Program,
+    tensors: Sequence[Tensor],
+    p: float,
+    request: str,
+    as_state: bool,
+) -> Tensor:
+    assert plan.contraction is not None
     if plan.gathering is not None:
         program, gathers = plan.gathering
         tensors = [
@@ -35,11 +57,21 @@ def follow(
             else apply(part.program, [tensors[n] for n in part.operands], 1.0, request)[0]
             for tensor, part in zip(tensors, gathers, strict=True)
         ]
-    contract = functools.partial(contracted, plan.contraction, apply, program, p, request)
+    finish = _state if as_state else contracted
+    contract = functools.partial(finish, plan.contraction, apply, program, p, request)
     if modes.is_eager() and torch_internals.has_saved_tensor_hooks():
         # A hook may round what it is given, and these sums can be far beyond float16.
         return checkpoint(contract, *tensors, use_reentrant=False, preserve_rng_state=False)[0]
     return contract(*tensors)[0]
+
+
+def _apply_part(
+    apply: Apply, p: float, request: str, part: Program, operands: list[Tensor]
+) -> Sequence[Tensor]:
+    # The parts depend on p, and on a GPU each new one would cost a compilation.
+    if operands[0].is_cpu and request != "triton":
+        return apply(part, operands, p, request)
+    return reference.run(part, operands, p)
 
 
 def contracted(
@@ -51,13 +83,17 @@ def contracted(
     *tensors: Tensor,
     with_state: bool = False,
 ) -> list[Tensor]:
-    def apply_part(part: Program, operands: list[Tensor]) -> Sequence[Tensor]:
-        # The parts depend on p, and on a GPU each new one would cost a compilation.
-        if operands[0].is_cpu and request != "triton":
-            return apply(part, operands, p, request)
-        return reference.run(part, operands, p)
-
+    apply_part = functools.partial(_apply_part, apply, p, request)
     return contraction.run(plan, apply_part, program, p, *tensors, with_state=with_state)
+
+
+def _state(
+    plan: Contraction, apply: Apply, program: Program, p: float, request: str, *tensors: Tensor
+) -> list[Tensor]:
+    apply_part = functools.partial(_apply_part, apply, p, request)
+    total = contraction.moments_of(plan, apply_part, program, tensors)
+    planes = [plane.expand_as(total.s) for plane in total]
+    return [torch.stack([reference.unaligned(each, program.outputs[0].axes) for each in planes])]
 
 
 def stream(
@@ -67,9 +103,15 @@ def stream(
     tensors: Sequence[Tensor],
     p: float | Tensor,
     request: str,
+    as_state: bool = False,
 ) -> Tensor:
+    def finish(last: Program, operands: Sequence[Tensor]) -> Tensor:
+        if as_state:
+            return apply(last, operands, p, request, with_state=True)[1]  # type: ignore[call-arg]
+        return apply(last, operands, p, request)[0]
+
     if not parts:
-        return apply(program, tensors, p, request)[0]
+        return finish(program, tensors)
     *ahead, rest = parts
     values = list(tensors)
     for part, numbers in ahead:
@@ -79,4 +121,4 @@ def stream(
             mask = operands[part.mask]
             operands[part.mask] = mask.any(dims, keepdim=True) if dims else mask
         values += apply(part, operands, 1.0, request)
-    return apply(rest.program, [values[number] for number in rest.operands], p, request)[0]
+    return finish(rest.program, [values[number] for number in rest.operands])

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import reference
-from fastfuzzy._compile.instructions import ClauseQuantifier, Lengths, OwnCall, Stage, Values
+from fastfuzzy._compile.instructions import (
+    ClauseQuantifier,
+    Lengths,
+    OwnCall,
+    ShardedStage,
+    Stage,
+    Values,
+)
 from fastfuzzy._ir.gradient import inert_inputs
 from fastfuzzy._ir.program import Program
 from fastfuzzy._logic import windows
@@ -144,7 +151,7 @@ class Trail:
 
     def stage(self, stage: Stage, operands: Values) -> Values:
         program, (tensors, p), engine = stage.program, stage.apart(operands), self._engine
-        if not stage.bound:
+        if not stage.is_planned:
             found = self._launch(program, tensors, p)
             return found if stage.keeps_state else found[: len(program.outputs)]
         exponent = p if isinstance(p, Tensor) else engine.exponent(p)
@@ -189,6 +196,9 @@ class Trail:
         self._note(functools.partial(_of_clauses, kernel), [table], [value], kept, True)
         dtype = program.outputs[0].dtype
         return [value if dtype == value.dtype else self.convert(value, dtype)]
+
+    def sharded_stage(self, work: ShardedStage, operands: Values) -> Values:
+        raise AssertionError("a rank with no gradient of its own must join the others' backward")
 
     def own_call(self, call: OwnCall, operands: Values) -> Values:
         raise AssertionError("the user's operator may have weights, so it runs stepwise")

@@ -126,7 +126,7 @@ class Builder:
 
     def quantifier(self, children: list[Any]) -> _Part:
         word, options, (variables, limits), guard, body = children
-        p, keyword = options or (None, None)
+        p, keyword, weights = options or (None, None, None)
         condition = None if guard is None else _proposition(guard)
         tree = syntax.Quantifier(
             word.type == "FORALL",
@@ -136,19 +136,26 @@ class Builder:
             condition,
             _proposition(body),
             word.start_pos,
+            None if weights is None else _weights(weights),
         )
-        return _over([*limits, body] if guard is None else [*limits, guard, body], tree)
+        return _over([each for each in (*limits, weights, guard, body) if each is not None], tree)
 
     def option(self, children: list[Any]) -> _Option:
         key, value = children[0], children[-1]
         return _Option(None if key is None else _name(key), value)
 
-    def options(self, children: list[_Option]) -> tuple[float | syntax.Name | None, str | None]:
-        first, *others = [_aggregator(option) for option in children]
-        if others:
-            key, value = children[1]
-            raise Mistake((key or value.tree).at, "a quantifier takes one aggregator, not two.")
-        return first
+    def options(
+        self, children: list[_Option]
+    ) -> tuple[float | syntax.Name | None, str | None, _Part | None]:
+        """Its p, its keyword and its weights."""
+        weights = [each for each in children if each.key and each.key.name == "weights"]
+        others = [each for each in children if each not in weights]
+        found = [_aggregator(option) for option in others] or [(None, None)]
+        for alike, what in ((others, "one aggregator"), (weights, "one 'weights='")):
+            if len(alike) > 1:
+                key, value = alike[1]
+                raise Mistake((key or value.tree).at, f"a quantifier takes {what}, not two.")
+        return *found[0], weights[0].value if weights else None
 
     def variable(self, children: list[Any]) -> tuple[syntax.Name, _Part | None]:
         return _name(children[0]), children[-1]
@@ -187,6 +194,13 @@ def _proposition(part: _Part) -> syntax.Proposition:
     return tree
 
 
+def _weights(part: _Part) -> syntax.Proposition:
+    if isinstance(part.tree, (_Number, syntax.Integer, syntax.Arithmetic)):
+        problem = "weights are a table or a formula, as in 'weights=W(x)', and cannot be computed."
+        raise Mistake(part.tree.at, problem)
+    return part.tree
+
+
 def _term(part: _Part, advice: str = "") -> syntax.Term:
     tree = part.tree
     if isinstance(tree, _Number):
@@ -215,9 +229,9 @@ def _aggregator(option: _Option) -> tuple[float | syntax.Name | None, str | None
     if key is not None and key.name == "p":
         return _exponent(tree), None
     keywords = sorted(each.keyword for each in aggregators.FAMILIES.values() if each.keyword)
-    expected = f"expected 'p=' or one of {', '.join(map(repr, keywords))}"
+    expected = f"expected 'p=', 'weights=' or one of {', '.join(map(repr, keywords))}"
     if key is not None:
-        advice = suggestion(key.name, ["p"])
+        advice = suggestion(key.name, ["p", "weights"])
         raise Mistake(key.at, f"{expected}, but found {quoted(key.name + '=')}.{advice}")
     if not isinstance(tree, syntax.Name):
         raise Mistake(tree.at, f"{expected}, as in 'forall[p=2] x'.")

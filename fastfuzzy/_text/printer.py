@@ -56,12 +56,16 @@ def _is_negative(tree: syntax.Arithmetic) -> bool:
 
 def _head(tree: syntax.Quantifier) -> str:
     word = "forall" if tree.is_universal else "exists"
+    options = [] if tree.keyword is None else [tree.keyword]
     if isinstance(tree.p, syntax.Name):
-        word += f"[p={tree.p.name}]"
+        options.append(f"p={tree.p.name}")
     elif tree.p is not None:
-        word += f"[p={repr(tree.p).removesuffix('.0')}]"
-    elif tree.keyword is not None:
-        word += f"[{tree.keyword}]"
+        options.append(f"p={repr(tree.p).removesuffix('.0')}")
+    if tree.weights is not None:
+        is_a_table = isinstance(tree.weights, (syntax.Name, syntax.Application))
+        weights = text_of(tree.weights)
+        options.append(f"weights={weights}" if is_a_table else f"weights=({weights})")
+    word += f"[{', '.join(options)}]" if options else ""
     variables = [
         name if limit is None else f"{name} < {text_of(limit)}" for name, limit, _ in tree.variables
     ]

@@ -59,6 +59,7 @@ class Quantifier(NamedTuple):
     guard: "Proposition | None"
     body: "Proposition"
     at: int
+    weights: "Proposition | None" = None
 
 
 Term = Integer | Name | Application | Arithmetic
@@ -66,11 +67,11 @@ Proposition = Name | Application | Comparison | Connection | Quantifier
 
 
 def children_of(tree: Term | Proposition) -> tuple[Term | Proposition, ...]:
-    """A quantifier's are its guard and its body."""
+    """A quantifier's are its weights, its guard and its body."""
     if isinstance(tree, Application):
         return tree.arguments
     if isinstance(tree, (Arithmetic, Comparison)):
         return tree.left, tree.right
     if isinstance(tree, Quantifier):
-        return (tree.body,) if tree.guard is None else (tree.guard, tree.body)
+        return tuple([each for each in (tree.weights, tree.guard, tree.body) if each is not None])
     return tree.operands if isinstance(tree, Connection) else ()

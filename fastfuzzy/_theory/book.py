@@ -45,6 +45,7 @@ class Book:
         self.symbols = tuple({use.name: None for _, use in found if not use.is_exponent})
         self.exponents = tuple({use.name: None for _, use in found if use.is_exponent})
         self.in_ranges = frozenset([use.name for _, use in found if use.is_in_a_range])
+        self.only_weights = uses.only_weights([use for _, use in found])
 
     def refuse_unused(self, given: Collection[str]) -> None:
         for name in given:

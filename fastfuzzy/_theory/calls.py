@@ -146,8 +146,8 @@ def _statement(
     statement = _statements.get(key)
     if statement is None or not statement.serves(sizes):
         # The user's operators must not run twice, and a CUDA graph cannot stop.
-        has_own = len(exponents) < len(inputs.parameters)
-        if checking == Checking.HOPEFUL and (has_own or not all(t.is_cpu for t in inputs.tensors)):
+        may_run_again = not inputs.has_effects and all(each.is_cpu for each in inputs.tensors)
+        if checking == Checking.HOPEFUL and not may_run_again:
             checking = Checking.EXACT
         with making_constants():
             statement = statement_of(book, inputs, sizes, checking)

@@ -16,7 +16,6 @@ from torch import Tensor
 from fastfuzzy._backends import selection
 from fastfuzzy._base import modes, torch_internals
 from fastfuzzy._base.graphs import post_order
-from fastfuzzy._formula.bound import Own
 from fastfuzzy._ground import models
 from fastfuzzy._ground.grids import whole
 from fastfuzzy._ir.program import arithmetic_dtype
@@ -47,8 +46,7 @@ _settings: dict[str, _Setting] = {}
 
 def suits(inputs: Inputs) -> bool:
     """The user's own operators must be traced, since they may have weights and effects."""
-    has_own = any(isinstance(each, Own) for each in inputs.parameters)
-    return modes.suits_the_operator(inputs.tensors) and not has_own
+    return modes.suits_the_operator(inputs.tensors) and not inputs.has_effects
 
 
 def run(book: Book, inputs: Inputs, symbols: Mapping[str, Any]) -> list[Tensor]:

@@ -55,12 +55,13 @@ class _Walk:
             for operand in tree.operands:
                 self.visit(operand, variables)
         elif isinstance(tree, syntax.Quantifier):
-            self.visit(tree.body, self._inside(tree, variables))
+            for part in [tree.body, *([tree.weights] if tree.weights else [])]:
+                self.visit(part, self._inside(tree, variables))
         elif isinstance(tree, syntax.Application) and tree.name in self._predicates:
             self._note(tree, variables)
 
     def _inside(self, tree: syntax.Quantifier, outer: Mapping[str, _Reach]) -> dict[str, _Reach]:
-        variables, within = dict(outer), [tree.body, *([tree.guard] if tree.guard else [])]
+        variables, within = dict(outer), [e for e in (tree.body, tree.guard, tree.weights) if e]
         for name, limit, _ in tree.variables:
             variables[name] = _Reach.PARTIAL if limit else self.reach_of(name, within)
         for name in self._guarded_names(tree.guard) if tree.guard else ():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastfuzzy import _checks, _stock
 from fastfuzzy._base import caches
+from fastfuzzy._base.protocols import Ranks, Sharded
 from fastfuzzy._formula import bound, logics
 from fastfuzzy._formula.bound import Binding, Bound, Own
 from fastfuzzy._formula.quantifiers import Choice
@@ -33,6 +34,17 @@ class Inputs(NamedTuple):
     tensors: list[Tensor]
     integers: tuple[int, ...]
     parameters: tuple[Any, ...]  # each is a p that is a number, or an operator of the user's own
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether the call runs an operator of the user's, or exchanges with other ranks."""
+        entries = [each.entry for each in self.structure if isinstance(each, Setting)]
+        nodes = [each.node for each in self.structure if isinstance(each, FormulaEntry)]
+        return (
+            any(isinstance(each, Own) for each in self.parameters)
+            or any(isinstance(each, _Mean) and each.ranks is not None for each in entries)
+            or any(node.is_sharded for node in nodes)
+        )
 
     def ranges(self) -> list[tuple[int, ...]]:
         """The values of the tensors that give a range."""
@@ -78,6 +90,7 @@ class _Mean(NamedTuple):
     family: str | None  # None for the user's own
     eps: float
     kind: str  # of its p, or of that operator
+    ranks: Ranks | None = None
 
 
 class Setting(NamedTuple):
@@ -155,6 +168,13 @@ class Packer:
         kind = self.value(_checks.exponent_for(stock.exponent(operator), self.device))
         return _Mean(stock.name, stock.shift(operator), kind)
 
+    def of_quantifiers(self, operator: Any) -> _Mean:
+        if isinstance(operator, Sharded) and (parts := operator._in_parts()):
+            local, ranks = parts
+            family, eps, kind, _ = self.aggregator(local)
+            return _Mean(family, eps, kind, ranks)
+        return self.aggregator(operator)
+
     def logic(self, logic: logics.Logic) -> tuple[Any, ...]:
         meanings, own = logics.meanings_of(logic)
         self.parameters += [Own(operator) for operator in own]
@@ -169,7 +189,7 @@ class Unpacked:
         self.tensors = [Binding(tensor) for tensor in inputs.tensors]
         self.parameters = [Binding(parameter) for parameter in inputs.parameters]
         self._unread = {TENSOR: iter(self.tensors), PARAMETER: iter(self.parameters)}
-        self._integers = iter(inputs.integers)
+        self._integers, self._only_weights = iter(inputs.integers), book.only_weights
         self.tables: list[tuple[str, Binding]] = []  # whose range is to be checked, by symbol
         entries: Iterator[Any] = iter(inputs.structure)
         own_entries = {name: next(entries) for name in book.symbols}
@@ -258,7 +278,7 @@ class Unpacked:
             return next(self._integers)
         binding = self._next(TENSOR)
         binding.name, binding.value = name, symbols.checked(name, binding.value)
-        if binding.value.is_floating_point():
+        if binding.value.is_floating_point() and name not in self._only_weights:
             self.tables.append((name, binding))
         return binding
 
@@ -268,4 +288,5 @@ class Unpacked:
         binding = self._next(entry.kind)
         if entry.family is None:
             return Choice(None, binding)
-        return Choice(aggregators.FAMILIES[entry.family].member(binding.value, entry.eps), binding)
+        aggregator = aggregators.FAMILIES[entry.family].member(binding.value, entry.eps)
+        return Choice(aggregator, binding, entry.ranks)

@@ -77,7 +77,7 @@ def _surveyed(
     given = Unpacked(
         book, plain, [Awaited(own, needs.get(n), device) for n, own in enumerate(sizes)]
     )
-    world = World(given.symbols, given.device, False, awaits_models=True)
+    world = World(given.symbols, given.device, False, book.only_weights, awaits_models=True)
     for rule in book.rules:
         reading.read(rule, world, given.choices, book.free)
     writer, tables = DemandWriter(given.tensors), {}

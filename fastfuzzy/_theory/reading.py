@@ -235,6 +235,7 @@ class _Reader:
             frame.guards = (*around, *computed.known(scope, conjuncts))
         scope.faults = []
         body = self.proposition(tree.body, False)
+        body = body if tree.weights is None else self._weighted(body, tree.weights, choice)
         faults += [(fault, conjuncts) for fault in scope.faults]
         present = {name for part in (body, *conjuncts, *frame.graphs) for name in part.sizes}
         unused = [scope.extent(name) for name in own if name not in present]
@@ -244,9 +245,20 @@ class _Reader:
             scope.faults += [_somewhere(fault, names, guards) for fault, guards in faults]
         return quantifiers.quantified(tree.is_universal, names, choice, body, guard)
 
+    def _weighted(self, body: Bound, tree: syntax.Proposition, choice: Choice) -> Bound:
+        scope, weights = self._scope, self.proposition(tree, False)
+        is_a_table = isinstance(tree, (syntax.Name, syntax.Application))
+        if is_a_table and isinstance(scope.symbol(tree), (Binding, Bound)):  # type: ignore[arg-type]
+            unsound = bound.over(labels.Connected(connectives.UNSOUND), [weights])
+            scope.add_fault(unsound, ValueError, tree.at, "weights must be finite, from 0 up")
+        try:
+            return quantifiers.weighted(body, weights, choice)
+        except ValueError as error:
+            raise scope.error(tree.at, str(error)) from None
+
     def _sizes(self, tree: syntax.Quantifier) -> dict[str, Size]:
         scope, found = self._scope, {}
-        within = [tree.body] if tree.guard is None else [tree.guard, tree.body]
+        within = [each for each in (tree.guard, tree.body, tree.weights) if each is not None]
         for variable in tree.variables:  # Dynamo 2.11 cannot unpack a constant record
             name, limit, at = variable.name, variable.limit, variable.at
             if limit is None:

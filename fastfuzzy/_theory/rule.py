@@ -48,9 +48,9 @@ def _formula(written: uses.Rule, given: dict[str, Any]) -> Formula:
         use.name: _exponent(use.name, given[use.name], device) for use in found if use.is_exponent
     }
     defaults = [quantifiers.of_exponent(is_universal, 2, device) for is_universal in (True, False)]
-    world = World(
-        {name: _symbol(name, value) for name, value in values.items()}, device, modes.seems_eager()
-    )
+    only_weights = uses.only_weights(found)
+    named = {name: _symbol(name, value, name in only_weights) for name, value in values.items()}
+    world = World(named, device, modes.seems_eager(), only_weights)
     read = reading.read(
         written, world, reading.Choices(defaults[0], defaults[1], exponents), [*free]
     )
@@ -86,9 +86,9 @@ def _exponent(name: str, given: Any, device: torch.device) -> Binding:
     return quantifiers.of_exponent(True, given, device).binding
 
 
-def _symbol(name: str, value: Any) -> Symbol:
+def _symbol(name: str, value: Any, is_weights: bool) -> Symbol:
     if not isinstance(value, Tensor):
         return value
-    if value.is_floating_point():
+    if value.is_floating_point() and not is_weights:
         check_table(name, value)
     return watched(value, (), name)

@@ -1,6 +1,6 @@
 """What the names in a rule stand for while it is read, and what the reading has relied on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -78,9 +78,10 @@ class World:
         symbols: Mapping[str, Symbol],
         device: torch.device,
         in_range: bool,
+        only_weights: Collection[str],
         awaits_models: bool = False,
     ) -> None:
-        self.awaits_models = awaits_models
+        self.only_weights, self.awaits_models = only_weights, awaits_models
         self.symbols, self.device, self.in_range = symbols, device, in_range
         self.extents: dict[Size, Binding] = {}
         # The reading holds for other tensors too, if their axes meet these needs.

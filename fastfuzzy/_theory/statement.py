@@ -28,7 +28,7 @@ class Rules:
     def __init__(self, book: Book, inputs: Inputs) -> None:
         self.book, self.given = book, Unpacked(book, inputs)
         given, is_checked = self.given, book.check and modes.seems_eager()
-        self.world = World(given.symbols, given.device, is_checked)
+        self.world = World(given.symbols, given.device, is_checked, book.only_weights)
         self.readings = [
             reading.read(rule, self.world, given.choices, book.free) for rule in book.rules
         ]

@@ -190,7 +190,8 @@ def values_in(scope: Scope, arguments: Sequence[Argument]) -> int:
 def applied(scope: Scope, symbol: Binding | Bound, arguments: Sequence[Argument]) -> Bound:
     if isinstance(symbol, Bound):
         return _substituted(scope, symbol, arguments)
-    in_range = scope.world.in_range or not symbol.value.is_floating_point()
+    is_checked = scope.world.in_range and symbol.name not in scope.world.only_weights
+    in_range = is_checked or not symbol.value.is_floating_point()
     return of_tensor(scope, symbol, arguments, in_range)
 
 

@@ -197,7 +197,7 @@ class Theory(torch.nn.Module):
     def _pack_settings(self, packer: Packer) -> None:
         for name, setting in self._settings.items():
             if name != "aggregator":
-                entry = packer.logic(setting) if name == "logic" else packer.aggregator(setting)
+                entry = packer.logic(setting) if name == "logic" else packer.of_quantifiers(setting)
                 packer.structure.append(Setting(name, entry))
         if self._weights is not None and self._book.weights is None:
             held = self._weights

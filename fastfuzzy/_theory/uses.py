@@ -32,21 +32,25 @@ class Use(NamedTuple):
     is_bare_term: bool = False  # so it may be meant as a variable
     is_exponent: bool = False
     is_in_a_range: bool = False
+    is_weights: bool = False
 
 
 def uses_in(tree: Term | Proposition) -> list[Use]:
     """Of the names that no quantifier binds, in the order of the text."""
     found: list[Use] = []
+    weights: list[int] = []  # where each table of weights stands
 
     def visit(
         part: Term | Proposition, bound: Collection[str], is_term: bool, is_in_a_range: bool
     ) -> None:
         if isinstance(part, (Name, Application)) and part.name not in bound:
             is_bare = is_term and isinstance(part, Name)
-            found.append(Use(part.name, part.at, is_bare, False, is_in_a_range))
+            found.append(Use(part.name, part.at, is_bare, False, is_in_a_range, part.at in weights))
         if isinstance(part, Quantifier):
             if isinstance(part.p, Name):
                 found.append(Use(part.p.name, part.p.at, is_exponent=True))
+            if isinstance(part.weights, (Name, Application)):
+                weights.append(part.weights.at)
             bound = {*bound, *[variable.name for variable in part.variables]}
             for variable in part.variables:
                 if variable.limit is not None:
@@ -57,6 +61,12 @@ def uses_in(tree: Term | Proposition) -> list[Use]:
 
     visit(tree, (), False, False)
     return found
+
+
+def only_weights(found: Collection[Use]) -> frozenset[str]:
+    """The symbols that are nothing but weights, and so may be more than 1."""
+    others = {use.name for use in found if not use.is_weights}
+    return frozenset([use.name for use in found if use.name not in others])
 
 
 def missing(rule: Rule, use: Use, offered: Collection[str]) -> ValueError:

@@ -33,7 +33,8 @@ def chain(a, b, c, p):
     ("p", "length", "dtype"),
     [
         (1, 256, torch.float32),
-        (1, 257, torch.float64),
+        (1, 257, torch.float32),  # its many pieces are added in float64
+        (1, 400, torch.float64),
         (2, 104, torch.float32),
         (2, 512, torch.float32),
         (3, 700, torch.float32),

@@ -284,6 +284,46 @@ def check_formulas_with_empty_guards_and_shards():
     compare_quantifiers(lambda *arguments: quantified(*arguments, as_relation))
 
 
+def check_a_sharded_quantifier_is_fused():
+    """The ranks' shards are so unequal that some stream and others contract."""
+    x, b = torch.rand(3000, dtype=torch.float64), torch.rand(3000, dtype=torch.float64)
+    x[:7] = 0  # the first rank's errors, which alone would have no gradient
+
+    def rule(library, a, p):
+        body = ff.atom(a, "x").implies(ff.atom(b, "y"))
+        unshifted = ff.Logic(implies_op=ff.fuzzy_ops.ImpliesReichenbach(stable=False))
+        aggregator = library.AggregPMeanError(p, stable=False)
+        return ff.forall("x y", body, aggregator=aggregator).under(unshifted)
+
+    for p in (2, 2.5):
+        whole, own = x.clone().requires_grad_(), shard(x).clone().requires_grad_()
+        expected, found = rule(ff.fuzzy_ops, whole, p), rule(ff.distributed, own, p)
+        assert "not fused" not in ff.explain(found)
+        assert ("contraction, about" in ff.explain(found)) == (p == 2 and len(own) > 100)
+        torch.testing.assert_close(found.loss, expected.loss)
+        (gradient,) = torch.autograd.grad(found.loss / dist.get_world_size(), own)
+        torch.testing.assert_close(gradient, shard(torch.autograd.grad(expected.loss, whole)[0]))
+
+
+def check_a_theory_whose_rules_would_stack_on_some_ranks_only():
+    table = torch.rand(40_000, 3)
+    rules = [f"forall x: A(x, {n})" for n in range(3)]
+    theory = ff.Theory(rules, forall=ff.distributed.AggregPMeanError())
+    result = theory(A=shard(table))
+    assert "not fused" not in ff.explain(result.rules[0])
+    torch.testing.assert_close(result.truths, ff.Theory(rules)(A=table).truths)
+
+
+def check_a_subclass_with_its_own_call_is_not_fused():
+    class Halved(ff.distributed.AggregPMean):
+        def __call__(self, xs, *arguments, **options):
+            return super().__call__(xs / 2, *arguments, **options)
+
+    x = torch.rand(50)
+    rule = ff.exists("x", ff.atom(shard(x), "x"), aggregator=Halved())
+    torch.testing.assert_close(rule.value, ff.pmean(x / 2))
+
+
 def check_a_real_nan_reaches_ranks_that_have_no_grounding():
     for size in (0, 3):
         x = torch.full((3 if dist.get_rank() else size, 1), math.nan if dist.get_rank() else 0.5)
