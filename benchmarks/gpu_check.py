@@ -73,7 +73,7 @@ TESTS = {
             "tests/gpu",
             "tests/ir/test_conditions.py::test_each_op_gives_what_python_does",
             "tests/ir/test_conditions.py::test_an_integer_keeps_every_digit",
-            *["-k", "not the_gpus_tests"],
+            *["-k", "not (the_gpus_tests or shares_launches or no_room or uncut)"],
         ],
         graphs=3,
     ),
@@ -115,12 +115,14 @@ TESTS = {
     ),
     "sparse": Tests(
         "triton",
-        260,
+        264,
         [
             "tests/sparse",
             "--ignore=tests/sparse/test_values.py",
             "-k",
-            "triton and not (random_rule or any_p or cx)",
+            # Of the kernels for clauses, each logic's on falsities.
+            "triton and not (random_rule or any_p or cx or in_one_pass or on_logits)"
+            " and ((with_ties and False) or not test_clause_kernels)",
         ],
     ),
 }

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from fastfuzzy._base.graphs import post_order
 from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._logic import labels
@@ -17,6 +19,9 @@ from fastfuzzy._logic.windows import Cut
 
 # Copying more values than this for a rule takes longer than the launches that it spares.
 MOST_STACKED = 2**15
+MOST_STACKED_ON_A_GPU = 2**21
+# Backward keeps the copies. So the rules of more than MOST_STACKED values share this many.
+MOST_STACKED_IN_ALL = 2**26
 
 
 class Size(NamedTuple):
@@ -26,20 +31,28 @@ class Size(NamedTuple):
     at_least: int  # a power of two, or 0
 
 
-Shapes = Sequence[tuple[Size, ...]]  # of each tensor
+class Shapes(NamedTuple):
+    of_tensors: tuple[tuple[Size, ...], ...]
+    most_stacked: int  # values of one rule, on the tensors' device
 
 
-def rough(shapes: Sequence[Sequence[int]]) -> tuple[tuple[Size, ...], ...]:
+def rough(shapes: Sequence[Sequence[int]], device: torch.device) -> Shapes:
     kinds: dict[int, int] = {}
-    return tuple(
+    sizes = tuple(
         tuple([Size(kinds.setdefault(n, len(kinds)), (1 << n.bit_length()) // 2) for n in shape])
         for shape in shapes
     )
+    return Shapes(sizes, MOST_STACKED if device.type == "cpu" else MOST_STACKED_ON_A_GPU)
 
 
 class Stacked(NamedTuple):
     form: Form
     groups: list[list[int]]  # for each child of its Several, the numbers of the rules that it holds
+
+
+class _Template(NamedTuple):
+    key: Any  # the same for rules that can be stacked
+    values: int  # that stacking the rule would copy
 
 
 class _Leaf(NamedTuple):
@@ -66,9 +79,9 @@ def stacked(form: Form, several: int, shapes: Shapes) -> Stacked:
     templates = {rule: stacker.template(rule) for rule in dict.fromkeys(rules)}
     alike: dict[Any, list[int]] = {}
     for number, rule in enumerate(rules):
-        alike.setdefault(templates[rule], []).append(number)
+        alike.setdefault(templates[rule].key, []).append(number)
     groups, children = [], []
-    for numbers in alike.values():
+    for numbers in _within_memory([*alike.values()], [templates[rule].values for rule in rules]):
         members = [rules[number] for number in numbers]
         if len(set(members)) > 1:
             groups.append(numbers)
@@ -83,9 +96,22 @@ def stacked(form: Form, several: int, shapes: Shapes) -> Stacked:
     return Stacked(stacker.writer.below(top), groups)
 
 
+def _within_memory(groups: list[list[int]], values: list[int]) -> list[list[int]]:
+    """The rules that copy least stay in their groups, and those that find no room stand alone."""
+    large = [n for group in groups if len(group) > 1 for n in group if values[n] > MOST_STACKED]
+    room, alone = MOST_STACKED_IN_ALL, set()
+    for number in sorted(large, key=lambda number: values[number]):
+        room -= values[number]
+        if room < 0:
+            alone.add(number)
+    kept = [[number for number in group if number not in alone] for group in groups]
+    return [group for group in kept if group] + [[number] for number in sorted(alone)]
+
+
 class _Stacker:
     def __init__(self, form: Form, shapes: Shapes) -> None:
-        self.form, self.shapes, self.writer = form, shapes, FormWriter(form)
+        self.form, self.shapes, self.writer = form, shapes.of_tensors, FormWriter(form)
+        self._most_stacked = shapes.most_stacked
         self._readers = Counter([child for each in form for child in each.children])
 
     def _leaf(self, place: int) -> _Leaf | None:
@@ -106,8 +132,7 @@ class _Stacker:
             return children if place == rule or self._readers[place] == 1 else ()
         return children if isinstance(label, labels.Connected) else ()
 
-    def template(self, rule: int) -> Any:
-        """The same for rules that can be stacked."""
+    def template(self, rule: int) -> _Template:
         places, parts, values = self._places(rule), [], {}
         local = {place: number for number, place in enumerate(places)}
         for place in places:
@@ -120,8 +145,9 @@ class _Stacker:
                 parts.append(self._kind(leaf))
                 values[leaf.tensor, leaf.indices] = self._values_in(leaf)
         variables = {name for place in places for name in self.form[place].variables}
-        is_small = sum(values.values()) <= MOST_STACKED and len(variables) < MAX_AXES
-        return tuple(parts) if is_small else rule
+        copied = sum(values.values())
+        is_small = copied <= self._most_stacked and len(variables) < MAX_AXES
+        return _Template(tuple(parts) if is_small else rule, copied)
 
     def _kind(self, leaf: _Leaf) -> tuple[Any, ...]:
         window = leaf.sliced.window if leaf.sliced else ()

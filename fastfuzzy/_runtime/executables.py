@@ -186,9 +186,8 @@ def _template(
         is_recordable &= not (work.with_state or any(spec.is_state for spec in program.inputs))
         candidates = [(usual, math.inf)]
     else:
-        shapes = (
-            stacking.rough([s for s, *_ in signature]) if routines.has_rules(work.node) else None
-        )
+        has_rules = routines.has_rules(work.node)
+        shapes = stacking.rough([s for s, *_ in signature], device) if has_rules else None
         usual = routines.routine_for(work, guards.listing_on(device), shapes)
         is_recordable &= not isinstance(work.node.label, _APART)
         candidates = [(usual, math.inf)]

@@ -85,6 +85,21 @@ def test_new_sizes_and_exponents_hardly_compile(report):
     assert 0 < report["compilations"]["three rules"] <= 24
 
 
+def test_a_long_body_compiles_few_and_short_kernels(report):
+    for name in ("60 atoms", "200 atoms"):
+        kernels = report["cases"][name]
+        assert 3 < len({kernel["hash"] for kernel in kernels}) <= 14
+        assert max(kernel["operands"] for kernel in kernels) <= 48
+
+
+def test_clauses_take_one_pass_each_way(report):
+    for name in ("clauses", "clauses past 2^31"):
+        names = [kernel["name"] for kernel in report["cases"][name]]
+        assert names == ["pmean_kernel", "pmean_kernel", "sum_kernel"]  # the second merges
+    forward, _merge, backward = report["cases"]["clauses past 2^31"]
+    assert forward["index"] == backward["index"] == "int64"
+
+
 def test_few_instructions_for_each_element(report):
     assert 60 < report["transitivity"] <= 150
     assert min(report["shares"].values()) > 0.95, report["shares"]
@@ -99,11 +114,11 @@ def test_a_row_just_under_2_to_the_31_is_covered_with_wide_indices(report):
 
 @pytest.mark.parametrize("capability", ["7.0", "7.5"])
 def test_older_cards_get_kernels(capability):
-    targets = on_a_stub(capability, "formula", "wide whole bfloat16", "columns float16")
+    targets = on_a_stub(capability, "formula", "wide whole bfloat16", "columns float16", "clauses")
     assert set(targets) == {"sm" + capability.replace(".", "")}
 
 
 def test_an_amd_card_gets_kernels():
     """These cases would each limit the registers on an NVIDIA card."""
-    cases = ["formula float64", "godel, minimum", "edges", "columns float16"]
+    cases = ["formula float64", "godel, minimum", "edges", "columns float16", "clauses"]
     assert set(on_a_stub("gfx942", *cases)) == {"gfx942"}

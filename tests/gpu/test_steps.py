@@ -79,7 +79,7 @@ CASES = {
     "neighbours": Case(
         lambda w: ff.forall("x c", ff.exists("y", w.has("y c"), where=w.edge)), 5, 14
     ),
-    "clauses": Case(lambda w: ff.forall("x clause", w.clauses(w.has("x c"), "c")), 8, 17),
+    "clauses": Case(lambda w: ff.forall("x clause", w.clauses(w.has("x c"), "c")), 6, 12),
 }
 on_each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 

@@ -4,13 +4,12 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.sparse.test_clauses import compare, exact, on_each_logic, random_clauses
+from tests.sparse.test_clauses import compare, exact, in_one_pass, on_each_logic, random_clauses
 from tests.support import logics
-from tests.support.backends import CPU_NAMES
 from tests.support.oracle import wide
 
 ops = ff.fuzzy_ops
-pytestmark = pytest.mark.parametrize("backend", CPU_NAMES, indirect=True)
+pytestmark = in_one_pass
 AGGREGATORS = [
     *[ops.AggregPMeanError(p) for p in (1, 2.5, 20, 100)],
     ops.AggregPMeanError(3, stable=False),
@@ -24,9 +23,14 @@ AGGREGATORS = [
 SIZES = {"n": 3, "x": 50, "clause": 37}
 
 
+def sizes_on(backend):
+    """The interpreter takes a second for every few hundred literals on a tile."""
+    return {"n": 3, "x": 7, "clause": 6} if backend.interpreted else SIZES
+
+
 def check(backend, table, bound, aggregator, logic="product", guard=None, negated=False):
     """The table is over n, x and the labels. A guard is a mask and its variables."""
-    clauses = random_clauses(SIZES["clause"], table.shape[-1])
+    clauses = random_clauses(sizes_on(backend)["clause"], table.shape[-1])
     module = ff.Clauses(clauses).to(backend.device)
     each = module(ff.atom(table, "n x label", check=False), "label")
     where = guard and ff.atom(guard[0].to(backend.device), guard[1])
@@ -47,7 +51,8 @@ def check(backend, table, bound, aggregator, logic="product", guard=None, negate
     assert backend.calls["clauses"] == 2
 
 
-def table_on(backend, rows=SIZES["x"], dtype=torch.float32):
+def table_on(backend, rows=None, dtype=torch.float32):
+    rows = rows or sizes_on(backend)["x"]
     return backend.tensor(0.05 + 0.9 * torch.rand(SIZES["n"], rows, 6), dtype)
 
 
@@ -63,7 +68,9 @@ def test_each_aggregator(backend, aggregator, bound):
 @pytest.mark.parametrize("aggregator", [ops.AggregPMean(2), ops.AggregMin()], ids=repr)
 @pytest.mark.parametrize("negated", [False, True])
 def test_each_logic_with_ties(backend, logic, aggregator, negated):
-    table = backend.tensor((torch.rand(3, 50, 6) * 4).round() / 4, torch.float64)
+    table = backend.tensor(
+        (torch.rand(3, sizes_on(backend)["x"], 6) * 4).round() / 4, torch.float64
+    )
     if isinstance(aggregator, ops.AggregMin) and logic == "product":  # rounding breaks its ties
         table = table_on(backend, dtype=torch.float64)
     check(backend, table, "x clause", aggregator, logic, negated=negated)
@@ -81,12 +88,12 @@ def test_some_of_the_rows_variables_stay_free(backend, bound, rows):
     "aggregator", [ops.AggregPMeanError(), ops.AggregGeometricMean(), ops.AggregMin()], ids=repr
 )
 def test_guards(backend, guarded, bound, aggregator):
-    mask = torch.rand([SIZES[name] for name in guarded.split()]) < 0.6
+    mask = torch.rand([sizes_on(backend)[name] for name in guarded.split()]) < 0.6
     check(backend, table_on(backend), bound, aggregator, guard=(mask, guarded))
 
 
 def test_a_hidden_row_may_hold_anything(backend):
-    table, mask = table_on(backend), torch.arange(SIZES["x"]) % 3 > 0
+    table, mask = table_on(backend), torch.arange(sizes_on(backend)["x"]) % 3 > 0
     table.data[:, ~mask] = torch.nan
     check(backend, table, "n x clause", ops.AggregPMeanError(), guard=(mask, "x"))
 
@@ -121,4 +128,19 @@ def test_a_guard_that_is_a_comparison_or_a_relation(backend, guard):
         return logics.aggregated(ops.AggregPMeanError(), truths, 0)[0]
 
     compare(backend, found, table, expected)
+    assert backend.calls["clauses"] == 2
+
+
+@on_each_logic
+@pytest.mark.parametrize(
+    "aggregator", [ops.AggregPMeanError(), ops.AggregGeometricMean(), ops.AggregMin()], ids=repr
+)
+def test_a_nan_spoils_its_own_row_alone(backend, logic, aggregator):
+    table = backend.tensor([[0.2, 0.3, 0.1], [0.9, torch.nan, 0.4]])
+    module = ff.Clauses([[1, 2, -3], [3]]).to(backend.device)
+    each = module(ff.atom(table, "x label", check=False), "label")
+    found = ff.forall("clause", each, aggregator=aggregator).under(logic).value
+    (gradient,) = torch.autograd.grad(found.sum(), table)
+    assert found.isnan().tolist() == [False, True]
+    assert gradient[0].isfinite().all()
     assert backend.calls["clauses"] == 2

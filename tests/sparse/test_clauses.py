@@ -26,6 +26,7 @@ DEFINITIONS = {
     UNSHIFTED: lambda truths: 1 - (1 - truths).prod(-1),
 }
 on_each_logic = pytest.mark.parametrize("logic", DEFINITIONS, ids=lambda logic: str(logic)[:11])
+in_one_pass = pytest.mark.parametrize("backend", [*CPU_NAMES, "triton"], indirect=True)
 
 
 def random_clauses(count, labels, seed=0):
@@ -64,7 +65,7 @@ def test_each_clauses_truth(backend, logic, steps):
     compare(backend, found.value, table, lambda twin: exact(clauses, twin, logic))
 
 
-@pytest.mark.parametrize("backend", CPU_NAMES, indirect=True)
+@in_one_pass
 @on_each_logic
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
@@ -72,12 +73,14 @@ def test_each_clauses_truth(backend, logic, steps):
 )
 @pytest.mark.may_fall_back
 def test_all_clauses_on_all_rows_in_one_pass(backend, logic, dtype, shape, p):
+    if backend.interpreted:
+        shape = (*[min(size, 9) for size in shape[:-1]], shape[-1])
     clauses, table = (
-        random_clauses(70, shape[-1]),
+        random_clauses(12 if backend.interpreted else 70, shape[-1]),
         backend.tensor((torch.rand(shape) * 8).round() / 8, dtype),
     )
     names = ["label", *"xy"[: len(shape) - 1]]
-    each = ff.Clauses(clauses)(ff.atom(table.movedim(-1, 0), names), "label")
+    each = ff.Clauses(clauses).to(backend.device)(ff.atom(table.movedim(-1, 0), names), "label")
     assert each.variables == ("clause", *names[1:])
     found = ff.forall(each.variables, each, p).under(logic).value
 
@@ -185,14 +188,14 @@ def test_small_truths_that_are_given_as_they_are(backend, logic):
     assert_gradient(backend, torch.autograd.grad(found.sum(), table)[0], gradient)
 
 
-@pytest.mark.parametrize("backend", CPU_NAMES, indirect=True)
+@in_one_pass
 @on_each_logic
 @pytest.mark.parametrize("centre", [-20, 0, 12, 20])
 @pytest.mark.parametrize("again", [False, True], ids=["once", "twice"])
 def test_one_pass_on_logits(backend, logic, centre, again):
     clauses, signs = [[1, -2], [-2, 3, 1], [3]], torch.tensor([1, -1, 1])[:, None]
     z = backend.tensor(signs * (centre + torch.rand(3, 70)))
-    each = ff.Clauses(clauses)(ff.atom(z, "label x", logits=True), "label")
+    each = ff.Clauses(clauses).to(backend.device)(ff.atom(z, "label x", logits=True), "label")
     found = ff.forall("x clause", each).under(logic).value
     (gradient,) = torch.autograd.grad(found, z, create_graph=again)
     assert backend.calls["clauses"] == 2 - again
@@ -234,13 +237,15 @@ def test_memory_is_about_the_gradients(backend, rows, labels, length):
     assert peak < table.nbytes / 2**20 + 8
 
 
-@pytest.mark.parametrize("backend", CPU_NAMES, indirect=True)
+@in_one_pass
 @pytest.mark.parametrize("logic", ["product", "godel", "lukasiewicz"])
 @pytest.mark.parametrize("p", [2, 0.5], ids=["one pass", "two stages"])
 def test_the_gradient_of_labels_that_many_clauses_share(backend, logic, p):
     clauses, table = random_clauses(30, 5), backend.tensor(torch.rand(3, 5))
     module = ff.Clauses(clauses)
-    module.literals, module.lengths = module.literals.repeat(3000), module.lengths.repeat(3000)
+    copies = 8 if backend.interpreted else 3000
+    module.literals, module.lengths = module.literals.repeat(copies), module.lengths.repeat(copies)
+    module.to(backend.device)
     found = ff.forall("x clause", module(ff.atom(table, "x c"), "c"), p).under(logic).value
 
     def expected(twin):
@@ -248,6 +253,18 @@ def test_the_gradient_of_labels_that_many_clauses_share(backend, logic, p):
 
     compare(backend, found, table, lambda twin: expected(twin)[0])
     assert ("clauses" in backend.calls) == (p == 2)
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("has_a_hub", [False, True])
+def test_a_label_in_far_more_clauses_than_the_others_takes_two_stages(
+    backend, has_a_hub, monkeypatch
+):
+    monkeypatch.setattr("fastfuzzy._backends.triton.clause_launch._NEGLIGIBLE_STEPS", 0)
+    clauses = [[-k, 1 if has_a_hub else k - 1] for k in range(2, 201)]
+    rule = rule_of(ff.Clauses(clauses).to(backend.device), backend.tensor(torch.rand(2, 200)))
+    assert 0 < rule.value < 1
+    assert ("clauses" in backend.calls) != has_a_hub
 
 
 def test_no_clauses_and_no_rows_hold():

@@ -54,17 +54,17 @@ class Backend:
             raise UnrecordableError
         return CountedTape(self._kernels.new_tape(), self)
 
-    def takes_clauses(self, *arguments):
-        kernels = self._kernels
-        return hasattr(kernels, "takes_clauses") and kernels.takes_clauses(*arguments)
+    def __getattr__(self, name):
+        """It has the methods for clauses only if its kernels do."""
+        if name not in ("takes_clauses", "reduce_clauses", "clause_gradient"):
+            raise AttributeError(name)
+        method = getattr(self._kernels, name)
 
-    def reduce_clauses(self, *arguments):
-        self.calls["clauses"] += 1
-        return self._kernels.reduce_clauses(*arguments)
+        def counted(*arguments):
+            self.calls["clauses"] += 1
+            return method(*arguments)
 
-    def clause_gradient(self, *arguments):
-        self.calls["clauses"] += 1
-        return self._kernels.clause_gradient(*arguments)
+        return method if name == "takes_clauses" else counted
 
     @property
     def interpreted(self):

@@ -31,6 +31,8 @@ def describe(launch):
         "schedule": [launch.arguments.get(name) for name in ("col_tiles", "COLS", "col_count")],
         "is_lean": kernel.metadata.maxnreg == LEAN_REGISTERS,
         "across": launch.arguments["ACROSS"],
+        "operands": len(launch.arguments["inputs"]) + len(launch.arguments["outputs"]),
+        "hash": kernel.hash,
         "narrows": "arith.truncf" in kernel.asm["ttir"],
     }
 
@@ -59,13 +61,20 @@ def transitivity(size, p, dtype=torch.float32, logic="product", aggregator=None,
     return evaluate.value_of(formula._bound, "streaming"), r
 
 
-def largest_formula():
-    """A chain with as many steps as the back end accepts."""
-    tensors = [values(256, 256) for _ in range(MAX_STEPS // 2)]
+def chain(atoms):
+    tensors = [values(256, 256) for _ in range(atoms)]
     body, *rest = (ff.atom(tensor, "x y", check=False) for tensor in tensors)
     for number, atom in enumerate(rest):
         body = body & atom if number % 2 else body | atom
     return evaluate.value_of(ff.forall("x y", body, 2.5)._bound, "streaming"), *tensors
+
+
+def clauses(bound, logic, aggregator=None, rows=2**16, dtype=torch.float32, masked=False):
+    table = values(rows, 41, dtype=dtype)
+    module = ff.Clauses([[-1 - k % 41, 1 + k % 37, 1 + k % 31][: 2 + k % 2] for k in range(243)])
+    each = module(ff.atom(table, "x label", check=False), "label")
+    guard = ff.atom(torch.empty(243, rows, dtype=torch.bool), "clause x") if masked else None
+    return ff.forall(bound, each, where=guard, aggregator=aggregator).under(logic).value, table
 
 
 def unread_p(case):
@@ -144,7 +153,15 @@ CASES = {
     "p on the device": lambda: unread_p(lambda p: pmean(values(SIDE, SIDE), p, 1)),
     "formula with p on the device": lambda: unread_p(lambda p: transitivity(256, p)),
     "second derivative": second_derivative,
-    "formula at the limit": largest_formula,
+    "formula at the limit": lambda: chain(MAX_STEPS // 2),
+    "60 atoms": lambda: chain(60),
+    "200 atoms": lambda: chain(200),
+    "clauses": lambda: clauses("x clause", "product"),
+    "clauses, small": lambda: clauses("x clause", "product", rows=100, masked=True),
+    "clauses, one row": lambda: clauses("clause", "product", GEOMETRIC, rows=1),
+    "clauses past 2^31": lambda: clauses("x clause", "lukasiewicz", rows=2**26),
+    "each clause, godel": lambda: clauses("x", "godel", MINIMUM, masked=True),
+    "each row, float64": lambda: clauses("clause", "godel", dtype=DOUBLE),
 }
 
 

@@ -6,6 +6,9 @@ axes. The *fast* side, along which memory runs, is a tile's last dimension.
 An operand is (pointer, its first element's offset, row strides, column strides). Trailing zero
 strides are left out, so that a side with none shrinks its tile. An absent operand is ().
 
+A *gathered* input has a fifth part: the stride of one more axis, which the body indexes itself. In
+place of a tile the body gets (pointers, which of them are in bounds, that stride).
+
 The fastest axis divides into packs of PACK elements. PACKED has a bit for each input that varies
 along it, and such an input's other strides divide by PACK too.
 
@@ -17,6 +20,7 @@ import triton
 import triton.language as tl
 
 BIAS = tl.constexpr(16)  # added to a first element's offset, so that this is never 1
+_GATHERED = tl.constexpr(4)  # the place of that fifth part
 
 
 def disguised(number: int) -> int:
@@ -93,6 +97,11 @@ def converted(values, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def _to_gather_from(pointers, inside, stride):
+    return pointers, inside, revealed(stride, 1, tl.int64)
+
+
+@triton.jit
 def hold(
     inputs,
     rows,
@@ -113,6 +122,13 @@ def hold(
             )
             if len(inputs[i][3]) > 0:
                 held += (starts,)
+            elif len(inputs[i]) > _GATHERED:
+                if len(inputs[i][2]) > 0:
+                    held += (_to_gather_from(starts, inside, inputs[i][_GATHERED]),)
+                else:
+                    everywhere = tl.full((1, 1), True, tl.int1)
+                    start = starts + tl.zeros((1, 1), tl.int32)
+                    held += (_to_gather_from(start, everywhere, inputs[i][_GATHERED]),)
             elif len(inputs[i][2]) > 0:
                 held += (converted(tl.load(starts, inside, other=0), DTYPE),)
             else:
@@ -146,7 +162,10 @@ def load(
                 ACROSS,
                 PACK if (PACKED >> i) & 1 else 1,
             )
-            tiles += (converted(tl.load(pointers, inside, other=0), DTYPE),)
+            if len(inputs[i]) > _GATHERED:
+                tiles += (_to_gather_from(pointers, inside, inputs[i][_GATHERED]),)
+            else:
+                tiles += (converted(tl.load(pointers, inside, other=0), DTYPE),)
     return tiles
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fastfuzzy._backends.triton import maths
+from fastfuzzy._backends.triton import clause_maths, maths
 from fastfuzzy._base import caches
 from fastfuzzy._ir.conditions import inlined
 from fastfuzzy._ir.ops import OPS
@@ -70,6 +70,10 @@ class Body(NamedTuple):
     eps: float  # to be passed at launch. Any other is written into the code
 
 
+def written_shift(eps: float) -> str:
+    return f"(tl.full((), {eps!r}, DTYPE), tl.full((), {1 - eps!r}, DTYPE))"
+
+
 @caches.memo
 def body_for(program: Program, outputs: tuple[int, ...]) -> Body:
     """Computes these of the program's outputs."""
@@ -85,8 +89,7 @@ def body_for(program: Program, outputs: tuple[int, ...]) -> Body:
         counts = f"v{value}" if op == "guard" else counts
         if (eps := fields.get("eps")) is not None:
             passed_eps = passed_eps or eps or None
-            written = f"(tl.full((), {eps!r}, DTYPE), tl.full((), {1 - eps!r}, DTYPE))"
-            fields["shift"] = "shift" if eps == passed_eps else written
+            fields["shift"] = "shift" if eps == passed_eps else written_shift(eps)
         fields["factor"] = f"tl.full((), {fields.get('sign')!r}, DTYPE)"
         names = [f"v{argument}" for argument in arguments]
         lines.append(f"v{value} = {_LINES[op].format(*names, tile=tile, **fields)}")
@@ -95,17 +98,19 @@ def body_for(program: Program, outputs: tuple[int, ...]) -> Body:
     else:
         result = f"tl.where({counts}, v{{}}, 0), " if program.is_guarded else "v{}, "
     lines.append(f"return ({''.join(map(result.format, results))})")
-    return Body(_define("".join(f"    {line}\n" for line in lines)), steps, passed_eps or 0.0)
+    return Body(defined(*lines), steps, passed_eps or 0.0)
 
 
 # By its text, so that programs that differ only in axes, dtypes or eps share their kernels.
 @caches.memo
-def _define(suite: str) -> Any:
+def defined(*lines: str) -> Any:
+    suite = "".join(f"    {line}\n" for line in lines)
     name = "body_" + hashlib.sha256(suite.encode()).hexdigest()[:16]
     source = f"def {name}(tiles, p, eps, DTYPE: tl.constexpr):\n{suite}"
     filename = f"<fastfuzzy {name}>"
     # Triton reads a function's source through `inspect`, which looks here.
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace: dict[str, Any] = {"__name__": __name__, "maths": maths, "tl": tl}
+    namespace: dict[str, Any] = {"__name__": __name__, "tl": tl}
+    namespace.update(maths=maths, clause_maths=clause_maths)
     exec(compile(source, filename, "exec"), namespace)
     return triton.jit(namespace[name])

@@ -27,7 +27,7 @@ class Graph:
 
     def add_kernel(self, compute, tensors, p):
         tensors, p = tree_map_only(Tensor, _as_launched, (tensors, p))
-        self._remember(tensors)
+        self._remember(tensors_in(tensors))
         self._launches.append(lambda: compute(tensors, p))
 
     def add_operation(self, operation, arguments, options):

@@ -12,6 +12,7 @@ from fastfuzzy._backends.cpu import CpuKernels
 from fastfuzzy._backends.cuda import CudaKernels
 from fastfuzzy._backends.triton.launch import TritonKernels
 from tests.support.pretend_gpu import card
+from tests.support.pretend_gpu.operations import tensors_in
 
 _CPU_KERNELS = CpuKernels()
 compiled = set()  # a name for each Triton kernel that a card would have compiled
@@ -40,6 +41,38 @@ class _CudaModule:
         return lambda *_: card.launches.update([name])
 
 
+def _supply_values(compute, tensors, p):
+    """Now, and at each replay of a graph that is being captured."""
+
+    def unseen(tensors, p):
+        with card.hidden(), torch._C._DisableTorchDispatch():
+            compute(tensors, p)
+
+    places = map(card.place_of, tensors_in(tensors, p))
+    assert card.HOST not in places, "a kernel got the host's memory"
+    if card.graph is not None:
+        with card.hidden():
+            card.graph.add_kernel(unseen, tensors, p)
+    unseen(tensors, p)
+
+
+def _with_the_cpus_clauses(name):
+    """Both of the pair are replaced, since each back end has a state of its own."""
+    start, on_the_cpu = getattr(TritonKernels, name), getattr(_CPU_KERNELS, name)
+
+    def launch(kernels, job, *operands):
+        def compute(tensors, p):
+            found = tensors_in(on_the_cpu(job, *tensors[: len(operands)]))
+            for target, values in zip(tensors[len(operands) :], found, strict=True):
+                target.copy_(values)
+
+        results = start(kernels, job, *operands)
+        _supply_values(compute, [*operands, *tensors_in(results)], job.p)
+        return results
+
+    return launch
+
+
 def _with_values(prepare):
     def prepare_both(kernels, job):
         start = prepare(kernels, job)
@@ -47,17 +80,11 @@ def _with_values(prepare):
         by_number, by_tensor = _CPU_KERNELS.prepare(on_the_host), blocks.prepare(on_the_host)
 
         def compute(tensors, p):
-            with card.hidden(), torch._C._DisableTorchDispatch():
-                (by_number if isinstance(p, float) else by_tensor)(tensors, p)
+            (by_number if isinstance(p, float) else by_tensor)(tensors, p)
 
         def launch(tensors, p):
-            pointers = [*tensors, p] if isinstance(p, torch.Tensor) else tensors
-            assert card.HOST not in map(card.place_of, pointers), "a kernel got the host's memory"
             start(tensors, p)
-            if card.graph is not None:
-                with card.hidden():
-                    card.graph.add_kernel(compute, tensors, p)
-            compute(tensors, p)
+            _supply_values(compute, tensors, p)
 
         return launch
 
@@ -75,3 +102,5 @@ def install():
     sys.modules["fastfuzzy._cuda"] = _CudaModule()
     for kernels in (TritonKernels, CudaKernels):
         kernels.prepare = _with_values(kernels.prepare)
+    for name in ("reduce_clauses", "clause_gradient"):
+        setattr(TritonKernels, name, _with_the_cpus_clauses(name))

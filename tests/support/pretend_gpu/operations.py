@@ -15,7 +15,7 @@ WAITING = {
     *("masked_select", "bincount", "_unique2", "unique_consecutive", "unique_dim", "isin"),
 }
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-WITHOUT_A_LAUNCH = {"_local_scalar_dense", "_unsafe_view", "lift_fresh", "promote_types"}
+WITHOUT_A_LAUNCH = {"_local_scalar_dense", "_unsafe_view", "lift_fresh", "promote_types", "resize_"}
 
 
 def tensors_in(*things):
