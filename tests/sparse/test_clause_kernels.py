@@ -6,6 +6,7 @@ import torch
 import fastfuzzy as ff
 from tests.sparse.test_clauses import compare, exact, in_one_pass, on_each_logic, random_clauses
 from tests.support import logics
+from tests.support.backends import SMALL_GRID
 from tests.support.oracle import wide
 
 ops = ff.fuzzy_ops
@@ -28,9 +29,11 @@ def sizes_on(backend):
     return {"n": 3, "x": 7, "clause": 6} if backend.interpreted else SIZES
 
 
-def check(backend, table, bound, aggregator, logic="product", guard=None, negated=False):
+def check(
+    backend, table, bound, aggregator, logic="product", guard=None, negated=False, count=None
+):
     """The table is over n, x and the labels. A guard is a mask and its variables."""
-    clauses = random_clauses(sizes_on(backend)["clause"], table.shape[-1])
+    clauses = random_clauses(count or sizes_on(backend)["clause"], table.shape[-1])
     module = ff.Clauses(clauses).to(backend.device)
     each = module(ff.atom(table, "n x label", check=False), "label")
     where = guard and ff.atom(guard[0].to(backend.device), guard[1])
@@ -144,3 +147,11 @@ def test_a_nan_spoils_its_own_row_alone(backend, logic, aggregator):
     assert found.isnan().tolist() == [False, True]
     assert gradient[0].isfinite().all()
     assert backend.calls["clauses"] == 2
+
+
+@pytest.mark.parametrize("bound", ["n x clause", "x clause", "n x"])
+def test_tiles_that_are_fitted_to_sizes_that_eight_divides(backend, bound, monkeypatch):
+    if backend.name == "triton":
+        monkeypatch.setattr(SMALL_GRID, 0)
+    table, mask = backend.tensor(torch.rand(2, 16, 8)), torch.rand(8, 16) < 0.7
+    check(backend, table, bound, ops.AggregPMeanError(3), guard=(mask, "clause x"), count=8)
