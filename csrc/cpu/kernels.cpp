@@ -36,6 +36,11 @@ std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep
                            : KernelsIn<float>::sparse(program, sweep);
 }
 
+std::unique_ptr<PanelKernel> prepare(const Program& program, const Panels& panels) {
+  return program.in_double ? KernelsIn<double>::panels(program, panels)
+                           : KernelsIn<float>::panels(program, panels);
+}
+
 void run_clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team) {
   const bool in_double = operands.table.dtype == DType::kFloat64;
   (in_double ? KernelsIn<double>::clauses : KernelsIn<float>::clauses)(clauses, operands, team);

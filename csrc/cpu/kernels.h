@@ -87,6 +87,8 @@ struct Kernel {
   virtual void run(const Operands& operands, double p, Team& team) const = 0;
 };
 
+constexpr double kNoPeak = -0x1p127;  // of no values
+
 // Tuples in segments: fastfuzzy/_sparse/tuples.py has the same Ordering.
 struct Segments {
   const std::int32_t* columns;
@@ -114,6 +116,41 @@ struct SparseKernel {
   virtual ~SparseKernel() = default;
   virtual void run(const Operands& operands, const Segments& segments, double p,
                    Team& team) const = 0;
+};
+
+// fastfuzzy/_backends/panels.py has the same Panels.
+struct Panels {
+  enum Fold { kSum, kPeak, kExtreme };
+  static constexpr int kNarrowest = 16, kWidest = 256;  // bytes in a line
+  // An operand along its one sparse axis. With no column it has one place.
+  struct Table {
+    int column;
+    Index stride;
+    int places;
+  };
+
+  Grid dense;                 // lines go along its last axis
+  std::vector<Table> tables;  // by operand
+  int width;                  // of a line: a power of two
+  Fold fold;
+  Reducer reducer;  // of an extreme
+
+  double neutral() const { return fold == kPeak ? kNoPeak : 0; }
+  double combined(double a, double b) const { return fold == kPeak ? (b > a ? b : a) : a + b; }
+};
+
+struct PanelOperands {
+  Operands tensors;
+  std::vector<bool> adds;  // by operand: whether an output is added to what it holds
+  Operand state;
+  Index plane_stride;
+  Segments tuples;
+};
+
+// It fills every output.
+struct PanelKernel {
+  virtual ~PanelKernel() = default;
+  virtual void run(const PanelOperands& operands, double p, Team& team) const = 0;
 };
 
 // A clause is a segment of literals. fastfuzzy/_backends/clauses.py has the same ClauseJob.
@@ -144,10 +181,12 @@ template <class T>
 struct KernelsIn {
   static std::unique_ptr<Kernel> dense(const Program& program, const Grid& grid);
   static std::unique_ptr<SparseKernel> sparse(const Program& program, const Sweep& sweep);
+  static std::unique_ptr<PanelKernel> panels(const Program& program, const Panels& panels);
   static void clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team);
 };
 
 std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep);
+std::unique_ptr<PanelKernel> prepare(const Program& program, const Panels& panels);
 void run_clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team);
 std::unique_ptr<Kernel> prepare(const Program& program, const Grid& grid);
 bool in_unit_range(const Operand& contiguous, Index count, Team& team);

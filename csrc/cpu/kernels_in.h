@@ -4,6 +4,7 @@
 #include "cpu/clauses.h"
 #include "cpu/folds.h"
 #include "cpu/kernels.h"
+#include "cpu/panels.h"
 #include "cpu/pmean.h"
 #include "cpu/sparse.h"
 #include "cpu/sums.h"
@@ -29,6 +30,11 @@ std::unique_ptr<Kernel> KernelsIn<T>::dense(const Program& program, const Grid& 
 template <class T>
 std::unique_ptr<SparseKernel> KernelsIn<T>::sparse(const Program& program, const Sweep& sweep) {
   return std::make_unique<SweepKernel<T>>(program, sweep);
+}
+
+template <class T>
+std::unique_ptr<PanelKernel> KernelsIn<T>::panels(const Program& program, const Panels& panels) {
+  return std::make_unique<PanelsIn<T>>(program, panels);
 }
 
 template <class T>

@@ -71,13 +71,18 @@ const std::map<std::string, Reducer::Kind> kReducers = {
     {"exp of the mean", Reducer::kExpOfMean},
 };
 
+using PyReducer = std::tuple<std::string, double, double, bool, double>;
+
+Reducer to_reducer(const PyReducer& given) {
+  const auto& [kind, eps, offset, complemented, empty] = given;
+  return {kReducers.at(kind), eps, offset, complemented, empty};
+}
+
 using PyStep = std::tuple<std::string, std::vector<int>, std::vector<double>>;
 
 Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
-                   const std::string& reducer_kind, double eps, double offset, bool complemented,
-                   double empty, bool in_double, bool keeps_ties) {
-  const Reducer reducer{kReducers.at(reducer_kind), eps, offset, complemented, empty};
-  Program program{{}, std::move(outputs), reducer, in_double, keeps_ties};
+                   const PyReducer& reducer, bool in_double, bool keeps_ties) {
+  Program program{{}, std::move(outputs), to_reducer(reducer), in_double, keeps_ties};
   for (const auto& [name, arguments, parameters] : steps) {
     const auto found = kOps.find(name);
     if (found == kOps.end() || found->second.arguments != arguments.size() ||
@@ -192,7 +197,47 @@ class SparseLauncher {
   std::unique_ptr<SparseKernel> kernel_;
 };
 
-using PyReducer = std::tuple<std::string, double, double, bool, double>;
+class PanelLauncher {
+ public:
+  using PyTables = std::vector<std::tuple<int, Index, int>>;
+
+  PanelLauncher(const Program& program, const Grid& dense, const PyTables& tables, int width,
+                int fold, const PyReducer& reducer, std::vector<Binding> bindings, Binding state,
+                Index plane_stride, py::function thread_count)
+      : bindings_(std::move(bindings), program, dense, true),
+        state_(state),
+        plane_stride_(plane_stride),
+        thread_count_(std::move(thread_count)),
+        points_per_tuple_(dense.elements()) {
+    Panels panels{dense, {}, width, static_cast<Panels::Fold>(fold), to_reducer(reducer)};
+    for (const auto& [column, stride, places] : tables) {
+      panels.tables.push_back({column, stride, places});
+    }
+    kernel_ = prepare(program, panels);
+  }
+
+  // `added` has the numbers of the outputs that keep what they hold.
+  void launch(const py::list& tensors, const PySegments& tuples, double p,
+              const std::vector<int>& added) const {
+    PanelOperands given{bindings_.in(tensors), {}, {}, plane_stride_, to_segments(tuples)};
+    given.adds.resize(given.tensors.size());
+    for (const int output : added) given.adds.at(kMask + 1 + output) = true;
+    if (state_) {
+      const auto [tensor, offset, dtype] = *state_;
+      given.state = {address_of(tensors[tensor]), static_cast<DType>(dtype)};
+    }
+    with_team(thread_count_().cast<int>(), given.tuples.tuples * points_per_tuple_,
+              [&](Team& team) { kernel_->run(given, p, team); });
+  }
+
+ private:
+  Bindings bindings_;
+  Binding state_;
+  Index plane_stride_;
+  py::function thread_count_;
+  Index points_per_tuple_;
+  std::unique_ptr<PanelKernel> kernel_;
+};
 
 // The mask and the gradient may be None.
 void launch_clauses(const PySegments& segments, int logic, double literal_eps, bool has_falsities,
@@ -200,13 +245,12 @@ void launch_clauses(const PySegments& segments, int logic, double literal_eps, b
                     bool keeps_clauses, Index rows, int width, int dtype,
                     std::pair<Index, Index> mask_shape, py::handle mask, py::handle table,
                     py::handle state, py::handle results, py::handle gradient, int threads) {
-  const auto& [kind, eps, offset, complemented, empty] = reducer;
   const Clauses clauses{to_segments(segments),
                         static_cast<Clauses::Logic>(logic),
                         literal_eps,
                         has_falsities,
                         of_truths,
-                        {kReducers.at(kind), eps, offset, complemented, empty},
+                        to_reducer(reducer),
                         p,
                         groups,
                         keeps_clauses,
@@ -244,6 +288,10 @@ PYBIND11_MODULE(FF_MODULE, module) {
       .def(py::init<const Program&, const Grid&, const SparseLauncher::PyGathers&,
                     std::vector<Index>, bool, std::vector<Binding>, py::function>())
       .def("launch", &SparseLauncher::launch);
+  py::class_<PanelLauncher>(module, "PanelLauncher", py::module_local())
+      .def(py::init<const Program&, const Grid&, const PanelLauncher::PyTables&, int, int,
+                    const PyReducer&, std::vector<Binding>, Binding, Index, py::function>())
+      .def("launch", &PanelLauncher::launch);
   bind_tapes(module);
   module.def("run_clauses", &launch_clauses);
   module.def("in_unit_range", &lies_in_unit_range);

@@ -123,7 +123,6 @@ class SweepKernel : public SparseKernel {
 
  private:
   static constexpr int kFirstOutput = kMask + 1;
-  static constexpr double kNoPeak = -0x1p127;
 
   int kept_lanes() const { return lines_.is_kept ? padded<T>(lines_.width) : 1; }
   double neutral() const { return sweep_.finds_peaks ? kNoPeak : 0; }

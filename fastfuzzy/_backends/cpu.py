@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfuzzy._backends import native, sparse
+from fastfuzzy._backends import native, panels, sparse
 from fastfuzzy._backends.clauses import CLAUSE, ClauseJob
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
 from fastfuzzy._base import caches
 from fastfuzzy._base.modes import Signature
 from fastfuzzy._ir.conditions import inlined
-from fastfuzzy._ir.program import PEAK, PLANES, SUM, Axes, Program
+from fastfuzzy._ir.program import PEAK, PLANES, SUM, Axes, Program, Reducer
 from fastfuzzy._sparse.tuples import Ordering
 
 MODULES = {"portable": "_cpu", "avx2": "_cpu_avx2", "avx512": "_cpu_avx512"}
@@ -46,6 +46,11 @@ def _segments(ordering: Ordering) -> tuple[int, int, int, int]:
     return columns.data_ptr(), columns.shape[1], starts.data_ptr(), len(starts) - 1
 
 
+def _reducer(reducer: Reducer) -> tuple[Any, ...]:
+    kind = SUM if reducer.kind == PEAK else reducer.kind
+    return kind, reducer.eps, reducer.offset, reducer.complemented, reducer.empty_result
+
+
 def _keeps_ties(program: Program) -> bool:
     """It costs time, and only a dense mean that compares nothing is sure not to need it."""
     if program.derivation is not None:
@@ -55,8 +60,6 @@ def _keeps_ties(program: Program) -> bool:
 
 @caches.memo
 def _translated(module: Any, program: Program) -> Any:
-    reducer = program.reducer
-    result = (reducer.eps, reducer.offset, reducer.complemented, reducer.empty_result)
     steps, results = inlined(program)
     # Parameters travel as doubles, which hold half of an integer.
     halved = [
@@ -66,8 +69,9 @@ def _translated(module: Any, program: Program) -> Any:
         for step in steps
     ]
     in_double = program.dtype == torch.float64
-    kind = SUM if reducer.kind == PEAK else reducer.kind
-    return module.Program(halved, results, kind, *result, in_double, _keeps_ties(program))
+    return module.Program(
+        halved, results, _reducer(program.reducer), in_double, _keeps_ties(program)
+    )
 
 
 def _operands(job: Job) -> list[Operand | None]:
@@ -153,6 +157,17 @@ class CpuKernels:
 
         return start
 
+    def prepare_panels(self, work: panels.Panels) -> panels.Start:
+        launcher = self._module.PanelLauncher(
+            *(self._native(work.program), self._module.Grid(*work.dense)),
+            *([(-1, 0, 1), *work.tables], work.width),
+            *(panels.FOLDS[work.reducer.kind], _reducer(work.reducer)),
+            [_binding(operand) for operand in (None, *work.operands)],
+            *(_binding(work.state), work.state.plane_stride if work.state else 0),
+            torch.get_num_threads,
+        )
+        return lambda tensors, tuples, *rest: launcher.launch(tensors, _segments(tuples), *rest)
+
     def takes_clauses(self, job: ClauseJob, rows: int, columns: int, itemsize: int) -> bool:
         clauses = job.literals.ordered_by((CLAUSE,))
         if "longest" not in clauses.extras:
@@ -177,11 +192,10 @@ class CpuKernels:
     def _run_clauses(
         self, job: ClauseJob, mask: Tensor | None, table: Tensor, *others: Tensor | None
     ) -> None:
-        reducer = job.reducer
         self._module.run_clauses(
             _segments(job.literals.ordered_by((CLAUSE,))),
             *(job.logic, job.literal_eps, job.has_falsities, job.of_truths),
-            (reducer.kind, reducer.eps, reducer.offset, reducer.complemented, reducer.empty_result),
+            _reducer(job.reducer),
             *(job.p, job.groups, job.keeps_clauses),
             *(*table.shape, DTYPE_CODES[table.dtype], (1, 1) if mask is None else mask.shape),
             *(mask, table, *others, torch.get_num_threads()),

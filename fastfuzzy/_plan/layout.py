@@ -29,7 +29,10 @@ class Placement(NamedTuple):
     allocations: list[Layout]  # the outputs, and then the state
 
 
-def place(program: Program, layouts: Sequence[Layout], device: torch.device) -> Placement:
+def place(
+    program: Program, layouts: Sequence[Layout], device: torch.device, gathers: bool = True
+) -> Placement:
+    """Only a kernel that `gathers` from the tensors themselves gains by a copy."""
     shapes = [layout.shape for layout in layouts]
     sizes = program.sizes(shapes)
 
@@ -59,7 +62,7 @@ def place(program: Program, layouts: Sequence[Layout], device: torch.device) -> 
         if spec.is_state:  # the CUDA kernels take its planes to be dense
             if layout != (dense := _dense(layout.shape, layout.dtype, range(len(layout.shape)))):
                 copies[number] = dense
-        elif _is_mostly_unread(program, shapes, number):
+        elif not gathers or _is_mostly_unread(program, shapes, number):
             continue
         elif _is_worth_copying(layout, given[number].strides, sizes, fastest):
             copies[number] = _dense(layout.shape, layout.dtype, _ranks(spec.axes, order, fastest))

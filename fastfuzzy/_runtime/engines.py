@@ -35,7 +35,9 @@ class Engine(Protocol):
 
     def exponent(self, p: Any) -> float | Tensor: ...
     def prepare(self, program: Program, tensors: Values, p: Any) -> Prepared: ...
-    def launch(self, prepared: Prepared, tensors: Values, p: Any) -> Values: ...
+    def launch(
+        self, prepared: Prepared, tensors: Values, p: Any, totals: Values | None = None
+    ) -> Values: ...
     def lists_its_mask(self, plan: planner.Plan, program: Program, tensors: Values) -> bool: ...
     def clause_kernel(self, work: ClauseQuantifier, operands: Values) -> Kernel | None: ...
 
@@ -72,8 +74,10 @@ class Immediate(OnTensors):
     def prepare(self, program: Program, tensors: Values, p: Any) -> Prepared:
         return prepare(program, signature(tensors), exponent_kind(on_the_host(p)), self.request)
 
-    def launch(self, prepared: Prepared, tensors: Values, p: Any) -> Values:
-        return prepared.run(tensors, on_the_host(p))
+    def launch(
+        self, prepared: Prepared, tensors: Values, p: Any, totals: Values | None = None
+    ) -> Values:
+        return prepared.run(tensors, on_the_host(p), totals)
 
     def lists_its_mask(self, plan: planner.Plan, program: Program, tensors: Values) -> bool:
         return not self.strategy and planner.on_its_mask(plan, program, tensors) is not None

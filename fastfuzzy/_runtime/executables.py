@@ -163,6 +163,11 @@ def executable_for(
     return found
 
 
+def _runs_apart(work: Subject) -> bool:
+    """A rank that needs no gradient must still join the others' backward, which a trail omits."""
+    return isinstance(work.node.label, _APART) or work.node.is_sharded
+
+
 def _template(
     work: Work, signature: Signature, parameters: tuple[Any, ...], request: str, apply: Any
 ) -> Template:
@@ -189,7 +194,7 @@ def _template(
         has_rules = routines.has_rules(work.node)
         shapes = stacking.rough([s for s, *_ in signature], device) if has_rules else None
         usual = routines.routine_for(work, guards.listing_on(device), shapes)
-        is_recordable &= not isinstance(work.node.label, _APART)
+        is_recordable &= not _runs_apart(work)
         candidates = [(usual, math.inf)]
         has_guards = any(not dtype.is_floating_point for _, _, dtype, _, _ in signature)
         if is_recordable and has_guards and isinstance(work.node.label, labels.Total):
@@ -203,7 +208,7 @@ def _template(
     # With no tape a trail is no quicker than autograd. It gives a theory its one node.
     needs_a_trail = isinstance(work, Application) or (
         (isinstance(work.node.label, labels.Total) or ClauseQuantifier in kinds)
-        and not isinstance(work.node.label, _APART)
+        and not _runs_apart(work)
         and backend.kernels is not None
         and OwnCall not in kinds
     )

@@ -16,6 +16,7 @@ from fastfuzzy._ir.moments import MIN_KERNEL_P
 from fastfuzzy._ir.program import Program
 from fastfuzzy._plan import layout
 from fastfuzzy._plan.layout import Layout
+from fastfuzzy._runtime.on_panels import OnPanels, Totals
 from fastfuzzy._sparse import programs
 
 
@@ -41,18 +42,20 @@ class Prepared:
             found = ", ".join(f"{dtype} on {device}" for _, _, dtype, device in signature)
             raise RuntimeError(f"a tensor's dtype or device has changed: they are now {found}")
         self.job: Job | None = None  # if it is one launch of a back end's kernels
-        self._takes_passes = program.domain is not None and bool(
-            program.reducer.has_state or programs.with_its_weights_ahead(program)
-        )
+        (device,), self._on_panels = devices, None
+        weights_ahead = program.domain is not None and programs.with_its_weights_ahead(program)
+        self._takes_passes = bool(weights_ahead or (program.domain and program.reducer.has_state))
+        backend = selection.serving(request, device, program, p_kind)
+        if program.domain is not None and not weights_ahead:
+            self._on_panels = OnPanels.prepared(program, layouts, device, backend.kernels)
         if self._takes_passes:
             self.is_fused = True
             return
-        job, self.copies, self.allocations = layout.place(program, layouts, devices.pop())
+        job, self.copies, self.allocations = layout.place(program, layouts, device)
         points = math.prod(job.sizes)
         is_product = bool(points and products.terms_of(program))
         if program.domain is None and not is_product and job.device.type != "meta":
             check_groundings(points)
-        backend = selection.serving(request, job.device, program, p_kind)
         kernels = backend.kernels if points else None
         if not program.outputs:  # a gradient that reaches no input
             self._launch: Launch = lambda tensors, p: None
@@ -68,10 +71,18 @@ class Prepared:
         is_large = points > max(stored, blocks.points_per_block(program, job.device))
         self.is_fused = kernels is not None or is_large or program.domain is not None
 
-    def run(self, tensors: Sequence[Tensor], p: float | Tensor) -> list[Tensor]:
-        """The outputs, and then the state. Autograd sees nothing of it."""
+    def run(
+        self, tensors: Sequence[Tensor], p: float | Tensor, totals: Totals | None = None
+    ) -> list[Tensor]:
+        """The outputs, and then the state. Autograd sees nothing of it.
+
+        With `totals` a gradient may be added to its input's total, or to an earlier output for the
+        same tensor. None then stands in its place.
+        """
+        if self._on_panels is not None and (found := self._on_panels.run(tensors, p, totals)):
+            return found
         if self._takes_passes:
-            return self._run_passes(tensors, p)
+            return self._run_passes(tensors, p, totals)
         first = tensors[0]
         if self.copies:
             tensors = self._with_copies(tensors)
@@ -92,11 +103,13 @@ class Prepared:
             tensors[number] = made[key]
         return tensors
 
-    def _run_passes(self, tensors: Sequence[Tensor], p: float | Tensor) -> list[Tensor]:
+    def _run_passes(
+        self, tensors: Sequence[Tensor], p: float | Tensor, totals: Totals | None
+    ) -> list[Tensor]:
         if parts := programs.with_its_weights_ahead(self.program):
             (ahead, numbers), rest = parts
             weights = launch(ahead, [tensors[number] for number in numbers], p, self.request)
-            return launch(rest, [*tensors, *weights], p, self.request)
+            return launch(rest, [*tensors, *weights], p, self.request, totals)
         p = exponent(p.item()) if isinstance(p, Tensor) else p  # it picks the passes
         run_pass = functools.partial(launch, request=self.request)
         return programs.reduce_in_passes(run_pass, self.program, tensors, p, False)
@@ -106,7 +119,13 @@ prepare = caches.memo(Prepared)
 
 
 def launch(
-    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str
+    program: Program,
+    tensors: Sequence[Tensor],
+    p: float | Tensor,
+    request: str,
+    totals: Totals | None = None,
 ) -> list[Tensor]:
     p = on_the_host(p)
-    return prepare(program, modes.signature(tensors), exponent_kind(p), request).run(tensors, p)
+    return prepare(program, modes.signature(tensors), exponent_kind(p), request).run(
+        tensors, p, totals
+    )

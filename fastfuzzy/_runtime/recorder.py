@@ -211,7 +211,9 @@ class Recorder:
         _require(prepared.job is not None)
         return prepared
 
-    def launch(self, prepared: Prepared, tensors: Values, p: Any) -> Values:
+    def launch(
+        self, prepared: Prepared, tensors: Values, p: Any, totals: Values | None = None
+    ) -> Values:
         job, program, values = prepared.job, prepared.program, [*tensors]
         assert job is not None
         is_guarded = program.mask is not None or program.guard is not None

@@ -33,11 +33,12 @@ from fastfuzzy._runtime.stepwise import Stepwise
 
 class _Step(NamedTuple):
     # Given the engine, what was kept and the results' gradients, it returns the sources' shares.
-    pull: Callable[[Engine, Values, Values], Values]
+    pull: Callable[..., Values]
     sources: Sequence[int | None]  # None for one that needs no gradient
     kept: slice
     results: Sequence[int]
     has_new_shares: bool  # nothing else holds them, so they may be added to
+    takes_totals: bool  # `pull` is also given the sources' gradients so far, and may add to them
 
 
 class _Windowed(NamedTuple):
@@ -67,7 +68,8 @@ class Way(NamedTuple):
         for step in reversed(self.steps):
             given = [sums.found.pop(number, None) for number in step.results]
             if any(gradient is not None for gradient in given):
-                shares = step.pull(engine, kept[step.kept], given)
+                totals = [[*map(sums.own, step.sources)]] if step.takes_totals else []
+                shares = step.pull(engine, kept[step.kept], given, *totals)
                 for number, share in zip(step.sources, shares, strict=True):
                     sums.add(number, share, step.has_new_shares)
         return [sums.found.pop(number, None) for number in self.inputs]
@@ -99,6 +101,9 @@ class _Sums:
             engine.add_to(total := self._writable(number), share)
         self.found[number] = total
         self._own.add(number)
+
+    def own(self, number: int | None) -> Any:
+        return self.found.get(number) if number in self._own else None
 
     def _writable(self, number: int) -> Any:
         total = self.found[number]
@@ -140,14 +145,21 @@ class Trail:
         return [id(each) in self._numbers for each in values]
 
     def _note(
-        self, pull: Any, sources: Values, results: Values, kept: Values = (), is_new: bool = False
+        self,
+        pull: Any,
+        sources: Values,
+        results: Values,
+        kept: Values = (),
+        is_new: bool = False,
+        takes_totals: bool = False,
     ) -> None:
         numbers = [self._numbers.get(id(each)) for each in sources]
         if numbers.count(None) < len(numbers):
             span = slice(len(self.kept), len(self.kept) + len(kept))
             self.kept += kept
             self._borrowed.update(map(id, kept))
-            self._steps.append(_Step(pull, numbers, span, [*map(self._number, results)], is_new))
+            made = [*map(self._number, results)]
+            self._steps.append(_Step(pull, numbers, span, made, is_new, takes_totals))
 
     def stage(self, stage: Stage, operands: Values) -> Values:
         program, (tensors, p), engine = stage.program, stage.apart(operands), self._engine
@@ -178,7 +190,8 @@ class Trail:
             pull = functools.partial(
                 _launched, program, None if is_kept else p, [p_wanted, *wanted]
             )
-            self._note(pull, sources, results, [*([p] if is_kept else []), *tensors, *state], True)
+            kept = [*([p] if is_kept else []), *tensors, *state]
+            self._note(pull, sources, results, kept, True, program.domain is not None)
         return results
 
     def clause_quantifier(self, work: ClauseQuantifier, operands: Values) -> Values:
@@ -265,10 +278,18 @@ class Trail:
 
 
 def _launched(
-    program: Program, p: Any, wanted: list[bool], engine: Engine, kept: Values, given: Values
+    program: Program,
+    p: Any,
+    wanted: list[bool],
+    engine: Engine,
+    kept: Values,
+    given: Values,
+    totals: Values | None = None,
 ) -> Values:
+    """The totals begin with p's."""
+
     def launch(derived: Program, tensors: Values, p: Any, _request: str) -> Values:
-        return engine.launch(engine.prepare(derived, tensors, p), tensors, p)
+        return engine.launch(engine.prepare(derived, tensors, p), tensors, p, totals and totals[1:])
 
     if p is None:
         p, *kept = kept

@@ -1,6 +1,7 @@
 """The back ends under test, each wrapped so that a test can prove that its kernels ran."""
 
 import contextlib
+import dataclasses
 from collections import Counter
 from pathlib import Path
 
@@ -27,6 +28,7 @@ class Backend:
     def __init__(self, name, device, kernels):
         self.name, self.device, self.calls = name, device, Counter()
         self.programs = []  # of each launch
+        self.panel_widths = []  # of each launch on panels
         self.replays, self.replays_tapes = 0, True
         self.stand_in = None  # on a GPU, Triton takes what CUDA C++ does not
         self._kernels = kernels
@@ -55,16 +57,28 @@ class Backend:
         return CountedTape(self._kernels.new_tape(), self)
 
     def __getattr__(self, name):
-        """It has the methods for clauses only if its kernels do."""
-        if name not in ("takes_clauses", "reduce_clauses", "clause_gradient"):
+        """It has the methods for clauses and for panels only if its kernels do."""
+        if name not in ("takes_clauses", "reduce_clauses", "clause_gradient", "prepare_panels"):
             raise AttributeError(name)
         method = getattr(self._kernels, name)
+        if name == "prepare_panels":
+            return self._prepare_panels
 
         def counted(*arguments):
             self.calls["clauses"] += 1
             return method(*arguments)
 
         return method if name == "takes_clauses" else counted
+
+    def _prepare_panels(self, work):
+        start = self._kernels.prepare_panels(work)
+
+        def counted(*arguments):
+            self.count(dataclasses.replace(work.program, reducer=work.reducer))
+            self.panel_widths.append(work.width)
+            start(*arguments)
+
+        return counted
 
     @property
     def interpreted(self):
