@@ -77,11 +77,14 @@ class PowerOfClauses {
     return WholePower{exponent}(base, Divisor<double, double>{1});
   }
 
-  static FF_INLINE Rows<T> raised(Rows<T> terms, Exponent<T> exponent, const Known<T>* known) {
+  FF_INLINE Rows<T> raised(Rows<T> terms, Exponent<T> exponent, const Known<T>* known) const {
     if (known && exponent.value > kSteep) {
       each_vector([&](int k) { terms[k] = known->scale[k].exact(terms[k]); });
     } else if (known) {
       each_vector([&](int k) { terms[k] = known->scale[k].quick(terms[k]); });
+    }
+    if (exponent.value > kMaxFixedPower) {  // subnormal powers are slow, and add nothing
+      each_vector([&](int k) { terms[k] = Elementary<V>::abs(terms[k]) < least_ ? V{} : terms[k]; });
     }
     if (exponent.whole < 0) {
       each_vector([&](int k) { terms[k] = Elementary<V>::pow(terms[k], exponent.value); });
@@ -97,6 +100,7 @@ class PowerOfClauses {
   }
 
   PowerMean<T> mean_;
+  T least_ = T(std::pow(std::numeric_limits<T>::min(), 1 / double(mean_.p.value)));
 };
 
 template <class T>

@@ -119,7 +119,7 @@ struct VectorElementary {
     const V lowest = splat<V>(T(Limits::min_exponent - 2)),
             highest = splat<V>(T(Limits::max_exponent));
     y = larger(y, lowest);
-    y = y > highest ? highest : y;
+    y = smaller(y, highest);
     const V rounded = y + kRounder;
     const V whole_power = V((Bits(rounded) << kMantissa) + Bits(splat<V>(T(1))));
     return whole_power * exp2_near_zero(y - (rounded - kRounder));

@@ -6,6 +6,7 @@
 
 #include "cpu/listing.h"
 #include "cpu/lone_power.h"
+#include "cpu/partial_sums.h"
 #include "cpu/truth_functions.h"
 
 namespace fastfuzzy {
@@ -73,15 +74,17 @@ class Interpreter {
     return fuses_lone_ ? &call_.operands[call_.listing.lone_input] : nullptr;
   }
 
-  // Stores the run of each output, or adds it to `totals[operand]` where that is not null.
-  FF_INLINE void emit_run(const Cursor& cursor, double* const* totals) {
-    totals_ = totals;
+  // Stores the run of each output, or adds it to `sums[operand]` if there are any.
+  FF_INLINE void emit_run(const Cursor& cursor, Sums<T>* const* sums = nullptr) {
+    sums_ = sums;
     mask_ = read_mask<T>(call_.operands[kMask], cursor.span(kMask), mask_buffer_);
     execute_stale(cursor);
   }
 
  private:
   static constexpr unsigned kRunsBetweenChecks = 64;
+
+  static FF_INLINE V one() { return splat<V>(T(1)); }
 
   T* scratch() { return reinterpret_cast<T*>(memory_.get()); }
 
@@ -190,7 +193,6 @@ class Interpreter {
   // The one place where an op meets its maths. The compiler warns of a missing case.
   FF_INLINE void compute(const Instruction& line, int length, T* out) {
     const auto [first, second] = line.parameters;
-    const V one = splat<V>(T(1));
     const auto unary = [&](auto op) {
       map_vectors(out, length, [=, x = lanes(line.sources[0])](int i) { return op(x(i)); });
     };
@@ -231,10 +233,10 @@ class Interpreter {
       case Op::kSumGate:
         if (first > 0) {
           return ternary(
-              [=, gate = Gate<T>(0.5, second)](V w, V u, V v) { return gate(w, u + v, one); });
+              [gate = Gate<T>(0.5, second)](V w, V u, V v) { return gate(w, u + v, one()); });
         }
         return ternary(
-            [=, gate = Gate<T>(0.5, second)](V w, V u, V v) { return gate(w, one, u + v); });
+            [gate = Gate<T>(0.5, second)](V w, V u, V v) { return gate(w, one(), u + v); });
       case Op::kGoguen:
         return binary([shift = Shift<T>(first), is_falsity = second != 0](V u, V v) {
           return is_falsity ? Goguen::falsity(shift, u, v) : Goguen::value(shift, u, v);
@@ -244,7 +246,8 @@ class Interpreter {
           return shift.lo(u) <= v ? V{} : sign * w / shift.lo(u);
         });
       case Op::kSigmoid:
-        return unary([side = T(first)](V z) { return sigmoid(side * z); });
+        return sigmoids(values_[line.sources[0].step], T(line.sources[0].negated ? -first : first),
+                        T(line.sources[0].negated * first), length, out);
       case Op::kLogSigmoid:
         return unary([side = T(first)](V z) { return log_sigmoid(side * z); });
       case Op::kLog:
@@ -276,7 +279,7 @@ class Interpreter {
         return map_vectors(
             out, length,
             [=, truths = as_mask(line.sources[0], line.uniform ? kLanes<T> : length, scratch())](
-                int i) { return kept<T>(truths + i, one); });
+                int i) { return kept<T>(truths + i, one()); });
       case Op::kCrisp:
       case Op::kGuard:
       case Op::kLoad:
@@ -346,17 +349,19 @@ class Interpreter {
   }
 
   FF_FLATTEN FF_NOINLINE void power(const Instruction& line, Shift<T> shift, Exponent<T> exponent,
-                                    int length, T* out) const {
+                                    int length, T* out) {
     const Source w = line.sources[0], u = line.sources[1], m = line.sources[2];
     const T *weights = values_[w.step], *truths = values_[u.step], *largest = values_[m.step];
     const T sign = u.negated ? -1 : 1, base = u.negated;
     const auto term = [=, truth = streaming(u, truths)](int i) {
       return shift.lo(sign * truth(i) + base);
     };
+    if (m.uniform && *largest != latest_m_) {
+      latest_scale_ = Scale<T, V>::of(splat<V>(latest_m_ = *largest));
+    }
     with_power(exponent, [&](auto raise) {
       if (w.uniform && m.uniform) {
-        const auto scale = Scale<T, V>::of(load(largest));
-        return map_vectors(out, length, [=, weight = load(weights)](int i) {
+        return map_vectors(out, length, [=, weight = load(weights), scale = latest_scale_](int i) {
           return weight * raise(term(i), scale);
         });
       }
@@ -422,9 +427,8 @@ class Interpreter {
 
   FF_INLINE void emit(const Instruction& line, const Cursor& cursor, Span span) {
     const Operand& output = call_.operands[line.operand];
-    if (double* totals = totals_[line.operand]) {
-      const T* run = counted(line.sources[0], span.length, mask_, scratch());
-      return add_run(run, span.length, totals + span.offset, span.step);
+    if (sums_ && sums_[line.operand]) {
+      return sums_[line.operand]->add(counted(line.sources[0], span.length, mask_, scratch()), span);
     }
     const Stream stream = call_.listing.streams[line.operand];
     T* target = target_of(line, cursor, span, scratch());
@@ -447,7 +451,9 @@ class Interpreter {
   std::vector<std::uintptr_t> upcoming_;       // for a load of a large input, its next run
   std::vector<std::optional<Tile<T>>> tiles_;  // by operand
   const bool fuses_lone_ = can_fuse_lone_instructions();
-  double* const* totals_ = nullptr;
+  T latest_m_ = std::numeric_limits<T>::quiet_NaN();  // many runs have one, and dividing is slow
+  Scale<T, V> latest_scale_;
+  Sums<T>* const* sums_ = nullptr;
   const std::uint8_t* mask_ = nullptr;
   Buffer<std::uint8_t> mask_buffer_;
   unsigned runs_ = 0;

@@ -127,6 +127,7 @@ struct Panels {
     int column;
     Index stride;
     int places;
+    int side;  // if not 0, the program reads the sigmoid of this times each value
   };
 
   Grid dense;                 // lines go along its last axis

@@ -51,6 +51,7 @@ class Listing {
   int guard = -1;  // its step
   // The operands of the instructions that are lone, or -1.
   int lone_input = -1, lone_output = -1;
+  int short_rows = -1;  // the operand whose rows are a p-mean's whole argument, if they are short
   int steps;
   bool keeps_ties;
   Index vectors = 0;            // of memory for all values
@@ -180,6 +181,10 @@ class Listing {
     const Instruction &load = *inner.front(), &last = *inner.back();
     const bool is_contiguous = walk.steps[load.operand] == 1;
     if (inner.size() == 1 && load.step == reduced.step) {
+      const bool is_whole_row = walk.across && walk.depth == walk.tile_depth && code.size() == 1;
+      if (is_whole_row && walk.depth >= lanes && streams[load.operand].is_tiled) {
+        short_rows = load.operand;
+      }
       if (!is_contiguous || walk.across) return;
     } else {
       if (inner.size() != 3 || inner[1]->op != Op::kPower || last.op != Op::kEmit) return;

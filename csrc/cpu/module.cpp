@@ -199,7 +199,7 @@ class SparseLauncher {
 
 class PanelLauncher {
  public:
-  using PyTables = std::vector<std::tuple<int, Index, int>>;
+  using PyTables = std::vector<std::tuple<int, Index, int, int>>;
 
   PanelLauncher(const Program& program, const Grid& dense, const PyTables& tables, int width,
                 int fold, const PyReducer& reducer, std::vector<Binding> bindings, Binding state,
@@ -210,8 +210,8 @@ class PanelLauncher {
         thread_count_(std::move(thread_count)),
         points_per_tuple_(dense.elements()) {
     Panels panels{dense, {}, width, static_cast<Panels::Fold>(fold), to_reducer(reducer)};
-    for (const auto& [column, stride, places] : tables) {
-      panels.tables.push_back({column, stride, places});
+    for (const auto& [column, stride, places, side] : tables) {
+      panels.tables.push_back({column, stride, places, side});
     }
     kernel_ = prepare(program, panels);
   }

@@ -32,7 +32,6 @@ class PanelWorker {
         call_{shared.walk, shared.listing, buffers_, shared.p, shared.team},
         interpreter_(call_),
         cursor_(shared.walk),
-        no_totals_(given.tensors.size()),
         held_(given.tensors.size()) {
     cursor_.seek(0);
     for (int operand = kFirstOutput; operand < operands(); ++operand) {
@@ -58,12 +57,19 @@ class PanelWorker {
     for (int operand = kFirstOutput; operand < operands(); ++operand) {
       if (held_[operand].owner == operand) take_in(operand, patch(operand));
     }
+    upcoming_.clear();
+    for (int operand = kFirstOutput; operand < operands(); ++operand) {
+      // A table's two sides come from the same memory.
+      if (held_[operand].owner != operand || table(operand).side < 0) continue;
+      upcoming_.push_back(Upcoming::after(given_.tensors[operand], patch(operand), runs_));
+    }
     for (Index first = 0; first < given_.tuples.tuples; first += kLines) {
       const int count = static_cast<int>(std::min<Index>(kLines, given_.tuples.tuples - first));
       for (int load = first_load_; load < operands(); ++load) {
         if (table(load).column >= 0) gather(load, first, count);
       }
-      interpreter_.emit_run(cursor_, no_totals_.data());
+      for (Upcoming& next : upcoming_) next.prefetch_a_share();
+      interpreter_.emit_run(cursor_);
       fold_outputs(first, count);
     }
     if (ties_) return write_extremes(patch(kFirstOutput));
@@ -103,6 +109,7 @@ class PanelWorker {
     for (int other = operand < first_load_ ? kFirstOutput : first_load_; other < operand; ++other) {
       const bool is_alike = table(other).stride == table(operand).stride &&
                             table(other).places == table(operand).places &&
+                            table(other).side == table(operand).side &&
                             panels_.dense.strides[other] == panels_.dense.strides[operand];
       if (is_alike && given_.tensors[other].data == given_.tensors[operand].data) return other;
     }
@@ -119,6 +126,9 @@ class PanelWorker {
     }
     if (std::exchange(held.origin, patch.origin) == patch.origin) return;
     held.slab->read(given_.tensors[operand], patch);
+    if (const int side = table(operand).side) {
+      sigmoids(held.slab->line(0), T(side), T(0), patch.places * kWidth, held.slab->line(0));
+    }
     for (int load = operand; load < operands(); ++load) {
       if (held_[load].owner != operand || table(load).column >= 0) continue;
       for (int line = 0; line < kLines; ++line) {
@@ -258,9 +268,10 @@ class PanelWorker {
   Call call_;
   Interpreter<T> interpreter_;
   Cursor cursor_;
-  std::vector<double*> no_totals_;
   std::vector<Held> held_;  // by operand
   std::optional<Slab<T, kWidth>> ties_;
+  const Index runs_ = ceil_div(given_.tuples.tuples, kLines);
+  std::vector<Upcoming> upcoming_;
 };
 
 template <class T>

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "cpu/interpreter.h"
+#include "cpu/short_rows.h"
 
 namespace fastfuzzy {
 
@@ -48,7 +49,15 @@ class RowReducer {
   FF_FLATTEN void operator()(Cursor& cursor, Task task) {
     const Span state = cursor.row_span(kState), result = cursor.row_span(kResult);
     Moments<T> total{};
-    for (Index run = 0; run < task.runs; ++run, cursor.advance()) add_run(cursor, total);
+    const bool is_added =
+        with_fixed_power(call_.mean.p, [&](auto power) {
+          if (add_unscaled(cursor, task.runs, power, total)) return true;
+          cursor.seek(task.group * call_.walk.depth + task.split * call_.walk.runs_per_split);
+          return false;
+        });
+    for (Index run = 0; run < task.runs && !is_added; ++run, cursor.advance()) {
+      add_scaled(values_of(cursor), cursor, total);
+    }
     if (call_.walk.splits > 1) {
       *totals_.of(task.group, task.split) = total;
     } else {
@@ -57,44 +66,27 @@ class RowReducer {
   }
 
  private:
-  FF_INLINE void add_run(const Cursor& cursor, Moments<T>& total) {
-    const int length = cursor.length();
-    const Operand* halves = interpreter_.unconverted_input();
-    if (!halves) return add_values(interpreter_.reduced_values(cursor), cursor, total);
+  using Reduced = typename Interpreter<T>::Reduced;
 
-    const Span span = cursor.span(call_.listing.lone_input);
-    bool is_added = false;
-    with_half<T>(*halves, [&](const auto* data) {
-      const auto term = [mean = call_.mean, run = data + span.offset](int i) {
-        prefetch(reinterpret_cast<std::uintptr_t>(run + i) + kPrefetchBytes);
-        return mean.term(load_as<T>(run + i));
-      };
-      is_added = length % kLanes<T> == 0 && add_unscaled(length, total, term);
-    });
-    if (is_added) {
-      total.n += length;
-    } else {
-      copy_in<T>(*halves, span, terms_, length);
-      add_values({terms_, reinterpret_cast<std::uintptr_t>(terms_.values), false}, cursor, total);
-    }
+  FF_INLINE Reduced values_of(const Cursor& cursor) {
+    const Operand* halves = interpreter_.unconverted_input();
+    if (!halves) return interpreter_.reduced_values(cursor);
+    copy_in<T>(*halves, cursor.span(call_.listing.lone_input), terms_, cursor.length());
+    return {terms_, reinterpret_cast<std::uintptr_t>(terms_.values), false};
   }
 
-  FF_FLATTEN FF_NOINLINE void add_values(typename Interpreter<T>::Reduced values,
-                                         const Cursor& cursor, Moments<T>& total) {
-    const PowerMean<T> mean = call_.mean;
-    const int length = cursor.length(), end = padded<T>(length);
+  // It counts the run's points, and leaves out the lanes past a ragged end.
+  FF_INLINE const std::uint8_t* counted_mask(const Cursor& cursor, Index& count) {
+    const int length = cursor.length();
     const std::uint8_t* mask = interpreter_.mask(cursor, mask_);
-    total.n += mask ? count_set(mask, length) : length;
-    if (!mask && length % kLanes<T>) mask = leading_ones(length);
-    bool is_added = false;
-    with_mask<T>(mask, [&](auto keep) {
-      is_added = add_unscaled(length, total, [&](int i) {
-        if (mask) values.prefetch_next(i);  // on a lone stream the hardware does better by itself
-        return keep(i, mean.term(values(i)));
-      });
-    });
-    if (is_added) return;
+    count += mask ? count_set(mask, length) : length;
+    return !mask && length % kLanes<T> ? leading_ones(length) : mask;
+  }
 
+  FF_FLATTEN FF_NOINLINE void add_scaled(Reduced values, const Cursor& cursor, Moments<T>& total) {
+    const PowerMean<T> mean = call_.mean;
+    const int end = padded<T>(cursor.length());
+    const std::uint8_t* mask = counted_mask(cursor, total.n);
     T* terms = terms_;
     V even{}, odd{};
     with_mask<T>(mask, [&](auto keep) {
@@ -132,22 +124,50 @@ class RowReducer {
 
   // For a small whole p, one pass finds both the maximum and the plain sum of powers. It fails
   // only if the maximum shows that these may have left the range of T.
-  template <class Term>
-  FF_INLINE bool add_unscaled(int length, Moments<T>& total, Term term) {
-    return with_fixed_power(call_.mean.p, [&](auto power) {
-      V peaks[4]{};
-      const T sum = sum_vectors<T>(padded<T>(length), [&](int i, int chain) {
-        const V t = term(i);
-        peaks[chain] = larger(peaks[chain], Elementary<V>::abs(t));
-        return power(t, Unscaled{});
-      });
-      const T peak = max_lanes(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
-      const double m = larger(total.m, peak), scale = power(m, Unscaled{});
-      if (!(scale > 0x1p-90 && scale < 0x1p90)) return false;
-      if (peak > total.m) total.s *= power(total.m / m, Unscaled{}), total.m = peak;
-      total.s += sum / scale;
-      return true;
-    });
+  template <class Power>
+  FF_FLATTEN FF_NOINLINE bool add_unscaled(Cursor& cursor, Index runs, Power power,
+                                           Moments<T>& total) {
+    constexpr int kRunsInChain = 8;
+    const PowerMean<T> mean = call_.mean;
+    const Operand* halves = interpreter_.unconverted_input();
+    V peak{}, recent{};
+    double sum = 0;
+    Index count = 0;
+    for (Index run = 1; run <= runs; ++run, cursor.advance()) {
+      const auto add = [&, end = padded<T>(cursor.length())](auto term) {
+        V peaks[4]{};
+        recent += sum_by_lane<T>(end, [&](int i, int chain) {
+          const V t = term(i);
+          peaks[chain] = larger(peaks[chain], Elementary<V>::abs(t));
+          return power(t, Unscaled{});
+        });
+        peak = larger(peak, larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
+      };
+      if (halves && cursor.length() % kLanes<T> == 0) {
+        with_half<T>(*halves, [&](const auto* data) {
+          add([mean, values = data + cursor.offset(call_.listing.lone_input)](int i) {
+            prefetch(reinterpret_cast<std::uintptr_t>(values + i) + kPrefetchBytes);
+            return mean.term(load_as<T>(values + i));
+          });
+        });
+        count += cursor.length();
+      } else {
+        const Reduced values = values_of(cursor);
+        const std::uint8_t* mask = counted_mask(cursor, count);
+        with_mask<T>(mask, [&](auto keep) {
+          add([&](int i) {
+            if (mask) values.prefetch_next(i);  // on a lone stream the hardware does better
+            return keep(i, mean.term(values(i)));
+          });
+        });
+      }
+      if (run % kRunsInChain == 0 || run == runs) sum += sum_lanes(std::exchange(recent, V{}));
+    }
+    const T m = max_lanes(peak);
+    const double scale = power(double(m), Unscaled{});
+    if (m != 0 && !(scale > 0x1p-90 && scale < 0x1p90)) return false;
+    total = {m, m == 0 ? sum : sum / scale, count};
+    return true;
   }
 
   static FF_INLINE int count_set(const std::uint8_t* mask, int length) {
@@ -184,6 +204,10 @@ class ColumnReducer {
     Scratch& scratch = *scratch_;
     const Span state = cursor.row_span(kState), result = cursor.row_span(kResult);
     const int end = padded<T>(state.length);
+    if (sum_short_rows(cursor)) {
+      for (Index run = 0; run < task.runs; ++run) cursor.advance();
+      return finish(state, result);
+    }
     std::fill_n(scratch.block_m.values, end, T(0));
     for (Index done = 0; done < task.runs; done += kBlock) {
       const int runs = static_cast<int>(std::min<Index>(kBlock, task.runs - done));
@@ -217,6 +241,19 @@ class ColumnReducer {
     typename Interpreter<T>::Reduced values[kBlock];
     const std::uint8_t* masks[kBlock];  // all null without a mask
   };
+
+  // The rows of a plain table need no turning, and for a small whole p, usually no scale.
+  bool sum_short_rows(const Cursor& cursor) {
+    const int input = call_.listing.short_rows, length = call_.walk.tile_depth;
+    if (input < 0 || call_.operands[kMask].data) return false;
+    const Span rows = cursor.span(input);
+    if (!ShortRows<T>{call_.mean, length}(call_.operands[input], rows, scratch_->block_s)) {
+      return false;
+    }
+    std::fill_n(scratch_->block_m.values, padded<T>(rows.length), T(1));
+    std::fill_n(scratch_->block_n.values, padded<T>(rows.length), T(length));
+    return true;
+  }
 
   FF_FLATTEN Block read_block(Cursor& cursor, int runs) {
     Block block;

@@ -9,6 +9,7 @@
 // GCC 12 warns of the values that its own header leaves undefined on purpose.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 #endif
@@ -64,6 +65,19 @@ FF_INLINE void store(T* target, Vec<T> vector) {
   // A typed store, unlike memcpy, tells the compiler that no pointer or count has changed.
   typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
   *reinterpret_cast<Unaligned*>(target) = vector;
+}
+
+// GCC would compare and blend. The instructions treat a NaN just as `larger` does.
+#ifdef __AVX2__
+FF_INLINE Vec<float> larger(Vec<float> a, Vec<float> b) { return FF_VECTOR(max_ps)(b, a); }
+FF_INLINE Vec<double> larger(Vec<double> a, Vec<double> b) { return FF_VECTOR(max_pd)(b, a); }
+FF_INLINE Vec<float> smaller(Vec<float> a, Vec<float> b) { return FF_VECTOR(min_ps)(b, a); }
+FF_INLINE Vec<double> smaller(Vec<double> a, Vec<double> b) { return FF_VECTOR(min_pd)(b, a); }
+#endif
+
+template <class V>
+FF_INLINE V smaller(V a, V b) {
+  return b < a ? b : a;
 }
 
 // Zeroes the lanes whose bytes are 0.
@@ -131,7 +145,7 @@ FF_INLINE void map_vectors(T* target, int length, Value value) {
 // The sum of term(i, chain) for each vector below `length`. Four chains hide the adds' latency.
 // They are kept short, because equal terms all round the same way.
 template <class T, class Term>
-FF_INLINE T sum_vectors(int length, Term term) {
+FF_INLINE Vec<T> sum_by_lane(int length, Term term) {
   constexpr int kStep = kLanes<T>;
   constexpr int kChain = 32;
   Vec<T> total{};
@@ -147,7 +161,12 @@ FF_INLINE T sum_vectors(int length, Term term) {
     for (; i < end; i += kStep) a += term(i, 0);
     total += (a + b) + (c + d);
   }
-  return sum_lanes(total);
+  return total;
+}
+
+template <class T, class Term>
+FF_INLINE T sum_vectors(int length, Term term) {
+  return sum_lanes(sum_by_lane<T>(length, term));
 }
 
 }  // namespace fastfuzzy

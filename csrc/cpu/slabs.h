@@ -12,6 +12,35 @@ struct Patch {
   int places, lanes;
 };
 
+// The memory of the next panel. Prefetching it in shares overlaps with the work on this one.
+class Upcoming {
+ public:
+  static Upcoming after(const Operand& table, Patch patch, Index shares) {
+    const bool is_by_lane = patch.place_step == 1 && patch.lane_step != 1;
+    const Index size = size_of(table.dtype), rows = is_by_lane ? patch.lanes : patch.places;
+    Upcoming next;
+    next.row_ = address_of(table, patch.origin + patch.lanes * patch.lane_step);
+    next.row_step_ = size * (is_by_lane ? patch.lane_step : patch.place_step);
+    next.row_bytes_ = size * (is_by_lane ? patch.places : patch.lanes);
+    next.rows_left_ = is_by_lane || patch.lane_step == 1 ? rows : 0;
+    next.share_ = std::min(kMostLines, ceil_div(rows * ceil_div(next.row_bytes_, kLine), shares));
+    return next;
+  }
+
+  FF_INLINE void prefetch_a_share() {
+    for (Index line = 0; line < share_ && rows_left_; ++line) {
+      prefetch(row_ + done_);
+      if ((done_ += kLine) >= row_bytes_) done_ = 0, row_ += row_step_, --rows_left_;
+    }
+  }
+
+ private:
+  static constexpr Index kLine = 64, kMostLines = 64;
+
+  std::uintptr_t row_;
+  Index row_step_, row_bytes_, rows_left_, share_, done_ = 0;
+};
+
 template <class T, int kWidth>
 class Slab {
   static constexpr int kSide = kLanes<T>;                 // so many places are turned at once

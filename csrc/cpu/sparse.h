@@ -201,7 +201,6 @@ class SweepKernel : public SparseKernel {
           call_{kernel.walk_, kernel.listing_, buffers_, p, team},
           interpreter_(call_),
           cursor_(kernel.walk_),
-          no_totals_(lines_.operands),
           tuple_of_(lines_.per_run),
           offsets_(lines_.operands * lines_.per_run),
           totals_((kernel.first_load_ - kFirstOutput) * kernel.kept_lanes()) {
@@ -223,7 +222,7 @@ class SweepKernel : public SparseKernel {
         const int count = static_cast<int>(std::min<Index>(lines_.per_run, end - line));
         const int width = lines_.width_at(panel, line);
         gather(origins.data(), line, count, width);
-        interpreter_.emit_run(cursor_, no_totals_.data());
+        interpreter_.emit_run(cursor_);
         for (int done = 0; done < count;) {
           const Index segment_end = starts[segment + 1] * per_tuple;
           const int taken = static_cast<int>(std::min<Index>(count - done, segment_end - line));
@@ -399,7 +398,6 @@ class SweepKernel : public SparseKernel {
     Call call_;
     Interpreter<T> interpreter_;
     Cursor cursor_;
-    std::vector<double*> no_totals_;
     std::vector<Index> tuple_of_, offsets_;  // [line], and [operand][line]
     std::vector<double> totals_;
   };

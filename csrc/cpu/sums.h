@@ -140,23 +140,22 @@ class SumKernel : public Kernel {
       for (int axis = 0; axis < grid.rank(); ++axis) {
         if (grid.strides[output][axis]) summed_[output] *= grid.sizes[axis];
       }
-      has_sums_ = true;
+      sums_.push_back(output);
     }
   }
 
   void run(const Operands& operands, double p, Team& team) const override {
     for (const int output : stored_) prepare_output(operands[output], walk_.elements);
     const Call call{walk_, listing_, operands, p, team};
-    has_sums_ ? sum_in_slices(call) : store_in_tasks(call);
+    sums_.empty() ? store_in_tasks(call) : sum_in_slices(call);
   }
 
  private:
   void store_in_tasks(const Call& call) const {
-    const std::vector<double*> no_totals(summed_.size());
     for_each_task(walk_, call.team, [&] {
       return [&, interpreter = Interpreter<T>(call)](Cursor& cursor, Task task) mutable {
         for (Index run = 0; run < task.runs; ++run, cursor.advance()) {
-          interpreter.emit_run(cursor, no_totals.data());
+          interpreter.emit_run(cursor);
         }
       };
     });
@@ -167,24 +166,39 @@ class SumKernel : public Kernel {
     const Slicing slicing = totals.slicing();
     parallel_ranges(slicing.slices, walk_.elements, call.team, [&](Index begin, Index end) {
       Interpreter<T> interpreter(call);
+      std::vector<std::optional<Sums<T>>> held(summed_.size());
+      std::vector<Sums<T>*> sums(summed_.size());
+      for (const int output : sums_) {
+        sums[output] = &held[output].emplace(waits_in_float(output, slicing) * summed_[output]);
+      }
       for (Index slice = begin; slice < end; ++slice) {
         const Walk part = walk_.slice(slicing.axis, slice, slicing.slices);
         const std::vector<double*> targets = totals.of(slice);
+        for (const int output : sums_) sums[output]->begin(targets[output]);
         Cursor cursor(part);
         cursor.seek(0);
         for (Index run = 0; run < part.groups * part.depth; ++run, cursor.advance()) {
-          interpreter.emit_run(cursor, targets.data());
+          interpreter.emit_run(cursor, sums.data());
         }
+        for (const int output : sums_) sums[output]->end();
       }
     });
     totals.deliver<T>(call.operands, call.team);
   }
 
+  // Only if a slice comes back to each place often, and the floats can stay in the cache.
+  bool waits_in_float(int output, Slicing slicing) const {
+    const Index sharers = walk_.stride(slicing.axis, output) ? 1 : slicing.slices;
+    return sizeof(T) < sizeof(double) && walk_.steps[output] == 1 &&
+           summed_[output] <= kMostWaiting && walk_.elements / sharers >= 8 * summed_[output];
+  }
+
+  static constexpr Index kMostWaiting = 1 << 20;
+
   Walk walk_;
   Listing listing_;
-  std::vector<int> stored_;
+  std::vector<int> stored_, sums_;
   std::vector<Index> summed_;  // by operand
-  bool has_sums_ = false;
 };
 
 }  // namespace fastfuzzy

@@ -8,7 +8,7 @@ namespace fastfuzzy {
 
 template <class V>
 FF_INLINE V minimum(V u, V v) {
-  return v != v ? v : v < u ? v : u;
+  return v != v ? v : smaller(u, v);
 }
 
 template <class V>
@@ -28,8 +28,7 @@ FF_INLINE V and_luk(V u, V v) {
 
 template <class V>
 FF_INLINE V or_luk(V u, V v) {
-  const V sum = u + v, one = V{} + 1;
-  return one < sum ? one : sum;
+  return smaller(u + v, V{} + 1);
 }
 
 template <class T>
@@ -53,9 +52,12 @@ FF_INLINE V log_of_pair(Shift<T> shift, V u, V v) {
          (is_near_one ? (T(1) - rounded) - gap : V{});
 }
 
-template <class V>
-FF_INLINE V sigmoid(V z) {
-  return 1 / (1 + Elementary<V>::exp(-z));
+// Of scale z + offset. All kernels call this one loop, and so their truths tie alike.
+template <class T>
+FF_FLATTEN FF_NOINLINE void sigmoids(const T* z, T scale, T offset, int length, T* out) {
+  map_vectors(out, length, [=](int i) {
+    return 1 / (1 + Elementary<Vec<T>>::exp(-scale * load(z + i) - offset));
+  });
 }
 
 template <class V>

@@ -160,7 +160,7 @@ class CpuKernels:
     def prepare_panels(self, work: panels.Panels) -> panels.Start:
         launcher = self._module.PanelLauncher(
             *(self._native(work.program), self._module.Grid(*work.dense)),
-            *([(-1, 0, 1), *work.tables], work.width),
+            *([panels.Table(-1, 0, 1), *work.tables], work.width),
             *(panels.FOLDS[work.reducer.kind], _reducer(work.reducer)),
             [_binding(operand) for operand in (None, *work.operands)],
             *(_binding(work.state), work.state.plane_stride if work.state else 0),

@@ -16,7 +16,7 @@ from fastfuzzy._backends.interface import Job, Operand
 from fastfuzzy._base import caches
 from fastfuzzy._ir.builder import Builder
 from fastfuzzy._ir.conditions import inlined
-from fastfuzzy._ir.program import MAXIMUM, MINIMUM, PEAK, SUM, Output, Program, Reducer
+from fastfuzzy._ir.program import MAXIMUM, MINIMUM, PEAK, SUM, Output, Program, Reducer, Step
 from fastfuzzy._sparse import programs
 from fastfuzzy._sparse.tuples import Ordering
 
@@ -37,6 +37,7 @@ class Table(NamedTuple):
     column: int  # of the tuples, or -1 for an operand that has one place
     stride: int
     places: int
+    side: int = 0  # if not 0, the program reads the sigmoid of this times each value
 
 
 class Panels(NamedTuple):
@@ -67,6 +68,9 @@ def of(job: Job) -> Panels | None:
     if whole.conditions or whole.reducer.kind not in FOLDS or not math.prod(job.sizes):
         return None
     program = _terms_and_counts(whole) if whole.reducer.has_state else programs.unmasked(whole)
+    program, sides = _with_sigmoids_ahead(program)
+    job = job._replace(inputs=(*job.inputs, *[job.inputs[number] for number, _ in sides]))
+    job = job._replace(program=program)
     outputs = [*job.outputs] * (len(program.outputs) // len(job.outputs))
     operands, columns = [*outputs, *job.loads(inlined(program).steps)], domain.columns
     sizes = tuple([1 if axis in columns else size for axis, size in enumerate(job.sizes)])
@@ -76,7 +80,9 @@ def of(job: Job) -> Panels | None:
         if kept != long_axes and (kept or job.state is not None):
             return None
     tables = []
-    for operand in operands:
+    numbers = [int(each.parameters[0]) for each in inlined(program).steps if each.op == "load"]
+    side_of = {len(whole.inputs) + n: side for n, (_, side) in enumerate(sides)}
+    for operand, number in zip(operands, [*[None] * len(outputs), *numbers], strict=True):
         own = [
             Table(column, operand.strides[axis], job.sizes[axis])
             for axis, column in columns.items()
@@ -84,7 +90,8 @@ def of(job: Job) -> Panels | None:
         ]
         if len(own) > 1:
             return None
-        tables += own or [Table(-1, 0, 1)]
+        (table,) = own or [Table(-1, 0, 1)]
+        tables.append(table._replace(side=side_of.get(number, 0)))  # type: ignore[arg-type]
     dense = job._replace(sizes=sizes).grid([None, *operands], None)
     places = sum(table.places for table in tables) + (job.state is not None) * tables[0].places
     width = _width(dense, places, whole.dtype.itemsize) if long_axes else None
@@ -104,6 +111,19 @@ def _width(dense: Grid, places: int, itemsize: int) -> int | None:
         if places * line <= _CACHED_BYTES and _count(dense, width) >= _ENOUGH_PANELS:
             return width
     return None
+
+
+@caches.memo
+def _with_sigmoids_ahead(program: Program) -> tuple[Program, list[tuple[int, int]]]:
+    """Each logit's is found once for its place. They become more inputs: an input's, and a side."""
+    steps, inputs, sides = [*program.steps], [*program.inputs], []
+    for value, (op, arguments, parameters) in enumerate(program.steps):
+        if op == "sigmoid" and (source := program.steps[arguments[0]]).op == "load":
+            number, plane = map(int, source.parameters)
+            steps[value] = Step("load", (), (len(inputs), plane))
+            inputs.append(inputs[number])
+            sides.append((number, int(parameters[0])))
+    return dataclasses.replace(program, steps=tuple(steps), inputs=tuple(inputs)), sides
 
 
 @caches.memo

@@ -50,7 +50,12 @@ def test_the_maximum_with_ties_in_any_layout(backend, layout, dtype, rows, class
 
 @pytest.mark.parametrize(
     "aggregator",
-    [ops.AggregMin(), ops.AggregPMeanError(math.inf), ops.AggregPMean(20), ops.AggregGeometricMean()],
+    [
+        ops.AggregMin(),
+        ops.AggregPMeanError(math.inf),
+        ops.AggregPMean(20),
+        ops.AggregGeometricMean(),
+    ],
     ids=repr,
 )
 @pytest.mark.parametrize("bound", ["d", "d c", "x d", "x d c"])
@@ -63,7 +68,9 @@ def test_each_reducer_with_a_mask_on_the_rows(backend, aggregator, bound):
 
     def expected(twin):
         mask = dense(edges, 9) & counts[:, :, None]
-        return aggregated(aggregator, twin[:, :, None].expand(-1, -1, 9), dims, mask, 1.0).squeeze(dims)
+        return aggregated(aggregator, twin[:, :, None].expand(-1, -1, 9), dims, mask, 1.0).squeeze(
+            dims
+        )
 
     compare(backend, found, table, expected)
     assert backend.panel_widths
@@ -85,7 +92,9 @@ def test_rules_on_one_table_add_into_one_gradient(backend, layout, monkeypatch):
     def expected(twin):
         truths = twin.sigmoid()
         (a, b), (c, d) = ([truths[:, n] for n in e.unique(dim=1)] for e in (is_a, apart))
-        errors = [(1 - hi(each)).square().mean().sqrt() for each in (implies(a, b), 1 - lo(c) * lo(d))]
+        errors = [
+            (1 - hi(each)).square().mean().sqrt() for each in (implies(a, b), 1 - lo(c) * lo(d))
+        ]
         return lo(torch.stack(errors)).square().mean().sqrt()
 
     compare(backend, ff.KnowledgeBase(rules).loss, z, expected)
@@ -95,7 +104,9 @@ def test_rules_on_one_table_add_into_one_gradient(backend, layout, monkeypatch):
 
 def test_a_class_with_very_many_equal_terms(backend):
     table = backend.tensor(torch.full((4, 20_000), 0.7))
-    star = ff.relation(torch.stack([torch.arange(20_000), torch.zeros(20_000).long()]), "d c", (20_000, 1))
+    star = ff.relation(
+        torch.stack([torch.arange(20_000), torch.zeros(20_000).long()]), "d c", (20_000, 1)
+    )
     hub = backend.tensor(torch.full((4, 1), 0.3))
     found = ff.exists("d", ff.atom(table, "x d") & ff.atom(hub, "x c"), 1, star).value
     compare(backend, found, hub, lambda twin: lo(lo(wide(table)[:, :1]) * lo(twin)))
@@ -105,7 +116,9 @@ def test_a_class_with_very_many_equal_terms(backend):
 def test_a_nan_wins_a_maximum_and_stays_in_its_row(backend):
     table = torch.tensor([[0.2, math.nan, 0.1], [0.3, 0.4, 0.5]])
     edge = ff.relation([[0, 1, 2, 2], [0, 0, 0, 1]], "d c", 3)
-    found = ff.exists("d", ff.atom(table, "x d", check=False), where=edge, aggregator=ops.AggregMax())
+    found = ff.exists(
+        "d", ff.atom(table, "x d", check=False), where=edge, aggregator=ops.AggregMax()
+    )
     expected = torch.tensor([[math.nan, 0.1, 0], [0.5, 0.5, 0]])
     torch.testing.assert_close(found.value, expected, equal_nan=True)
     assert backend.panel_widths
