@@ -65,17 +65,20 @@ def test_segmentation(
         return ff.KnowledgeBase(rules).loss.float()
 
     pairs = torch.zeros(classes, classes).index_put((one, other), torch.tensor(1.0))
-    most = int(parent.bincount().max())
-    children = torch.stack([child[parent == b][torch.arange(most) % (parent == b).sum()] for b in range(inner)])  # fmt: skip
+    # Each family has as many places as the largest. A smaller one repeats its children.
+    families = [child[parent == each] for each in range(inner)]
+    most = max(map(len, families))
+    children = torch.stack([family[torch.arange(most) % len(family)] for family in families])
 
     def by_hand(logits: Tensor) -> Tensor:
-        """The siblings' squares are matrix products, and the maxima have a padded table."""
-        truths = logits.float().sigmoid().movedim(1, -1).reshape(-1, classes)
+        """With the classes first, each is read in one piece. The siblings are a matrix product."""
+        truths = logits.movedim(1, 0).reshape(classes, -1).float().contiguous().sigmoid()
         shifted, failing = lo(truths), 1 - hi(truths)
-        upward = lo(shifted[:, levels[0] :] * failing[:, parent]).square().mean()
-        downward = lo(shifted[:, :inner] * (1 - hi(truths[:, children].amax(-1)))).square().mean()
+        upward = lo(shifted[levels[0] :] * failing.index_select(0, parent)).square().mean()
+        best = truths.index_select(0, children.flatten()).unflatten(0, children.shape).amax(1)
+        downward = lo(shifted[:inner] * (1 - hi(best))).square().mean()
         squares = shifted.square()
-        apart = ((squares @ pairs) * squares).sum() / (len(one) * len(truths))
+        apart = ((pairs @ squares) * squares).sum() / (len(one) * truths.shape[1])
         return lo(torch.stack([upward, downward, apart]).sqrt()).square().mean().sqrt()
 
     shape = 2, classes, *[setting.size(side, 2)] * 2

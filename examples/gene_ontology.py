@@ -3,9 +3,10 @@
 This is C-HMCNN (Giunchiglia and Lukasiewicz, 2020). A class's score is the maximum over its
 descendants, and in training a true class takes the maximum over its true descendants only.
 
-The data is an .npz file with `edges` as [2, (child, parent) pairs]; `x_train` and `x_test`, with NaN
-for missing values; `y_train` and `y_test`, which need only the most specific labels; and `scored`,
-a mask of the classes that count. The paper's is the yeast cell cycle set (Clare; Vens et al.).
+The data is an .npz file. Its `edges` has a row of children and one of parents. `x_train` and
+`x_test` have NaN for missing values, `y_train` and `y_test` need only the most specific labels, and
+`scored` is a mask of the classes that count. The paper's is the yeast cell cycle set (Clare; Vens
+et al.).
 """
 
 import argparse
@@ -69,6 +70,9 @@ def read(path: Path, validates: bool, device: torch.device) -> Data:
 
     def prepared(split: Split) -> Split:
         features = ((split.features - mean) / spread).nan_to_num(0, 0, 0).float()
+        # A profile's shape says more of a gene than its amplitude does, so the two go in apart.
+        amplitude = features.square().mean(1, keepdim=True).sqrt().clamp_min(0.1)
+        features = torch.cat([features / amplitude, 3 * amplitude.log()], 1)
         return Split(features, coherent(split.labels.float(), descends))
 
     return Data(prepared(train), prepared(test), edges.long(), descends, scored.bool())

@@ -84,7 +84,8 @@ class PowerOfClauses {
       each_vector([&](int k) { terms[k] = known->scale[k].quick(terms[k]); });
     }
     if (exponent.value > kMaxFixedPower) {  // subnormal powers are slow, and add nothing
-      each_vector([&](int k) { terms[k] = Elementary<V>::abs(terms[k]) < least_ ? V{} : terms[k]; });
+      each_vector(
+          [&](int k) { terms[k] = Elementary<V>::abs(terms[k]) < least_ ? V{} : terms[k]; });
     }
     if (exponent.whole < 0) {
       each_vector([&](int k) { terms[k] = Elementary<V>::pow(terms[k], exponent.value); });

@@ -428,7 +428,8 @@ class Interpreter {
   FF_INLINE void emit(const Instruction& line, const Cursor& cursor, Span span) {
     const Operand& output = call_.operands[line.operand];
     if (sums_ && sums_[line.operand]) {
-      return sums_[line.operand]->add(counted(line.sources[0], span.length, mask_, scratch()), span);
+      return sums_[line.operand]->add(counted(line.sources[0], span.length, mask_, scratch()),
+                                      span);
     }
     const Stream stream = call_.listing.streams[line.operand];
     T* target = target_of(line, cursor, span, scratch());

@@ -184,10 +184,12 @@ class PanelWorker {
         });
         continue;
       }
-      for_each_line(output, first, count, [&, room = held.room.data()](int place, int at, int from) {
-        each_piece([&](int i) { put(lines + at + i, get(lines + at + i) + get(values + from + i)); });
-        if (__builtin_expect(--room[place] == 0, 0)) carry(held, place);
-      });
+      for_each_line(
+          output, first, count, [&, room = held.room.data()](int place, int at, int from) {
+            each_piece(
+                [&](int i) { put(lines + at + i, get(lines + at + i) + get(values + from + i)); });
+            if (__builtin_expect(--room[place] == 0, 0)) carry(held, place);
+          });
     }
   }
 
@@ -303,9 +305,8 @@ class PanelsIn : public PanelKernel {
     }
     const Call shared{walk_, listing_, given.tensors, p, team};
     const Index work = given.tuples.tuples * panels_.dense.elements();
-    parallel_ranges(chunks, work, team, [&](Index first, Index end) {
-      run_chunks(shared, given, totals, first, end);
-    });
+    parallel_ranges(chunks, work, team,
+                    [&](Index first, Index end) { run_chunks(shared, given, totals, first, end); });
     for (int output = kMask + 1; output < first_load_; ++output) {
       for (int place = 0; place < static_cast<int>(totals[0][output].size()); ++place) {
         double total = panels_.neutral();

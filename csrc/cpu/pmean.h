@@ -49,12 +49,11 @@ class RowReducer {
   FF_FLATTEN void operator()(Cursor& cursor, Task task) {
     const Span state = cursor.row_span(kState), result = cursor.row_span(kResult);
     Moments<T> total{};
-    const bool is_added =
-        with_fixed_power(call_.mean.p, [&](auto power) {
-          if (add_unscaled(cursor, task.runs, power, total)) return true;
-          cursor.seek(task.group * call_.walk.depth + task.split * call_.walk.runs_per_split);
-          return false;
-        });
+    const bool is_added = with_fixed_power(call_.mean.p, [&](auto power) {
+      if (add_unscaled(cursor, task.runs, power, total)) return true;
+      cursor.seek(task.group * call_.walk.depth + task.split * call_.walk.runs_per_split);
+      return false;
+    });
     for (Index run = 0; run < task.runs && !is_added; ++run, cursor.advance()) {
       add_scaled(values_of(cursor), cursor, total);
     }

@@ -60,7 +60,8 @@ struct ShortRows {
 #pragma GCC unroll 8
       for (int k = 0; k < count; ++k) {
         const V a = sums[2 * k], b = sums[2 * k + 1];
-        sums[k] = shuffled<EveryOther<0>>(a, b, kEachLane) + shuffled<EveryOther<1>>(a, b, kEachLane);
+        sums[k] =
+            shuffled<EveryOther<0>>(a, b, kEachLane) + shuffled<EveryOther<1>>(a, b, kEachLane);
       }
     }
     return sums[0];

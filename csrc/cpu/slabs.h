@@ -1,5 +1,5 @@
-// A *slab* is one panel of a table, held in the cache: for each place along the table's sparse axis,
-// a line of kWidth values along the dense one. It moves from and to any layout and dtype.
+// A *slab* is one panel of a table, held in the cache: for each place along the table's sparse
+// axis, a line of kWidth values along the dense one. It moves from and to any layout and dtype.
 #pragma once
 
 #include "cpu/tiles.h"

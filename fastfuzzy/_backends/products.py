@@ -1,5 +1,6 @@
 """Programs that are matrix products, which BLAS runs. Their gradients are such programs too."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -29,9 +30,14 @@ class _Roles(NamedTuple):
     cols: list[int | None]
 
 
+def piece_for(p: float | Tensor) -> int:
+    """How many terms of a value's float32 product are summed at once."""
+    return max(int(p), 1) * _TERMS_PER_P
+
+
 def keeps_float32(p: int, length: int, results: int) -> bool:
     """Whether a product with sums of this length is taken in float32, and not in float64."""
-    return length <= p * _TERMS_PER_P * _MOST_PIECES or results <= _SMALL_RESULT
+    return length <= piece_for(p) * _MOST_PIECES or results <= _SMALL_RESULT
 
 
 def terms_of(program: Program) -> list[list[_Term]]:
@@ -58,6 +64,33 @@ def _terms(program: Program, value: Value, kept: Axes) -> list[_Term]:
     return [(a, b)] if is_product and left | right == grid else []
 
 
+class Mirror(NamedTuple):
+    """If a product's two factors are one tensor, one product gives the sum of their gradients."""
+
+    factors: tuple[int, ...]  # the inputs
+    incoming: int  # the input that is to be added to its own mirror image
+    image: list[int]  # its dimensions, with the factors' own axes swapped
+    first: Program  # which has only the first factor's gradient
+
+
+def mirror_of(gradient: Program) -> Mirror | None:
+    """For the gradient of one product by both its factors."""
+    terms, factors = terms_of(gradient), [output.gradient_of for output in gradient.outputs]
+    if [len(each) for each in terms] != [1, 1] or None in factors:
+        return None
+    one, other = [number for number in factors if number is not None]
+    incoming = max(terms[0][0])  # it follows the product's own inputs
+    if [{*each[0]} for each in terms] != [{incoming, other}, {incoming, one}]:
+        return None
+    left, right, axes = (gradient.inputs[number].axes for number in (one, other, incoming))
+    pairs = [(a, b) for a, b in zip(left, right, strict=False) if a != b]
+    if len(left) != len(right) or any(a in right or b in left for a, b in pairs):
+        return None
+    swapped = {**dict(pairs), **{b: a for a, b in pairs}}
+    first = dataclasses.replace(gradient, outputs=gradient.outputs[:1])
+    return Mirror((one, other), incoming, [axes.index(swapped.get(a, a)) for a in axes], first)
+
+
 def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     """For autograd and tracers to see. It is in float64, which autocast and TF32 leave alone."""
     sizes: dict[int | None, int] = dict(enumerate(program.sizes([t.shape for t in tensors])))
@@ -80,7 +113,7 @@ def prepare(job: Job) -> Launch:
 
     @torch.no_grad()
     def launch(tensors: Sequence[Tensor], p: float | Tensor) -> None:
-        piece = _GRADIENT_TERMS if program.derivation else max(int(p), 1) * _TERMS_PER_P
+        piece = _GRADIENT_TERMS if program.derivation else piece_for(p)
         for terms, spec, output in outputs:
             target = tensors[output.tensor]
             # In memory order, so that the product can usually be written in place.

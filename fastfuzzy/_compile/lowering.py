@@ -15,6 +15,7 @@ from fastfuzzy._compile.instructions import (
     OwnCall,
     ShardedStage,
     Stage,
+    View,
 )
 from fastfuzzy._compile.operands import Operands
 from fastfuzzy._compile.scopes import Context, Scopes
@@ -22,6 +23,7 @@ from fastfuzzy._ir import domain
 from fastfuzzy._ir.builder import pruned
 from fastfuzzy._ir.domain import Domain, Expression, Names
 from fastfuzzy._ir.program import (
+    COUNT,
     EXP_OF_MEAN,
     MAXIMUM,
     MINIMUM,
@@ -35,6 +37,7 @@ from fastfuzzy._ir.program import (
 )
 from fastfuzzy._logic import aggregators, connectives, labels
 from fastfuzzy._logic.form import Form
+from fastfuzzy._logic.windows import Cut
 
 _ATOMS = (labels.Atom, labels.Picked)
 
@@ -129,14 +132,26 @@ class Lowering:
         assert label.aggregator is not None
         grid, value = self._guarded_body(place, context)
         pair, operands, _, _ = self.form[body]
-        values, which, reducer = [value], 0, Reducer()
+        is_pair = isinstance(pair, labels.Connected) and pair.kind == connectives.PAIR
+        which = int(pair.parameters[0]) if is_pair else 0  # type: ignore[union-attr]
+        values, reducer = (
+            [self.truth(grid, each) for each in operands] if is_pair else [value],
+            Reducer(),
+        )
         if label.aggregator.reducer == PEAK:
-            values, reducer = [grid.b("detach", value)], Reducer(MAXIMUM, empty=0.0)
-        elif isinstance(pair, labels.Connected) and pair.kind == connectives.PAIR:
-            values, which = [self.truth(grid, each) for each in operands], int(pair.parameters[0])
+            values, reducer = (
+                [value if is_pair else grid.b("detach", value)],
+                Reducer(MAXIMUM, empty=0.0),
+            )
         names = self._cover(grid, place, context, free)
         stage = self.stage(grid, values, names, self.arithmetic, reducer, bindings, label.bound)
-        return self._operand_of(stage, self.operands.add(stage, len(values)) + which)
+        if not (is_pair and reducer.has_state):
+            return self._operand_of(stage, self.operands.add(stage, len(values)) + which)
+        source = self.operands.add(Stage(*stage._replace(keeps_state=True)), 2)
+        if which:  # the ties are a plane of the state
+            window = Cut(None, COUNT), *[Cut(dim) for dim in range(len(names))]
+            source = self.operands.add(View((source + 1,), window))
+        return self._operand_of(stage, source)
 
     def _clauses_under(self, place: int) -> int | None:
         """The place of clauses that are this quantifier's whole body, and that it alone reads."""

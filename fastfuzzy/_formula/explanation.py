@@ -10,10 +10,19 @@ from torch import Tensor
 from fastfuzzy._backends import selection
 from fastfuzzy._base import modes, units
 from fastfuzzy._compile import plumbing, routines
-from fastfuzzy._compile.instructions import ClauseQuantifier, OwnCall, ShardedStage, Stage, Values
+from fastfuzzy._compile.instructions import (
+    ClauseQuantifier,
+    Lengths,
+    OwnCall,
+    ShardedStage,
+    Stage,
+    Values,
+)
 from fastfuzzy._formula import evaluate
 from fastfuzzy._formula.bound import UNKNOWN_SIZE, Bound
-from fastfuzzy._ir.program import EXP_OF_MEAN, POWER_MEAN, SUM, Shape
+from fastfuzzy._ir.gradient import inert_inputs
+from fastfuzzy._ir.program import EXP_OF_MEAN, PLANES, POWER_MEAN, SUM, Shape
+from fastfuzzy._logic.windows import Window, is_turning
 from fastfuzzy._plan import costs, planner
 from fastfuzzy._plan.costs import Cost
 from fastfuzzy._runtime import executor, prepared
@@ -79,6 +88,19 @@ class _Description(OnTensors):
         self.lines: list[str] = []
         self.total, self.pieces = Cost(), 0
         self._is_planned = is_planned
+        self._met: dict[int, Tensor] = {}
+
+    def _has_met(self, tensor: Tensor) -> bool:
+        """A tensor has one gradient, however many read it."""
+        is_known = id(tensor) in self._met
+        self._met[id(tensor)] = tensor
+        return is_known
+
+    def view(self, tensor: Tensor, window: Window, lengths: Lengths) -> Tensor:
+        if tensor.is_floating_point() and not (is_turning(window) or self._has_met(tensor)):
+            gradient = costs.of_values(tensor.numel(), tensor.itemsize, self.device)
+            self.total = self.total.plus(gradient)
+        return super().view(tensor, window, lengths)
 
     def _count(self, cost: Cost) -> str:
         self.total, self.pieces = self.total.plus(cost), self.pieces + 1
@@ -165,7 +187,8 @@ class _Description(OnTensors):
             self.lines.append(
                 "  plan: the reference on the full grid, since the tensors are not plain"
             )
-        return [_stand_in(shape).to(each.dtype) for each in program.outputs]
+        state = [_stand_in((len(PLANES), *shape))] if stage.keeps_state else []
+        return [*[_stand_in(shape).to(each.dtype) for each in program.outputs], *state]
 
     def _plan(self, stage: Stage, operands: Values, p: float | Tensor, tuples: int | None) -> None:
         # A learnt p is a stand-in here, and counts as one that the kernels serve.
@@ -189,7 +212,9 @@ class _Description(OnTensors):
         ):
             plan = plan._replace(seconds=plan.seconds * planner.BLOCKS_SLOWDOWN)
         how = plan.strategy if plan.contraction else f"{plan.strategy} ({backend.name})"
-        cost = self._count(costs.of_stage(plan, program, shapes, device))
+        inert = inert_inputs(program)
+        counted = [n for n, each in enumerate(operands) if n not in inert and self._has_met(each)]
+        cost = self._count(costs.of_stage(plan, program, shapes, device, counted))
         if stage.bound or falls_back:
             self.lines.append(f"  plan: {how}, {cost}")
         if plan.reason:

@@ -1,16 +1,17 @@
 """About how long each kind of work takes and what it holds, forward and backward, for `explain`."""
 
 import math
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
 
 from fastfuzzy._ir.gradient import inert_inputs
-from fastfuzzy._ir.program import PLANES, Program, Shape
+from fastfuzzy._ir.program import PLANES, Input, Output, Program, Shape
 from fastfuzzy._plan import planner, rates
 from fastfuzzy._plan.planner import Plan, points_of
 
-_LITERAL_STEPS, _CLAUSE_STEPS = 1, 2  # in the kernel for clauses, on each row
+_LITERAL_STEPS, _CLAUSE_STEPS = 2, 4  # in the kernel for clauses, on each row
 _FORWARD_SHARE = 0.3  # of a pass's time
 
 
@@ -37,23 +38,34 @@ def of_clauses(
     return Cost(2 * rate.call + steps * rate.streamed_step, rows * columns * program.dtype.itemsize)
 
 
-def of_stage(plan: Plan, program: Program, shapes: tuple[Shape, ...], device: torch.device) -> Cost:
-    """Every atom is taken to need a gradient. The plan has the time on any tuples."""
+def of_stage(
+    plan: Plan,
+    program: Program,
+    shapes: tuple[Shape, ...],
+    device: torch.device,
+    counted: Collection[int],
+) -> Cost:
+    """The plan has the time on any tuples. Every atom needs a gradient, but some are `counted`."""
     sizes, inert = program.sizes(shapes), inert_inputs(program)
-    inputs = [spec for number, spec in enumerate(program.inputs) if number not in inert]
-    learnt = [spec for spec in inputs if spec.dtype.is_floating_point]
-    twins = 2 * plan.gathering.twin.inputs if plan.gathering else ()
-    atoms = sum(points_of(s.axes, sizes) for s in (*learnt, *twins) if s.dtype.is_floating_point)
-    planes = 1 + len(PLANES) * program.reducer.has_state
-    results = planes * sum(points_of(output.axes, sizes) for output in program.outputs)
-    parts = plan.parts[:-1] if plan.contraction is None else plan.contraction.parts
-    stored = sum(points_of(output.axes, sizes) for part, _ in parts for output in part.outputs)
-    # What is stored has a gradient too, and the CPU sums a reused atom's gradient in float64.
-    is_summed = device.type == "cpu" and program.domain is None and plan.contraction is None
-    sums = sum(points_of(s.axes, sizes) for s in learnt if is_summed and program.lacking(s.axes))
-    held = (plan.contraction or program).dtype.itemsize * (atoms + 2 * stored + results) + 8 * sums
-    written = 0 if plan.contraction else atoms + results
-    seconds = plan.seconds + written * rates.of(device, program.dtype).stored_value
+    specs = {n: spec for n, spec in enumerate(program.inputs) if spec.dtype.is_floating_point}
+    learnt = {number: spec for number, spec in specs.items() if number not in inert}
+
+    def values(tensors: Iterable[Input | Output]) -> int:
+        return sum(points_of(each.axes, sizes) for each in tensors)
+
+    gradients = values([spec for number, spec in learnt.items() if number not in counted])
+    results = (1 + len(PLANES) * program.reducer.has_state) * values(program.outputs)
+    if plan.contraction is not None:
+        gathered = 2 * plan.gathering.twin.inputs if plan.gathering else ()
+        stored = [output for part, _ in plan.contraction.parts for output in part.outputs]
+        held = gradients + results + values([*stored, *gathered])
+        return Cost(plan.seconds, plan.contraction.dtype.itemsize * held)
+    # What is computed ahead has a gradient too, and the CPU sums a reused atom's in float64.
+    ahead = 2 * values([output for part, _ in plan.parts[:-1] for output in part.outputs])
+    reused = [spec for spec in learnt.values() if program.lacking(spec.axes)]
+    sums = values(reused) if device.type == "cpu" and program.domain is None else 0
+    seconds = plan.seconds + (gradients + results) * rates.of(device, program.dtype).stored_value
+    held = program.dtype.itemsize * (gradients + results + ahead) + 8 * sums
     return Cost(seconds * (1 if learnt else _FORWARD_SHARE), held)
 
 

@@ -46,7 +46,6 @@ class Schedule:
     totals: dict[AxisSet, int]  # by the quantified axes that are in none of their factors
     constant: float
     terms: int
-    smallest_monomial: float  # for truth values in [0, 1], among the factors that are shifted
     gradient_cancels: bool  # an `or` is expanded, so that a factor stands beside its complement
     least_mean: float  # of the powers, for truth values in [0, 1]
     may_leak: bool  # a NaN that the guard hides would reach the totals
@@ -83,9 +82,8 @@ class _Scheduler:
             absent: self._add(Action.COMBINE, (*terms,), (*terms.values(),), self._axes([*terms]))
             for absent, terms in summands.items()
         }
-        smallest = min(math.prod([(f.eps or 1) ** k for f, k in each]) for each in polynomial)
         return Schedule(
-            *(expanded.steps, tuple(self.operations), totals, constant, len(polynomial), smallest),
+            *(expanded.steps, tuple(self.operations), totals, constant, len(polynomial)),
             *(expanded.has_or, expansion.lower_bound(polynomial), expanded.may_leak, counts),
             expanded.conditions,
         )

@@ -298,7 +298,7 @@ def _trusted(
     """In the narrowest dtype whose result is sure to be right, or can be checked."""
     for dtype in (torch.float32, torch.float64)[not is_narrow :]:
         if dtype == torch.float32:
-            is_in_range = program.reducer.eps**p > _SMALLEST_MEAN[dtype]
+            is_in_range = schedule.least_mean > _SMALLEST_MEAN[dtype]
         else:
             is_wider = program.dtype == torch.float32 and p <= _WIDEST_P
             is_in_range = p == 1 or is_wider or schedule.least_mean >= _SMALLEST_MEAN[dtype]
@@ -320,18 +320,24 @@ def _suits_float32(program: Program, schedule: Schedule, sizes: Shape, p: int) -
     """Where matrix products gain by it, no power is subnormal, and errors do not pile up."""
     operations, verdicts = schedule.operations, []
     follows_a_product: list[bool] = []
-    for action, sources, _, axes in operations:
+    least: list[float] = []  # of each result, where only the shifted factors count
+    for action, sources, detail, axes in operations:
         follows = any(follows_a_product[source] for source in sources)
+        own = math.prod([least[source] for source in sources if action is not Action.COMBINE])
         if action is Action.PRODUCT:
             length = points_of(operations[sources[0]].axes - axes, sizes)
             verdicts.append(
                 not follows and products.keeps_float32(p, length, points_of(axes, sizes))
             )
+            own *= min(length, products.piece_for(p))
+        elif action in (Action.FACTOR, Action.POWER):
+            own = (detail.eps or 1) if action is Action.FACTOR else own**detail
         follows_a_product.append(follows or action is Action.PRODUCT)
+        least.append(own)
     return (
         program.dtype == torch.float32
         and not schedule.gradient_cancels
         and set(verdicts) == {True}
-        and schedule.smallest_monomial > torch.finfo(torch.float32).tiny
+        and min(least) > torch.finfo(torch.float32).tiny
         and math.prod(sizes) <= MAX_STREAMED_GROUNDINGS
     )

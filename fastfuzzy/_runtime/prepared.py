@@ -48,6 +48,7 @@ class Prepared:
         backend = selection.serving(request, device, program, p_kind)
         if program.domain is not None and not weights_ahead:
             self._on_panels = OnPanels.prepared(program, layouts, device, backend.kernels)
+        self._mirror = products.mirror_of(program)
         if self._takes_passes:
             self.is_fused = True
             return
@@ -83,6 +84,12 @@ class Prepared:
             return found
         if self._takes_passes:
             return self._run_passes(tensors, p, totals)
+        if totals is not None and self._mirror is not None:
+            (one, other), incoming, image, alone = self._mirror
+            if tensors[one] is tensors[other]:
+                both = tensors[incoming] + tensors[incoming].permute(image)
+                operands = [both if n == incoming else each for n, each in enumerate(tensors)]
+                return [*launch(alone, operands, p, self.request), None]  # type: ignore[list-item]
         first = tensors[0]
         if self.copies:
             tensors = self._with_copies(tensors)

@@ -33,6 +33,8 @@ class Stepwise(OnTensors):
         tensors, p = stage.apart(operands)
         if stage.is_planned:
             return [self._quantifier(stage.program, tensors, p)]
+        if stage.keeps_state:
+            return self.apply(stage.program, tensors, p, self._request, True)
         return self.apply(stage.program, tensors, p, self._request)[: len(stage.program.outputs)]
 
     def _quantifier(self, program: Program, tensors: Sequence[Tensor], p: float | Tensor) -> Tensor:

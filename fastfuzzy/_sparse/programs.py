@@ -10,6 +10,7 @@ from torch import Tensor
 from fastfuzzy._base import caches, modes, torch_internals
 from fastfuzzy._ir import domain, moments
 from fastfuzzy._ir.builder import Builder, pruned
+from fastfuzzy._ir.conditions import inputs_of
 from fastfuzzy._ir.domain import Domain, Expression
 from fastfuzzy._ir.moments import MIN_KERNEL_P, Exponent, Moments
 from fastfuzzy._ir.program import (
@@ -161,23 +162,35 @@ def _single_sums(program: Program) -> list[Program]:
 
 @caches.memo
 def with_its_weights_ahead(program: Program) -> tuple[Part, Program] | None:
-    """A p-mean's gradient, given each row's weight as one more input. That spares two gathers."""
-    for value, (op, arguments, _) in enumerate(program.steps):
-        if op == "weight" and all(program.steps[each].op in ("load", "p") for each in arguments):
-            axes = program.inputs[int(program.steps[arguments[1]].parameters[0])].axes
-            if not axes:
-                return None
-            output = Output(value, axes, program.dtype)
-            ahead = Program(
-                program.rank, program.dtype, program.inputs, program.steps, (output,), Reducer()
-            )
-            steps = [*program.steps]
-            steps[value] = Step("load", (), (len(program.inputs), 0))
-            inputs = (*program.inputs, Input(axes, program.dtype))
-            return without_unread_inputs(ahead), dataclasses.replace(
-                program, inputs=inputs, steps=tuple(steps)
-            )
-    return None
+    """A reducer's gradient, given each row's weight as one more input. That spares gathers."""
+    states = [number for number, spec in enumerate(program.inputs) if spec.is_state]
+    if not states or not (axes := program.inputs[states[0]].axes):
+        return None
+    steps, values = pruned(program.steps, [output.value for output in program.outputs])
+    of_the_row: list[bool] = []
+    for op, arguments, parameters in steps:
+        if op == "load":
+            number = int(parameters[0])
+            of_the_row.append(number >= states[0] and program.inputs[number].axes == axes)
+        else:
+            of_the_row.append(op != "holds" and all(of_the_row[each] for each in arguments))
+    weights = [
+        value
+        for value, (op, _, _) in enumerate(steps)
+        if of_the_row[value] and op in ("weight", "divide") and inputs_of(pruned(steps, [value])[0])
+    ]
+    if not weights:
+        return None
+    output = Output(weights[-1], axes, program.dtype)
+    ahead = Program(program.rank, program.dtype, program.inputs, steps, (output,), Reducer())
+    load = Step("load", (), (len(program.inputs), 0))
+    rest = dataclasses.replace(
+        program,
+        inputs=(*program.inputs, Input(axes, program.dtype)),
+        steps=tuple([load if value == output.value else step for value, step in enumerate(steps)]),
+        outputs=tuple([o._replace(value=v) for o, v in zip(program.outputs, values, strict=True)]),
+    )
+    return without_unread_inputs(ahead), rest
 
 
 @caches.memo

@@ -134,3 +134,60 @@ def test_gradients_that_are_small_differences_of_large_sums(universal, outer, in
     a, b, c = (world.atom(names, world.tensor(names, low, high)) for names in ("xy", "yz", "xz"))
     body = world.connect(outer, world.connect(inner, a, b), c)
     world.check(world.quantify(universal, "xyz", body, 2), planner.CONTRACTION)
+
+
+def pairs_of_classes(table, p, where=None, logits=False):
+    score = ff.atom(table, "x c", logits=logits)
+    rule = ff.exists(
+        "x", score & score("x d"), where=where, aggregator=ff.fuzzy_ops.AggregPMean(p, False)
+    )
+    return rule.under(ff.Logic(and_op=ff.fuzzy_ops.AndProd(stable=False)))
+
+
+def assert_pairs(rule, table, p, scores_of, scale=1):
+    twin = table.detach().double().requires_grad_()
+    powers = (scores_of(twin) / scale) ** p
+    expected = scale**2 * (powers.T @ powers / len(powers)) ** (1 / p)
+    torch.testing.assert_close(rule.value.double(), expected, rtol=2e-6, atol=0)
+    incoming = torch.rand_like(rule.value)
+    (found,), (right,) = (
+        torch.autograd.grad(*each)
+        for each in ((rule.value, table, incoming), (expected, twin, incoming.double()))
+    )
+    torch.testing.assert_close(found.double(), right, rtol=0, atol=1e-5 * right.abs().max().item())
+
+
+@pytest.mark.parametrize(
+    ("p", "scale", "dtypes"),
+    [
+        (5, 1, [torch.float32] * 2),  # one product forward, and one for both factors' gradients
+        (5, 1e-4, [torch.float32, torch.float64, torch.float64]),
+        (20, 1e-9, [torch.float32, torch.float64]),  # and then it streams
+    ],
+)
+def test_with_no_shift_a_result_that_underflowed_is_found_again(product_dtypes, p, scale, dtypes):
+    table = (scale * (0.5 + torch.rand(9000, 40) / 2)).requires_grad_()
+    rule = pairs_of_classes(table, p)
+    assert "If its powers underflow" in ff.explain(rule)
+    assert_pairs(rule, table, p, lambda twin: twin, scale)
+    assert product_dtypes == dtypes
+
+
+def test_logits_that_a_mask_hides_may_be_nan(product_dtypes):
+    z, valid = torch.randn(9000, 40), torch.rand(9000) < 0.8
+    z[~valid] = torch.nan
+    rule = pairs_of_classes(z.requires_grad_(), 5, ff.atom(valid, "x"), logits=True)
+    assert_pairs(rule, z, 5, lambda twin: twin[valid].sigmoid())
+    assert product_dtypes == [torch.float32] * 2
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_nan_that_a_wider_mask_hides_makes_it_stream(product_dtypes, is_hidden):
+    z, mask = torch.randn(400, 30), torch.rand(400, 400) < 0.8
+    mask[0], mask[:, 0], z[0] = False, False, torch.nan if is_hidden else 0
+    score = ff.atom(z.requires_grad_(), "x c", logits=True)
+    rule = ff.forall("x y c", score.implies(score("y c")), where=ff.atom(mask, "x y"))
+    values = [evaluate.value_of(rule._bound, strategy) for strategy in (None, "streaming")]
+    assert product_dtypes
+    torch.testing.assert_close(*values)
+    torch.testing.assert_close(*[torch.autograd.grad(each, z) for each in values])

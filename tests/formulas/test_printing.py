@@ -90,4 +90,40 @@ def test_explain_gives_the_aggregator_time_and_memory():
     rule = ff.forall("x y z", (xy & yz).implies(xz), aggregator=ff.fuzzy_ops.AggregMin())
     text = ff.explain(rule.under("godel"))
     assert "with the minimum" in text
-    assert re.search(r"streaming \(cpu\), about [\d.]+ (min|hours) and 9 GiB of memory", text)
+    # Only the conclusion of Gödel's implication gets a gradient, which is summed in float64.
+    assert re.search(r"streaming \(cpu\), about [\d.]+ (min|hours) and 3 GiB of memory", text)
+
+
+def test_explain_counts_every_pass_and_mask():
+    edge = ff.relation([[0, 1], [1, 2]], "x y", 3000)
+    a = ff.atom(torch.rand(3000), "x")
+    text = ff.explain(ff.forall("x", a.implies(ff.exists("y", a("y"), where=~edge))))
+    assert "A relation is built as its dense mask; values: 9,000,000 (8.6 MiB)" in text
+    assert "Masks are joined; values: 9,000,000" in text
+    assert re.search(r"^In all: about [\d.]+ ms and 17 MiB", text.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"p": 2.5}, "p is not a whole number"),
+        ({"aggregator": ff.fuzzy_ops.AggregMax()}, "the aggregator is no p-mean"),
+    ],
+)
+def test_explain_gives_the_real_reason_under_a_relation(options, reason):
+    holds = ff.atom(torch.rand(3, 200, 200), "a x y")
+    body = (holds & holds("b y z")).implies(holds("a x z"))
+    pairs = ff.relation([[0, 1], [1, 2]], "a b", 3)
+    rule = ff.forall("a b", ff.forall("x y z", body, **options), where=pairs)
+    assert f"why:  no contraction: {reason}" in ff.explain(rule).split("Quantifier")[1]
+
+
+def test_explain_says_what_falls_to_plain_pytorch_or_is_stored():
+    labels = ff.atom(torch.rand(50, 4), "x label")
+    assert "blocks of plain PyTorch: no kernel serves this p" in ff.explain(
+        ff.forall("x", labels, -2)
+    )
+    each = ff.Clauses([[1, -3], [2, 4]])(labels, "label")
+    assert "one pass that stores nothing" in ff.explain(ff.forall("x", each))
+    text = ff.explain(ff.forall("x", each, 0.5))
+    assert "stored for each row, since p is not a number from 1 up" in text

@@ -1,6 +1,7 @@
 """Each spelling of a rule has one value, one gradient, and about one planned cost."""
 
 import functools
+import itertools
 import math
 import random
 
@@ -168,7 +169,7 @@ def of_a_template(rng, table):
 
 def of_a_path(rng, table):
     names, greatest = [*"vwxyz"][: rng.choice([4, 5])], ops.AggregMax()
-    atoms = [ff.atom(table(90, 90), pair) for pair in zip(names, names[1:], strict=False)]
+    atoms = [ff.atom(table(90, 90), pair) for pair in itertools.pairwise(names)]
     nested = atoms[0]
     for name, atom in zip(names[1:], atoms[1:], strict=False):
         nested = ff.exists(name, nested & atom, aggregator=greatest)
@@ -204,9 +205,10 @@ def of_distinct_individuals(rng, table):
     knows, p = table(size := rng.choice([150, 220]), size), rng.choice([2, 2.5])
     symbols = {"K": knows, "differ": ~torch.eye(size, dtype=torch.bool)}
     guards = ["x != y", "y != z", "x != z"], ["differ(x, y)", "differ(y, z)", "differ(x, z)"]
+    body, mixed = "K(x, y) & K(y, z) -> K(x, z)", [*guards[0][:1], *guards[1][1:]]
     texts = [
-        f"forall[p={p}] x, y, z where {' & '.join(shuffled(rng, each))}: K(x, y) & K(y, z) -> K(x, z)"
-        for each in (*guards, [*guards[0][:1], *guards[1][1:]])
+        f"forall[p={p}] x, y, z where {' & '.join(shuffled(rng, each))}: {body}"
+        for each in (*guards, mixed)
     ]
     return [ff.rule(text, **{n: s for n, s in symbols.items() if n in text}) for text in texts]
 

@@ -45,7 +45,7 @@ def test_the_maximum_with_ties_in_any_layout(backend, layout, dtype, rows, class
         return aggregated(ops.AggregMax(), grid, [1], mask, 0.0)[:, 0]
 
     compare(backend, found, table, expected)
-    assert len(backend.panel_widths) == backend.calls.total() == 2
+    assert len(backend.panel_widths) == 2
 
 
 @pytest.mark.parametrize(

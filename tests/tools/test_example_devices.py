@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
+from tests.support.ontology import write_data
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -31,12 +32,13 @@ class ReachedBackwardError(Exception):
 @pytest.mark.slow
 @pytest.mark.parametrize("on_the_cpu", [True, False])
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
-def test_the_first_loss_is_on_the_given_device(monkeypatch, example, on_the_cpu):
+def test_the_first_loss_is_on_the_given_device(monkeypatch, tmp_path, example, on_the_cpu):
     reads_values = example.stem in ("digit_neighbours", "knowledge_graph", "wine_clustering")
+    data = [str(write_data(tmp_path))] if example.stem == "gene_ontology" else []
     if example.stem == "knowledge_graph" and not importlib.util.find_spec("pykeen"):
         pytest.skip("needs PyKEEN's triples")
     device = "cpu" if on_the_cpu else "cuda" if torch.cuda.is_available() else "meta"
-    if reads_values and device == "meta":
+    if (reads_values or data) and device == "meta":
         pytest.skip("needs a GPU, as the meta device has no values to read")
 
     def stop(loss):
@@ -44,7 +46,7 @@ def test_the_first_loss_is_on_the_given_device(monkeypatch, example, on_the_cpu)
 
     monkeypatch.setattr(torch.Tensor, "backward", stop)
     monkeypatch.setattr("ltn.device", torch.device("meta" if on_the_cpu else "cpu"))
-    monkeypatch.setattr(sys, "argv", [example.name, f"--device={device}"])
+    monkeypatch.setattr(sys, "argv", [example.name, *data, f"--device={device}"])
     with pytest.raises(ReachedBackwardError, match=device):
         runpy.run_path(str(example), run_name="__main__")
 

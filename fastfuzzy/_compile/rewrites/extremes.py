@@ -196,17 +196,22 @@ def _reduced(
     bound = tuple([name for name in names if name in grid])
     if not bound and not guards:
         return best
-    ranked = best.value if sign > 0 else op("multiply", best.value, writer.number(-1))
-    peak = writer.peak(ranked, bound, guards)
-    tie = op("gate", _count(writer, best), ranked, peak, 1.0, 1)
+    width = max(best.width, len(grid))
+
+    def signed(value: int) -> int:
+        return value if sign > 0 else op("multiply", value, writer.number(-1))
+
+    if not best.ties:  # each grounding counts once, as in any maximum
+        peak, ties = writer.maximum(signed(best.value), bound, guards)
+        return _Best(signed(peak), (op("detach", ties),), width)
+    peak = writer.peak(signed(best.value), bound, guards)
+    tie = op("gate", _count(writer, best), signed(best.value), peak, 1.0, 1)
     total, ties = writer.sums((op("multiply", tie, best.value), tie), bound, guards)
     ties = op("detach", ties)
     # It is 0, and has the gradient of the mean over the ties.
     excess = op("add", total, op("multiply", op("detach", total), writer.number(-1)))
     mean_excess = op("divide", excess, op("select", ties, ties, writer.number(1)))
-    extreme = peak if sign > 0 else op("multiply", peak, writer.number(-1))
-    value = writer.stored(op("add", extreme, mean_excess))
-    return _Best(value, (ties,), max(best.width, len(grid)))
+    return _Best(writer.stored(op("add", signed(peak), mean_excess)), (ties,), width)
 
 
 def _finished(writer: Writer, whole: Quantifier, best: _Best, term: int) -> int | None:

@@ -109,6 +109,11 @@ class Writer(FormWriter):
         picks = [self.add(labels.Connected(connectives.PAIR, (n,)), values) for n in (0, 1)]
         return [self._pass(SUM, pick, bound, guards, p) for pick in picks]
 
+    def maximum(self, value: int, bound: Names, guards: Sequence[int]) -> list[int]:
+        """With its gradient, and then the number of its ties."""
+        picks = [self.add(labels.Connected(connectives.PAIR, (n,)), [value, value]) for n in (0, 1)]
+        return [self._pass(PEAK, pick, bound, guards, ()) for pick in picks]
+
     def stored(self, value: int) -> int:
         return self._pass(SUM, value, (), (), ())
 
