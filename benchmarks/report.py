@@ -16,6 +16,7 @@ OURS, LTNTORCH = "fastfuzzy", "LTNtorch"
 # Our own code in another form, or the memory's speed: yardsticks, which nobody could use instead.
 YARDSTICKS = {"floor", "copy", "single operators", "streamed p-mean", "all true", "eager"}
 YARDSTICKS |= {"Clauses", "a known size", "with a stored mask"}
+YARDSTICKS |= {"the plain form", "nested by hand", "one mask"}
 RIVALS = {"algebra by hand": "by hand", "compiled with clamp": "torch.compile of clamp"}
 VERSIONS = {
     OURS: "Default patch",
@@ -142,13 +143,23 @@ def _headline_table(cases: dict[str, Outcome]) -> str:
     return results.markdown(lines)
 
 
-def _yardsticks(outcomes: dict[str, Outcome]) -> str:
-    """Theories against our own quickest way to do much the same."""
+def _yardsticks(outcomes: dict[str, Outcome], suite: str) -> str:
+    """Against our own quickest way to do much the same."""
     lines = [["Case", "ms", "Yardstick"]]
     for case, (ours, _, rivals) in outcomes.items():
-        for name in rivals.keys() & YARDSTICKS if ours.suite == "theories" else ():
+        for name in rivals.keys() & YARDSTICKS if ours.suite == suite else ():
             ratio = results.cell(results.ratio(ours, rivals[name]))
             lines.append([case, results.milliseconds(ours), f"{ratio}, {name}"])
+    return results.markdown(lines)
+
+
+def _against_the_best(outcomes: dict[str, Outcome], suites: tuple[str, ...]) -> str:
+    lines = [["Case", "ms", "Strongest rival", "MiB", "Its MiB"]]
+    for case, outcome in outcomes.items():
+        if outcome.ours.suite in suites and (best := outcome.strongest):
+            lead = f"{results.cell(outcome.ratios[best])}, {RIVALS.get(best, best)}"
+            memory = map(results.mebibytes, (outcome.ours, outcome.rivals[best]))
+            lines.append([case, results.milliseconds(outcome.ours), lead, *memory])
     return results.markdown(lines)
 
 
@@ -183,7 +194,12 @@ def blocks_of(rows: list[Row]) -> dict[str, str]:
     }
     steps = {table: _step_table(cases, rows) for table, cases in STEP_TABLES.items()}
     ((hardware, versions),) = {(row.hardware, row.versions) for row in rows}
-    others = {"yardsticks": _yardsticks(outcomes), "losses": _losses(outcomes)}
+    others = {
+        "yardsticks": _yardsticks(outcomes, "theories"),
+        "hierarchies": _against_the_best(outcomes, ("hierarchies", "spellings")),
+        "spellings": _yardsticks(outcomes, "spellings"),
+        "losses": _losses(outcomes),
+    }
     return {"machine": f"{hardware}; {versions}.", **steps, **tables, **others}
 
 

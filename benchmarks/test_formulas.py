@@ -90,8 +90,8 @@ CASES = [
         7,
         algebra=plain.clusters_by_algebra(2),
     ),
-    Case("A(x) → B(x), 2^22", POINTWISE, 2**22, 2, {COMPILED: 1.05, SINGLE: 1}),
-    Case("A(x) → B(x), 2^22, check=False", POINTWISE, 2**22, 2, {COMPILED: 1.05}, check=False),
+    Case("A(x) → B(x), 2^22", POINTWISE, 2**22, 2, {COMPILED: 1.1, SINGLE: 1}),
+    Case("A(x) → B(x), 2^22, check=False", POINTWISE, 2**22, 2, {COMPILED: 1.1}, check=False),
     Case("digit sums, 16,384 pairs", DIGITS, 16384, 2, {SINGLE: 1}, 10),
 ]
 

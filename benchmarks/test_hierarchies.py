@@ -11,7 +11,7 @@ from benchmarks.plain import hi, lo
 from benchmarks.results import BY_HAND
 
 pytestmark = pytest.mark.only_on("cpu")
-SCATTER = "scatter_reduce"
+SCATTER, CLASSES_LAST = "scatter_reduce", "torch.compile, classes last"
 
 
 def class_tree(levels: tuple[int, ...]) -> Tensor:
@@ -70,9 +70,8 @@ def test_segmentation(
     most = max(map(len, families))
     children = torch.stack([family[torch.arange(most) % len(family)] for family in families])
 
-    def by_hand(logits: Tensor) -> Tensor:
-        """With the classes first, each is read in one piece. The siblings are a matrix product."""
-        truths = logits.movedim(1, 0).reshape(classes, -1).float().contiguous().sigmoid()
+    def loss_of(truths: Tensor) -> Tensor:
+        """Of [classes, pixels]. The siblings are a matrix product."""
         shifted, failing = lo(truths), 1 - hi(truths)
         upward = lo(shifted[levels[0] :] * failing.index_select(0, parent)).square().mean()
         best = truths.index_select(0, children.flatten()).unflatten(0, children.shape).amax(1)
@@ -81,12 +80,22 @@ def test_segmentation(
         apart = ((pairs @ squares) * squares).sum() / (len(one) * truths.shape[1])
         return lo(torch.stack([upward, downward, apart]).sqrt()).square().mean().sqrt()
 
+    def by_hand(logits: Tensor) -> Tensor:
+        return loss_of(logits.movedim(1, 0).reshape(classes, -1).float().contiguous().sigmoid())
+
+    def classes_last(logits: Tensor) -> Tensor:
+        truths = logits.float().sigmoid().movedim(1, -1).reshape(-1, classes)
+        return loss_of(truths.T)
+
     shape = 2, classes, *[setting.size(side, 2)] * 2
     logits = torch.randn(shape).to(dtype, memory_format=layout)
     assert ours(logits).item() == pytest.approx(by_hand(logits).item(), abs=4e-3)
     rules = {OURS: ours, BY_HAND: by_hand, COMPILED: harness.compiled(by_hand)}
+    rules[CLASSES_LAST] = harness.compiled(classes_last)
     contenders = {
-        name: Contender(harness.forward_backward(rule, logits), 1.2 if name == COMPILED else None)
+        name: Contender(
+            harness.forward_backward(rule, logits), None if name in (OURS, BY_HAND) else 1.2
+        )
         for name, rule in rules.items()
     }
     kind = f"{dtype}, {layout}".replace("torch.", "")

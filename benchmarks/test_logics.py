@@ -57,7 +57,7 @@ def test_logic(logic: str, size: int, setting: Setting, measure: Measure) -> Non
     if logic == "Łukasiewicz":
         clamped = dataclasses.replace(shape, logic=("AndClamped", "ImpliesClamped"))
         functions[CLAMPED] = rules.on_the_grid(clamped, 2, plain)
-    targets = {COMPILED: 2, LTNTORCH: 15} if size == 256 else {}
+    targets = {COMPILED: 2, CLAMPED: 2, LTNTORCH: 15} if size == 256 else {}
     race(f"{logic}, {size}", size, functions, targets, setting, measure)
 
 

@@ -29,11 +29,11 @@ Layer = Callable[[Tensor], Tensor]
 class Settings(NamedTuple):
     """The width and the dropout are the paper's. The rest were chosen with `--validate`."""
 
-    epochs: int = 60
+    epochs: int = 40
     batch: int = 64
-    rate: float = 1e-3
-    weight_decay: float = 0.1
-    noise: float = 0.0  # on the standardised features
+    rate: float = 2e-3
+    weight_decay: float = 1.0
+    noise: float = 0.35  # on the standardised features
     width: int = 1000
     dropout: float = 0.7
 
@@ -69,7 +69,8 @@ def read(path: Path, validates: bool, device: torch.device) -> Data:
     spread = (train.features - mean).square().nanmean(0).sqrt()
 
     def prepared(split: Split) -> Split:
-        features = ((split.features - mean) / spread).nan_to_num(0, 0, 0).float()
+        # The asinh tames outliers.
+        features = ((split.features - mean) / spread).nan_to_num(0, 0, 0).float().asinh()
         # A profile's shape says more of a gene than its amplitude does, so the two go in apart.
         amplitude = features.square().mean(1, keepdim=True).sqrt().clamp_min(0.1)
         features = torch.cat([features / amplitude, 3 * amplitude.log()], 1)

@@ -14,8 +14,7 @@ class ClauseKernel {
   using V = Vec<T>;
   using Total = Planes<double>;
   static constexpr int kRows = ClauseTile<T>::kRows;
-  // So many terms are summed in T. They are few, because equal terms all round the same way.
-  static constexpr int kBlock = 16, kChain = 32;
+  static constexpr int kBlock = 16;  // clauses whose terms are held at once
   static constexpr Index kMostChunks = 64, kMostParts = 1 << 18;
   static constexpr Total kNothing{Fold::kStart, 0, 0};
 
@@ -211,8 +210,8 @@ class ClauseKernel {
       kernel_.team_.check();
       rows_ = rows;
       tile_.read(kernel_.operands_.table, rows);
-      if (!is_masked_by_clause_) read_counts(0, counts_[0]);
-      if (!is_masked_by_clause_ && kernel_.operands_.mask.data) tile_.hide(counts_[0]);
+      read_counts({0, clauses_.mask_clauses}, counts_[0]);
+      if (kernel_.operands_.mask.data) tile_.hide(counts_[0]);
       if (!kernel_.scales_ || clauses_.keeps_clauses) return;
       const Index group = rows.first / kernel_.group_rows_;
       if (kernel_.tiles_keep_to_groups_) {
@@ -247,15 +246,19 @@ class ClauseKernel {
       return known;
     }
 
-    // 1 for each of the tile's rows on which this clause counts, and else 0.
-    FF_NOINLINE void read_counts(Index clause, Rows<T>& counts) const {
+    // 1 for each of the tile's rows on which any of these clauses counts, and else 0.
+    FF_NOINLINE void read_counts(Range clauses, Rows<T>& counts) const {
       const int length = static_cast<int>(rows_.end - rows_.first);
       const auto* mask = static_cast<const std::uint8_t*>(kernel_.operands_.mask.data);
       std::uint8_t flags[kRows + kVectorBytes]{};
-      if (mask && clauses_.mask_rows > 1) {
-        std::memcpy(flags, mask + clause * clauses_.mask_rows + rows_.first, length);
-      } else {
-        std::memset(flags, !mask || mask[clause], length);
+      for (Index clause = clauses.first; clause < clauses.end; ++clause) {
+        if (mask && clauses_.mask_rows > 1) {
+          const std::uint8_t* own = mask + clause * clauses_.mask_rows + rows_.first;
+          for (int row = 0; row < length; ++row) flags[row] |= own[row];
+        } else if (!mask || mask[clause]) {
+          std::memset(flags, 1, length);
+          break;
+        }
       }
       each_vector([&](int k) { counts[k] = kept<T>(flags + k * kLanes<T>, splat<V>(T(1))); });
     }
@@ -270,7 +273,7 @@ class ClauseKernel {
         const Range block{first, std::min<Index>(end, first + kBlock)};
         tile_.find_terms(block, terms_);
         for (Index clause = first; clause < block.end && is_masked_by_clause_; ++clause) {
-          read_counts(clause, counts_[clause - first]);
+          read_counts({clause, clause + 1}, counts_[clause - first]);
         }
         body(block);
       }

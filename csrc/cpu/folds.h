@@ -45,8 +45,8 @@ template <class T>
 struct ExpOfMean {
   using V = Vec<T>;
   static constexpr T kStart = 0;
-  static constexpr int kChain = 32;  // it is short, because equal terms all round the same way
-  static constexpr int kPlane = 1;   // s
+  static constexpr int kChain = fastfuzzy::kChain;
+  static constexpr int kPlane = 1;  // s
   static constexpr T sign = 1;
 
   explicit ExpOfMean(const Reducer&) {}

@@ -17,8 +17,6 @@ class PanelWorker {
   // As much of a line as fits a register.
   static constexpr int kPiece = std::min(kWidth, kLanes<T>);
   using Piece = typename VectorOf<T, kPiece>::type;
-  // So many terms are summed in T. They are few, because equal terms all round the same way.
-  static constexpr int kChain = 32;
 
  public:
   static constexpr int kLines = kGatheredRun / kWidth;  // in one run of the interpreter
@@ -85,7 +83,7 @@ class PanelWorker {
   struct Held {
     int owner;  // of the slab. Operands that are one tensor share it
     std::optional<Slab<T, kWidth>> slab;
-    Index origin = -1;
+    std::pair<Index, int> latest{};  // the origin and the lanes of what the slab holds
     std::vector<int> room;  // for more terms in each line, before it is carried into doubles
     std::vector<std::unique_ptr<double[]>> carried;
   };
@@ -105,6 +103,7 @@ class PanelWorker {
     return found;
   }
 
+  // fastfuzzy/_runtime/on_panels.py gives two outputs one tensor only if they share a slab here.
   int owner_of(int operand) const {
     for (int other = operand < first_load_ ? kFirstOutput : first_load_; other < operand; ++other) {
       const bool is_alike = table(other).stride == table(operand).stride &&
@@ -124,7 +123,8 @@ class PanelWorker {
       if (ties_) ties_->fill(0);
       return held.slab->fill(ties_ ? Extreme<T>::kStart : T(panels_.neutral()));
     }
-    if (std::exchange(held.origin, patch.origin) == patch.origin) return;
+    const std::pair wanted{patch.origin, patch.lanes};
+    if (std::exchange(held.latest, wanted) == wanted) return;
     held.slab->read(given_.tensors[operand], patch);
     if (const int side = table(operand).side) {
       sigmoids(held.slab->line(0), T(side), T(0), patch.places * kWidth, held.slab->line(0));

@@ -35,9 +35,6 @@ class Sums {
   }
 
  private:
-  // So many terms are summed in T. They are few, because equal terms all round the same way.
-  static constexpr int kChain = 32;
-
   FF_NOINLINE void widen(Span span) {
     add_run(&partial_[span.offset], span.length, totals_ + span.offset, 1);
     std::fill_n(&partial_[span.offset], span.length, T(0));

@@ -142,12 +142,13 @@ FF_INLINE void map_vectors(T* target, int length, Value value) {
   for (; i < length; i += kStep) store(target + i, value(i));
 }
 
+// So many terms are summed one after another in T. Equal terms all round the same way.
+constexpr int kChain = 32;
+
 // The sum of term(i, chain) for each vector below `length`. Four chains hide the adds' latency.
-// They are kept short, because equal terms all round the same way.
 template <class T, class Term>
 FF_INLINE Vec<T> sum_by_lane(int length, Term term) {
   constexpr int kStep = kLanes<T>;
-  constexpr int kChain = 32;
   Vec<T> total{};
   for (int i = 0; i < length;) {
     const int end = std::min(length, i + 4 * kChain * kStep);

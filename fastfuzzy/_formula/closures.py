@@ -5,8 +5,8 @@ from torch import Tensor
 
 from fastfuzzy._base import torch_internals
 from fastfuzzy._compile import guards
-from fastfuzzy._formula import evaluate, relations
-from fastfuzzy._formula.bound import Bound
+from fastfuzzy._formula import bound, evaluate, relations
+from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._logic.form import flatten
 from fastfuzzy._sparse import algebra, closure
 from fastfuzzy._sparse.algebra import NamedTuples
@@ -33,7 +33,9 @@ def _pairs_of(edges: Bound) -> Tensor:
     parts = guards.Guards(form, guards.ALL)
     listed = parts.expression(len(form) - 1)
     if listed is None or not listed.is_sparse or parts.parts_ahead:
-        return evaluate.value_of(edges).nonzero().T.to(torch.int32)
+        # As a formula its false would be shifted off 0, so it must be read as a guard.
+        one = bound.atom(Binding(torch.ones((), device=edges.device)), (), True)
+        return evaluate.value_of(relations.picked(one, (), [edges])).nonzero().T.to(torch.int32)
     leaves = [form[place] for place in listed.sources]
     tensors = [edges.bindings[leaf.bindings[0]].value for leaf in leaves]
     tuples = algebra.tuples_of(listed.with_sources(listed.sources.index), tensors)

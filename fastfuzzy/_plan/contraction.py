@@ -38,9 +38,8 @@ class Contraction(NamedTuple):
     dtype: torch.dtype
     converted: tuple[int, ...]  # the inputs that the parts read in that dtype
     counts: "Contraction | None"  # of the points where a condition that is the guard holds
-    least_mean: float | None = (
-        None  # if it must be checked: the smallest that it can be trusted for
-    )
+    # If its result must be checked: the least mean of the powers that it can be trusted for.
+    threshold: float | None = None
 
 
 class UntrustedError(Exception):
@@ -163,7 +162,7 @@ def moments_of(
             mask = reference.aligned(tensors[program.mask], axes, program.rank)
         sizes = program.sizes([tensor.shape for tensor in tensors])
         count = moments.count(mask, sizes, program.lacking(program.outputs[0].axes), one)
-    least = contraction.least_mean
+    least = contraction.threshold
     if least is not None and not (total.detach() >= least * count).all():
         raise UntrustedError
     return Moments(one, total, count)

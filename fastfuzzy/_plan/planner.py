@@ -135,8 +135,9 @@ def _dense_plan(
             hoisting(program, frozenset(long_axes)) if groundings >= _HOISTING_GROUNDINGS else ()
         )
         return Plan(STREAMING, f"no contraction: {objection}", by_streaming, parts=parts)
-    reason = f"{terms} terms; streaming would take about {units.duration(by_streaming)}"
-    if contracted.least_mean is None:
+    counted = "1 term" if terms == 1 else f"{terms} terms"
+    reason = f"{counted}; streaming would take about {units.duration(by_streaming)}"
+    if contracted.threshold is None:
         return Plan(CONTRACTION, reason, seconds, contracted)
     wider = checkable[checkable.index(contracted.dtype) + 1 :]
     fallback = _dense_plan(program, shapes, whole_p, request, device, None, wider)
@@ -306,7 +307,7 @@ def _trusted(
             return contraction.of(program, schedule, dtype)
         if dtype in checkable:
             least = 0.0 if is_in_range else _SMALLEST_MEAN[dtype]
-            return contraction.of(program, schedule, dtype)._replace(least_mean=least)
+            return contraction.of(program, schedule, dtype)._replace(threshold=least)
     if schedule.may_leak:
         raise NoContractionError("an unchecked atom might hold a NaN outside the guard")
     raise NoContractionError("with so small a shift, its powers could underflow")

@@ -77,7 +77,9 @@ class Immediate(OnTensors):
     def launch(
         self, prepared: Prepared, tensors: Values, p: Any, totals: Values | None = None
     ) -> Values:
-        return prepared.run(tensors, on_the_host(p), totals)
+        if totals is not None:
+            return prepared.run_adding(tensors, on_the_host(p), totals)
+        return prepared.run(tensors, on_the_host(p))
 
     def lists_its_mask(self, plan: planner.Plan, program: Program, tensors: Values) -> bool:
         return not self.strategy and planner.on_its_mask(plan, program, tensors) is not None

@@ -127,7 +127,7 @@ def _untaped_gradients(
         return ctx.way.gradients(engine, kept, incoming)
     program, (p,), wanted = found.launch.program, found.parameters, [False, *found.needs]
     incoming = (*incoming, *[None] * len(kept))  # for the state
-    launch = functools.partial(prepared.launch, totals=[None] * len(inputs))
+    launch = functools.partial(prepared.launch_adding, [None] * len(inputs))
     _, *gradients = rules.differentiate(
         launch, program, inputs + kept, p, engine.request, wanted, incoming
     )

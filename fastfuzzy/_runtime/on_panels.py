@@ -31,8 +31,10 @@ class OnPanels:
             return None
         return OnPanels(placement, work, kernels.prepare_panels(work))
 
-    def run(self, tensors: Sequence[Tensor], p: Any, totals: Totals | None) -> list[Any] | None:
-        """None if these tuples are better swept. `Prepared.run` says what the totals are for."""
+    def run(
+        self, tensors: Sequence[Tensor], p: Any, totals: Totals | None
+    ) -> list[Tensor | None] | None:
+        """None if these tuples are better swept. `Prepared.run_adding` explains the totals."""
         program = self._job.program
         tuples = sparse.checked_tuples(program, tensors, self._job.sizes)
         if not self._work.suits(tuples.count):
@@ -65,7 +67,7 @@ class OnPanels:
         return source if is_plain and self._work.can_add_to(output) else None
 
     def _lie_alike(self, one: int, other: int) -> bool:
-        """Then the kernel gives both outputs one slab."""
+        """Then `owner_of` in csrc/cpu/panels.h gives both outputs one slab."""
         tables, (_mask, *strides) = self._work.tables, self._work.dense.strides
         is_same_axis = (tables[one].stride, tables[one].places) == (
             tables[other].stride,

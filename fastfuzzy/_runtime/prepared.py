@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -43,10 +44,12 @@ class Prepared:
             raise RuntimeError(f"a tensor's dtype or device has changed: they are now {found}")
         self.job: Job | None = None  # if it is one launch of a back end's kernels
         (device,), self._on_panels = devices, None
-        weights_ahead = program.domain is not None and programs.with_its_weights_ahead(program)
-        self._takes_passes = bool(weights_ahead or (program.domain and program.reducer.has_state))
+        self._weights_ahead = program.domain and programs.with_its_weights_ahead(program)
+        self._takes_passes = bool(
+            self._weights_ahead or (program.domain and program.reducer.has_state)
+        )
         backend = selection.serving(request, device, program, p_kind)
-        if program.domain is not None and not weights_ahead:
+        if program.domain is not None and not self._weights_ahead:
             self._on_panels = OnPanels.prepared(program, layouts, device, backend.kernels)
         self._mirror = products.mirror_of(program)
         if self._takes_passes:
@@ -72,24 +75,33 @@ class Prepared:
         is_large = points > max(stored, blocks.points_per_block(program, job.device))
         self.is_fused = kernels is not None or is_large or program.domain is not None
 
-    def run(
-        self, tensors: Sequence[Tensor], p: float | Tensor, totals: Totals | None = None
-    ) -> list[Tensor]:
-        """The outputs, and then the state. Autograd sees nothing of it.
+    def run_adding(
+        self, tensors: Sequence[Tensor], p: float | Tensor, totals: Totals
+    ) -> Sequence[Tensor | None]:
+        """For a gradient that will not be differentiated, and whose shares will only be added up.
 
-        With `totals` a gradient may be added to its input's total, or to an earlier output for the
-        same tensor. None then stands in its place.
+        An output may be added to its input's total, or to an earlier output for the same tensor.
+        None then stands in its place.
         """
         if self._on_panels is not None and (found := self._on_panels.run(tensors, p, totals)):
             return found
-        if self._takes_passes:
-            return self._run_passes(tensors, p, totals)
-        if totals is not None and self._mirror is not None:
+        if self._weights_ahead:
+            rest, operands = self._with_weights(tensors, p)
+            return launch_adding(totals, rest, operands, p, self.request)
+        if self._mirror is not None:
             (one, other), incoming, image, alone = self._mirror
             if tensors[one] is tensors[other]:
                 both = tensors[incoming] + tensors[incoming].permute(image)
                 operands = [both if n == incoming else each for n, each in enumerate(tensors)]
-                return [*launch(alone, operands, p, self.request), None]  # type: ignore[list-item]
+                return [*launch(alone, operands, p, self.request), None]
+        return self.run(tensors, p)
+
+    def run(self, tensors: Sequence[Tensor], p: float | Tensor) -> list[Tensor]:
+        """The outputs, and then the state. Autograd sees nothing of it."""
+        if self._on_panels is not None and (found := self._on_panels.run(tensors, p, None)):
+            return cast(list[Tensor], found)
+        if self._takes_passes:
+            return self._run_passes(tensors, p)
         first = tensors[0]
         if self.copies:
             tensors = self._with_copies(tensors)
@@ -110,13 +122,18 @@ class Prepared:
             tensors[number] = made[key]
         return tensors
 
-    def _run_passes(
-        self, tensors: Sequence[Tensor], p: float | Tensor, totals: Totals | None
-    ) -> list[Tensor]:
-        if parts := programs.with_its_weights_ahead(self.program):
-            (ahead, numbers), rest = parts
-            weights = launch(ahead, [tensors[number] for number in numbers], p, self.request)
-            return launch(rest, [*tensors, *weights], p, self.request, totals)
+    def _with_weights(
+        self, tensors: Sequence[Tensor], p: float | Tensor
+    ) -> tuple[Program, list[Tensor]]:
+        """What is left of a gradient once each row's weight is known, and its operands."""
+        assert self._weights_ahead
+        (ahead, numbers), rest = self._weights_ahead
+        weights = launch(ahead, [tensors[number] for number in numbers], p, self.request)
+        return rest, [*tensors, *weights]
+
+    def _run_passes(self, tensors: Sequence[Tensor], p: float | Tensor) -> list[Tensor]:
+        if self._weights_ahead:
+            return launch(*self._with_weights(tensors, p), p, self.request)
         p = exponent(p.item()) if isinstance(p, Tensor) else p  # it picks the passes
         run_pass = functools.partial(launch, request=self.request)
         return programs.reduce_in_passes(run_pass, self.program, tensors, p, False)
@@ -125,14 +142,19 @@ class Prepared:
 prepare = caches.memo(Prepared)
 
 
+def _for(program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str) -> Prepared:
+    return prepare(program, modes.signature(tensors), exponent_kind(p), request)
+
+
 def launch(
-    program: Program,
-    tensors: Sequence[Tensor],
-    p: float | Tensor,
-    request: str,
-    totals: Totals | None = None,
+    program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str
 ) -> list[Tensor]:
     p = on_the_host(p)
-    return prepare(program, modes.signature(tensors), exponent_kind(p), request).run(
-        tensors, p, totals
-    )
+    return _for(program, tensors, p, request).run(tensors, p)
+
+
+def launch_adding(
+    totals: Totals, program: Program, tensors: Sequence[Tensor], p: float | Tensor, request: str
+) -> Sequence[Any]:
+    p = on_the_host(p)
+    return _for(program, tensors, p, request).run_adding(tensors, p, totals)

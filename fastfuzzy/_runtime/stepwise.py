@@ -1,5 +1,6 @@
 """Runs a routine one launch at a time, for torch to see: in a compiler, a transform or a trace."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,11 +66,12 @@ class Stepwise(OnTensors):
         (tensors, p), program = work.stage.apart(operands), work.stage.program
         request = selection.requested() if self._request is None else self._request
         everything: Sequence[Any] = tensors if type(p) is float else (*tensors, p)
+        state_of = functools.partial(self.apply, with_state=True)
         if modes.is_eager() and modes.can_plan(everything):
             plan = planner.plan_for(program, tensors, p, request, self._strategy)
-            state = strategies.follow(plan, self.apply, program, tensors, p, request, True)
+            state = strategies.follow(plan, self.apply, program, tensors, p, request, state_of)
         else:
-            _, state = self.apply(program, tensors, p, self._request, True)
+            _, state = state_of(program, tensors, p, self._request)
         return [work.ranks.merged(state, program.reducer, p).to(program.outputs[0].dtype)]
 
     def own_call(self, call: OwnCall, operands: Values) -> Values:

@@ -24,19 +24,19 @@ def follow(
     tensors: Sequence[Tensor],
     p: float | Tensor,
     request: str,
-    as_state: bool = False,
+    state_of: Apply | None = None,
 ) -> Tensor:
-    """The result, or else a state that autograd can differentiate."""
+    """The result. Given a way to apply a program with its state, it returns that state instead."""
     if not (modes.is_eager() and all(map(torch_internals.is_plain, tensors))):
         plan = plan.unchecked
     while plan.contraction is not None:
         assert isinstance(p, float)
         try:
-            return _by_contraction(plan, apply, program, tensors, p, request, as_state)
+            return _by_contraction(plan, apply, program, tensors, p, request, state_of is not None)
         except contraction.UntrustedError:
             assert plan.fallback is not None
             plan = plan.fallback
-    return stream(plan.parts, apply, program, tensors, p, request, as_state)
+    return stream(plan.parts, apply, program, tensors, p, request, state_of)
 
 
 def _by_contraction(
@@ -60,8 +60,16 @@ def _by_contraction(
     finish = _state if as_state else contracted
     contract = functools.partial(finish, plan.contraction, apply, program, p, request)
     if modes.is_eager() and torch_internals.has_saved_tensor_hooks():
-        # A hook may round what it is given, and these sums can be far beyond float16.
-        return checkpoint(contract, *tensors, use_reentrant=False, preserve_rng_state=False)[0]
+        # A hook may round what it is given, and these sums can be far beyond float16. It unpacks
+        # each argument anew, so a tensor goes in once, and its roles still share their work.
+        distinct = [*dict.fromkeys(tensors)]
+        places = [[*map(id, distinct)].index(id(each)) for each in tensors]
+        return checkpoint(
+            lambda *given: contract(*[given[place] for place in places])[0],
+            *distinct,
+            use_reentrant=False,
+            preserve_rng_state=False,
+        )
     return contract(*tensors)[0]
 
 
@@ -103,11 +111,11 @@ def stream(
     tensors: Sequence[Tensor],
     p: float | Tensor,
     request: str,
-    as_state: bool = False,
+    state_of: Apply | None = None,
 ) -> Tensor:
     def finish(last: Program, operands: Sequence[Tensor]) -> Tensor:
-        if as_state:
-            return apply(last, operands, p, request, with_state=True)[1]  # type: ignore[call-arg]
+        if state_of is not None:
+            return state_of(last, operands, p, request)[1]
         return apply(last, operands, p, request)[0]
 
     if not parts:

@@ -173,6 +173,23 @@ def test_with_no_shift_a_result_that_underflowed_is_found_again(product_dtypes, 
     assert product_dtypes == dtypes
 
 
+@pytest.mark.parametrize("wrapper", ["checkpoint", "hooks"])
+def test_one_table_in_two_atoms_whose_saved_tensors_come_back_as_copies(product_dtypes, wrapper):
+    def value(table):
+        return pairs_of_classes(table, 5).value.sum()
+
+    table = torch.rand(9000, 40, requires_grad=True)
+    if wrapper == "checkpoint":
+        found = torch.utils.checkpoint.checkpoint(value, table, use_reentrant=False)
+    else:
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            found = value(table)
+    assert product_dtypes
+    torch.testing.assert_close(
+        *[torch.autograd.grad(each, table) for each in (found, value(table))]
+    )
+
+
 def test_logits_that_a_mask_hides_may_be_nan(product_dtypes):
     z, valid = torch.randn(9000, 40), torch.rand(9000) < 0.8
     z[~valid] = torch.nan

@@ -90,6 +90,40 @@ def test_explain_says_what_would_allow_a_rewrite_that_is_not_exact(logic, remedy
     assert not was_narrowed(rule.under(logic))
 
 
+def test_explain_offers_only_remedies_that_work():
+    chain = chain_of(["w x", "y z", "x y"])
+    assert "side by side" in (text := ff.explain(ff.forall("x y", chain, math.inf)))
+    assert "stable=False" not in text
+    where = ff.atom(torch.rand(4, 4) < 0.5, "x y")
+    text = ff.explain(ff.exists("x y", chain_of(["w x", "x y", "y z"]), math.inf, where))
+    assert "Its guard has the variables that would go first" in text
+
+
+@pytest.mark.parametrize("logic", ["product", UNSHIFTED], ids=["shifted", "unshifted"])
+@pytest.mark.parametrize("guarded", ["w", "y", "z"])
+def test_a_narrowed_extreme_of_logits_ignores_what_its_guard_hides(logic, guarded):
+    mask, tables = torch.tensor([False, True, True]), torch.randn(3, 3, 3, dtype=torch.float64)
+    spans = "wx", "xy", "yz"
+    for table, names in zip(tables, spans, strict=True):
+        if guarded in names:
+            table.select(names.index(guarded), 0).fill_(math.nan)
+    atoms = [
+        ff.atom(t, [*n], logits=True) for t, n in zip(tables.requires_grad_(), spans, strict=True)
+    ]
+    body, where = (atoms[0] & atoms[1] & atoms[2]).under(logic), ff.atom(mask, guarded)
+    rule = ff.exists("x y", body, where=where, aggregator=ops.AggregMax())
+    assert was_narrowed(rule)
+
+    clean = [ff.atom(t, [*n], logits=True) for t, n in zip(tables.nan_to_num(), spans, strict=True)]
+    grid = (clean[0] & clean[1] & clean[2]).under(logic).table("w x y z")
+    counts = mask.reshape([3 if name == guarded else 1 for name in "wxyz"])
+    expected = (grid * counts).amax((1, 2))
+    torch.testing.assert_close(rule.value, expected)
+    torch.testing.assert_close(
+        *[torch.autograd.grad(e.sum(), tables) for e in (rule.value, expected)]
+    )
+
+
 @pytest.mark.parametrize(("quantifier", "empty"), [(ff.forall, 1), (ff.exists, 0)])
 def test_an_extreme_over_nothing(quantifier, empty):
     a, b, c = (torch.rand(shape) for shape in ((2, 0), (0, 3), (3, 2)))

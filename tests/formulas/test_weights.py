@@ -132,6 +132,41 @@ def test_weights_over_some_variables_leave_the_others_to_a_contraction():
     torch.testing.assert_close(*[torch.autograd.grad(e, (z, w)) for e in (rule.loss, expected)])
 
 
+def test_a_guard_beside_the_weights_hides_a_nan_from_the_inner_contraction():
+    z, w = torch.randn(300, 200), torch.rand(300)
+    counts, z[::3] = torch.arange(300) % 3 > 0, math.nan
+    a, b = z.requires_grad_(), torch.rand(200, 200, requires_grad=True)
+
+    def rule(rows, where=None):
+        has = ff.atom(a[rows], "x y", logits=True)
+        body = (has & ff.atom(b, "y z")).implies(has("x z"))
+        return ff.forall("x y z", body, where=where, weights=ff.atom(w[rows], "x"))
+
+    guarded = rule(slice(None), ff.atom(counts, "x"))
+    assert "plan: contraction" in ff.explain(guarded)
+    torch.testing.assert_close(
+        *[torch.autograd.grad(r.value, (a, b)) for r in (guarded, rule(counts))]
+    )
+
+
+def test_weights_whose_sum_overflows_give_nan():
+    weights = ff.atom(torch.full((9,), 1e38), "x", check=False)
+    assert ff.forall("x", ff.atom(torch.rand(9), "x"), weights=weights).value.isnan()
+
+
+@pytest.mark.parametrize("aggregator", [ops.AggregGeometricMean(), ops.AggregMin()], ids=repr)
+def test_compiled_for_any_size(aggregator):
+    def value(truths, w):
+        weights = ff.atom(w, "x", check=False)
+        return ff.forall("x", ff.atom(truths, "x"), aggregator=aggregator, weights=weights).value
+
+    compiled = torch.compile(value, fullgraph=True, dynamic=True, backend="aot_eager")
+    inputs = torch.rand(7, requires_grad=True), 3 * torch.rand(7)
+    torch.testing.assert_close(
+        *[torch.autograd.grad(f(*inputs), inputs[0]) for f in (compiled, value)]
+    )
+
+
 def test_derivatives_of_the_truths_the_weights_and_p():
     def value(truths, w, p):
         where = ff.atom(torch.tensor([True, False, True, True]), "y")

@@ -95,10 +95,13 @@ def test_guards(backend, guarded, bound, aggregator):
     check(backend, table_on(backend), bound, aggregator, guard=(mask, guarded))
 
 
-def test_a_hidden_row_may_hold_anything(backend):
-    table, mask = table_on(backend), torch.arange(sizes_on(backend)["x"]) % 3 > 0
+@pytest.mark.parametrize("guarded", ["x", "x clause"])
+def test_a_hidden_row_may_hold_anything(backend, guarded):
+    table, mask = table_on(backend), torch.arange(SIZES["x"]) % 3 > 0
     table.data[:, ~mask] = torch.nan
-    check(backend, table, "n x clause", ops.AggregPMeanError(), guard=(mask, "x"))
+    if "clause" in guarded:
+        mask = mask[:, None] & (torch.rand(SIZES["x"], SIZES["clause"]) < 0.8)
+    check(backend, table, "n x clause", ops.AggregPMeanError(), guard=(mask, guarded))
 
 
 @pytest.mark.parametrize("p", [2, 2.5, 20])

@@ -32,6 +32,10 @@ def test_any_guard_over_two_variables():
         (ff.atom(mask, "y x") & edge, mask & own.T),
         (ff.atom(own, "x y"), own),
         (valued, own),
+        (ff.atom(own, "x y") & ~ff.atom(mask, "y x"), own & ~mask.T),
+        (~(~edge | ~ff.atom(mask, "x y")), own & mask),
+        (ff.rule("E(x, y) & x < y", E=edge), own.triu(1)),
+        (edge("x x") & ff.atom(mask[0], "y"), own.diag()[:, None] & mask[0]),
     ]:
         assert torch.equal(ff.closure(guard).value.bool(), reachable(expected))
 

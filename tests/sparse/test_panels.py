@@ -137,3 +137,17 @@ def test_the_bits_do_not_depend_on_the_threads(backend):
         torch.set_num_threads(before)
     torch.testing.assert_close(*found, rtol=0, atol=0)
     assert backend.panel_widths
+
+
+@pytest.mark.parametrize(("length", "step"), [(96, 64), (160, 128)])
+def test_windows_that_overlap(backend, length, step):
+    frames, edges = backend.tensor(torch.rand(length + 39 * step, 9)), random_edges(9, 20)
+    score = ff.atom(frames.unfold(0, length, step), "n d t")
+    found = ff.exists("d", score, where=ff.relation(edges, "d c", 9), aggregator=ops.AggregMax())
+
+    def expected(twin):
+        grid = twin.unfold(0, length, step)[..., None].expand(-1, -1, -1, 9)
+        return aggregated(ops.AggregMax(), grid, [1], dense(edges, 9)[:, None], 0.0)[:, 0]
+
+    compare(backend, found.value, frames, expected)
+    assert backend.panel_widths

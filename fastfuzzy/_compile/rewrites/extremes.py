@@ -23,6 +23,7 @@ _TURNED = {
     connectives.OR: (False, False),
     connectives.REICHENBACH: (True, False),
 }
+_UNSHIFTED_AND = labels.Connected(connectives.AND, (0.0,))
 _DEEPEST = 100  # connectives, since the search recurses
 
 
@@ -31,92 +32,65 @@ class _Best(NamedTuple):
 
     value: int
     ties: tuple[int, ...] = ()  # their product is the number of groundings that reach it
-    width: int = 0  # the most variables in a grid that this took
+    grids: tuple[Names, ...] = ()  # that this took
 
 
 def moved_inwards(writer: Writer, whole: Quantifier) -> int | None:
     """Each variable is reduced at the smallest subformula that has all its atoms."""
-    if not _is_open_to_it(writer, whole):
+    if whole.aggregator.reducer not in SIGNS or not whole.bound:
         return None
-    sign, guarded = SIGNS[whole.aggregator.reducer], writer.variables(whole.guards)
-    movable = tuple([name for name in whole.bound if name not in guarded])
+    search = _Search(writer, whole, SIGNS[whole.aggregator.reducer])
     term = writer.negation(whole.body, whole.aggregator.of_errors)
-    best = _reduced(writer, _below(writer, term, movable, sign, False, 0), whole.bound, sign, whole)
-    return _finished(writer, whole, best, best.value)
-
-
-def _below(writer: Writer, place: int, names: Names, sign: int, turned: bool, depth: int) -> _Best:
-    """With each of these variables that only one operand has reduced, in that operand."""
-    label, children, _, _ = writer.form[place]
-    if not isinstance(label, labels.Connected) or label.kind not in _TURNED or depth > _DEEPEST:
-        return _Best(place)
-    if 0 in label.parameters:  # with no shift, one operand can make the other's values all tie
-        return _Best(place)
-    operands = []
-    for position, (child, turns) in enumerate(zip(children, _TURNED[label.kind], strict=True)):
-        others = writer.variables([*children[:position], *children[position + 1 :]])
-        own = tuple([n for n in names if n in writer.form[child].variables and n not in others])
-        is_turned = turned != turns
-        best = _below(writer, child, own, sign, is_turned, depth + 1) if own else _Best(child)
-        if len(children) > 1:  # on the side that the term rises with, which has the digits
-            side = _Best(writer.negation(best.value, is_turned), best.ties, best.width)
-            reduced = _reduced(writer, side, own, sign)
-            if reduced != side:
-                best = _Best(writer.negation(reduced.value, is_turned), *reduced[1:])
-        operands.append(best)
-    return _joined(writer.add(label, [each.value for each in operands]), operands)
+    best = search.outermost(search.below(term, _movable(writer, whole), False, 0))
+    return search.finished(best, best.value)
 
 
 def regrouped(writer: Writer, whole: Quantifier) -> int | None:
     """An unshifted product's factors may come in any order."""
-    reducer, of_errors, _ = whole.aggregator
-    if not _is_open_to_it(writer, whole) or whole.guards:
+    body, is_turned = _under_negations(writer, whole.body, whole.aggregator.of_errors)
+    if writer.form[body].label != _UNSHIFTED_AND or not _seeks_the_largest(whole, is_turned):
         return None
-    body, is_turned = _under_negations(writer, whole.body, of_errors)
-    is_unshifted = writer.form[body].label == labels.Connected(connectives.AND, (0.0,))
-    if not is_unshifted or is_turned != (reducer == MINIMUM):
-        return None
-    live = [_Best(factor) for factor in _chain(writer, body)]
-    for names in _order(writer, [each.value for each in live], whole.bound):
+    search, live = _Search(writer, whole, 1), [_Best(factor) for factor in _chain(writer, body)]
+
+    def product(factors: list[_Best]) -> _Best:
+        return _joined(writer.conjunction([each.value for each in factors]), factors)
+
+    for names in _order(writer, [each.value for each in live], _movable(writer, whole)):
         involved = [each for each in live if names[0] in writer.form[each.value].variables]
-        product = _joined(writer.conjunction([each.value for each in involved]), involved)
-        live = [
-            *[each for each in live if each not in involved],
-            _reduced(writer, product, names, 1),
-        ]
-    best = _joined(writer.conjunction([each.value for each in live]), live)
+        live = [each for each in live if each not in involved]
+        live.append(search.inner(product(involved), names))
+    best = search.outermost(product(live))
     # Where the maximum is 0 all the groundings tie, and its gradient is the mean's.
-    mean = Aggregator(POWER_MEAN, False, 0.0)
-    at_zero = writer.quantified(Quantifier(False, whole.bound, mean, body, None, (), (), ()))
-    largest = writer.op("select", best.value, best.value, at_zero)
-    return _finished(writer, whole, best, writer.negation(largest, is_turned))
+    mean = whole._replace(aggregator=Aggregator(POWER_MEAN, False, 0.0), body=body, bindings=())
+    largest = writer.op("select", best.value, best.value, writer.quantified(mean))
+    return search.finished(best, writer.negation(largest, is_turned))
 
 
 def note_what_is_left(writer: Writer, whole: Quantifier) -> None:
-    """Says why a smaller grid, which another order of the operands would allow, is not taken."""
-    if whole.aggregator.reducer not in SIGNS or whole.guards:
+    """Says why a smaller grid, which a chain of atoms would allow, is not taken."""
+    body, is_turned = _under_negations(writer, whole.body, whole.aggregator.of_errors)
+    label, variables = writer.form[body].label, writer.form[body].variables
+    is_a_chain = labels.role_of(label) in (connectives.CONJUNCTION, connectives.DISJUNCTION)
+    if whole.aggregator.reducer not in SIGNS or not is_a_chain or not writer.kind(body):
         return
-    body, _ = _under_negations(writer, whole.body, False)
-    label = writer.form[body].label
-    if labels.role_of(label) not in (connectives.CONJUNCTION, connectives.DISJUNCTION):
+    operands = _chain(writer, body)
+    width = _narrowest(writer, operands, whole.bound)
+    if width >= len(variables):
         return
-    spans = [set(writer.form[each].variables) for each in _chain(writer, body)]
-    width = 0
-    for names in _order(writer, _chain(writer, body), whole.bound):
-        joint = set().union(*[span for span in spans if names[0] in span])
-        spans = [*[span for span in spans if names[0] not in span], joint - set(names)]
-        width = max(width, len(joint))
-    if width >= len(writer.form[body].variables):
-        return
-    if (
-        isinstance(label, labels.Connected)
-        and label.kind == connectives.AND
-        and label.parameters[0]
+    is_shifted = isinstance(label, labels.Connected) and any(label.parameters)
+    if _narrowest(writer, operands, _movable(writer, whole)) >= len(variables):
+        remedy = "Its guard has the variables that would go first. Nest the quantifiers"
+    elif (
+        whole.guards and writer.may_hold_nan(whole.body) and (is_shifted or label == _UNSHIFTED_AND)
     ):
+        remedy = "An unchecked atom might hold a NaN outside the guard. Nest the quantifiers"
+    elif is_shifted:
         remedy = (
-            "The shift keeps its atoms from being regrouped: put those that share a variable in "
-            "brackets together, or use AndProd(stable=False)"
+            "The shift keeps its atoms from being regrouped: "
+            "put those that share a variable side by side"
         )
+        if writer.kind(body) == connectives.AND and _seeks_the_largest(whole, is_turned):
+            remedy += ", or use AndProd(stable=False)"
     else:
         remedy = (
             "Under these connectives that would change how ties share the gradient. If that is no "
@@ -124,15 +98,105 @@ def note_what_is_left(writer: Writer, whole: Quantifier) -> None:
         )
     writer.notes.append(
         f"The extreme over {', '.join(whole.bound)} could run on grids of {width} variables in "
-        f"place of {len(writer.form[body].variables)}. {remedy}"
+        f"place of {len(variables)}. {remedy}"
     )
 
 
-def _is_open_to_it(writer: Writer, whole: Quantifier) -> bool:
-    """What a guard hides, an inner extreme would compute all the same."""
-    if whole.aggregator.reducer not in SIGNS or not whole.bound:
-        return False
-    return not (whole.guards and writer.may_hold_nan(whole.body))
+class _Search:
+    """For the largest of the sign times a quantifier's terms."""
+
+    def __init__(self, writer: Writer, whole: Quantifier, sign: int) -> None:
+        self.writer, self.whole, self.sign = writer, whole, sign
+        # An inner extreme must not compute on a NaN that these hide.
+        self.hiding = writer.conjuncts(whole.guards) if writer.may_hold_nan(whole.body) else []
+
+    def below(self, place: int, names: Names, turned: bool, depth: int) -> _Best:
+        """With each of these variables that only one operand has reduced, in that operand."""
+        writer, (label, children, _, _) = self.writer, self.writer.form[place]
+        if not isinstance(label, labels.Connected) or label.kind not in _TURNED or depth > _DEEPEST:
+            return _Best(place)
+        if 0 in label.parameters:  # with no shift, one operand can make the other's values all tie
+            return _Best(place)
+        operands = []
+        for position, (child, turns) in enumerate(zip(children, _TURNED[label.kind], strict=True)):
+            others = writer.variables([*children[:position], *children[position + 1 :]])
+            own = tuple([n for n in names if n in writer.form[child].variables and n not in others])
+            is_turned = turned != turns
+            best = self.below(child, own, is_turned, depth + 1) if own else _Best(child)
+            if len(children) > 1:  # on the side that the term rises with, which has the digits
+                side = _Best(writer.negation(best.value, is_turned), best.ties, best.grids)
+                if (reduced := self.inner(side, own)) != side:
+                    best = _Best(writer.negation(reduced.value, is_turned), *reduced[1:])
+            operands.append(best)
+        return _joined(writer.add(label, [each.value for each in operands]), operands)
+
+    def inner(self, best: _Best, names: Names) -> _Best:
+        grid = set(self.writer.form[best.value].variables)
+        if grid.isdisjoint(names):
+            return best
+        hiding = [each for each in self.hiding if not grid.isdisjoint(self._variables(each))]
+        return self._reduced(best, names, self.writer.guard_of(hiding))
+
+    def outermost(self, best: _Best) -> _Best:
+        is_done = set(self._variables(best.value)).isdisjoint(self.whole.bound)
+        if is_done and not self.whole.guards:
+            return best
+        return self._reduced(best, self.whole.bound, self.whole.guards)
+
+    def finished(self, best: _Best, term: int) -> int | None:
+        """None unless every grid is smaller than the whole one."""
+        writer, whole = self.writer, self.whole
+        if any(len(grid) >= len(whole.bound) + len(whole.free) for grid in best.grids):
+            return None
+        shifted = writer.op("lo", term, whole.aggregator.eps)
+        root = writer.op("select", self._count(best), shifted, writer.number(whole.empty_term))
+        return writer.in_place_of(whole, root)
+
+    def _variables(self, place: int) -> Names:
+        return self.writer.form[place].variables
+
+    def _count(self, best: _Best) -> int:
+        count, *others = best.ties or (self.writer.number(1),)
+        for other in others:
+            count = self.writer.op("multiply", count, other)
+        return count
+
+    def _reduced(self, best: _Best, names: Names, guards: tuple[int, ...]) -> _Best:
+        writer, op = self.writer, self.writer.op
+        grid = writer.variables([best.value, *guards])
+        bound, grids = tuple([name for name in names if name in grid]), (*best.grids, grid)
+        ranked = writer.times(best.value, self.sign)
+        if not best.ties:  # each grounding counts once, as in any maximum
+            peak, ties = writer.maximum(ranked, bound, guards)
+            return _Best(writer.times(peak, self.sign), (op("detach", ties),), grids)
+        peak = writer.peak(ranked, bound, guards)
+        tie = writer.where_above(self._count(best), ranked, peak, or_equal=True)
+        total, ties = writer.sums((op("multiply", tie, best.value), tie), bound, guards)
+        ties = op("detach", ties)
+        # It is 0, and has the gradient of the mean over the ties.
+        excess = op("add", total, writer.times(op("detach", total), -1))
+        value = op("add", writer.times(peak, self.sign), op("divide", excess, writer.divisor(ties)))
+        return _Best(writer.stored(value), (ties,), grids)
+
+
+def _movable(writer: Writer, whole: Quantifier) -> Names:
+    guarded = writer.variables(whole.guards)
+    return tuple([name for name in whole.bound if name not in guarded])
+
+
+def _seeks_the_largest(whole: Quantifier, is_turned: bool) -> bool:
+    """Of what stands under the term's negations."""
+    return len(whole.bound) > 0 and whole.aggregator.reducer == (MINIMUM if is_turned else MAXIMUM)
+
+
+def _narrowest(writer: Writer, factors: Sequence[int], bound: Names) -> int:
+    """The most variables in a grid, if these go in a good order and then all the others at once."""
+    spans, width = [set(writer.form[each].variables) for each in factors], 0
+    for names in _order(writer, factors, bound):
+        joint = set().union(*[span for span in spans if names[0] in span])
+        spans = [*[span for span in spans if names[0] not in span], joint - set(names)]
+        width = max(width, len(joint))
+    return max(width, len(set().union(*spans)))
 
 
 def _under_negations(writer: Writer, place: int, is_turned: bool) -> tuple[int, bool]:
@@ -162,7 +226,7 @@ def _order(writer: Writer, factors: Sequence[int], bound: Names) -> list[Names]:
     """Always the variable whose factors span the fewest, with any others that only they have."""
     spans = [set(writer.form[each].variables) for each in factors]
     order: list[Names] = []
-    left = [*bound]
+    left = [name for name in bound if any(name in span for span in spans)]
     while left:
         joints = [set().union(*[span for span in spans if name in span]) for name in left]
         widths = [len(joint) for joint in joints]
@@ -177,47 +241,4 @@ def _order(writer: Writer, factors: Sequence[int], bound: Names) -> list[Names]:
 
 def _joined(value: int, operands: Sequence[_Best]) -> _Best:
     ties = tuple([factor for each in operands for factor in each.ties])
-    return _Best(value, ties, max([each.width for each in operands]))
-
-
-def _count(writer: Writer, best: _Best) -> int:
-    count, *others = best.ties or (writer.number(1),)
-    for other in others:
-        count = writer.op("multiply", count, other)
-    return count
-
-
-def _reduced(
-    writer: Writer, best: _Best, names: Names, sign: int, whole: Quantifier | None = None
-) -> _Best:
-    """Over those of the variables that it still has, under the whole quantifier's guard."""
-    op, guards = writer.op, () if whole is None else whole.guards
-    grid = writer.variables([best.value, *guards])
-    bound = tuple([name for name in names if name in grid])
-    if not bound and not guards:
-        return best
-    width = max(best.width, len(grid))
-
-    def signed(value: int) -> int:
-        return value if sign > 0 else op("multiply", value, writer.number(-1))
-
-    if not best.ties:  # each grounding counts once, as in any maximum
-        peak, ties = writer.maximum(signed(best.value), bound, guards)
-        return _Best(signed(peak), (op("detach", ties),), width)
-    peak = writer.peak(signed(best.value), bound, guards)
-    tie = op("gate", _count(writer, best), signed(best.value), peak, 1.0, 1)
-    total, ties = writer.sums((op("multiply", tie, best.value), tie), bound, guards)
-    ties = op("detach", ties)
-    # It is 0, and has the gradient of the mean over the ties.
-    excess = op("add", total, op("multiply", op("detach", total), writer.number(-1)))
-    mean_excess = op("divide", excess, op("select", ties, ties, writer.number(1)))
-    return _Best(writer.stored(op("add", signed(peak), mean_excess)), (ties,), width)
-
-
-def _finished(writer: Writer, whole: Quantifier, best: _Best, term: int) -> int | None:
-    """None unless every grid is smaller than the whole one."""
-    if best.width >= len(whole.bound) + len(whole.free):
-        return None
-    shifted = writer.op("lo", term, whole.aggregator.eps)
-    root = writer.op("select", _count(writer, best), shifted, writer.number(whole.empty_term))
-    return writer.in_place_of(whole, root)
+    return _Best(value, ties, tuple([grid for each in operands for grid in each.grids]))

@@ -11,7 +11,7 @@ from fastfuzzy._compile.rewrites.writer import Quantifier, Writer
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.domain import Names
 from fastfuzzy._ir.program import MAXIMUM, POWER_MEAN
-from fastfuzzy._logic import connectives, labels
+from fastfuzzy._logic import connectives
 from fastfuzzy._logic.aggregators import Aggregator
 
 _POLYNOMIAL = (
@@ -23,25 +23,18 @@ _POLYNOMIAL = (
 def dense_variables_inside(writer: Writer, whole: Quantifier) -> int | None:
     if whole.aggregator.reducer != POWER_MEAN:
         return None
-    conjuncts = _conjuncts(writer, whole)
-    on_tuples = _variables_on_tuples(writer, whole)
-    outer = {*on_tuples, *writer.variables([whole.weights])}
-    if not outer or not _could_be_contracted(writer, whole.body, on_tuples):
+    conjuncts, on_tuples = writer.conjuncts(whole.guards), _variables_on_tuples(writer, whole)
+    seeds = {*on_tuples, *writer.variables([whole.weights])}
+    if not seeds or not _could_be_contracted(writer, whole.body, on_tuples):
         return None
-    # A guard over both kinds of variable would leave the rows unequal.
-    for _ in conjuncts:
-        for names in [writer.form[place].variables for place in conjuncts]:
-            outer.update(() if outer.isdisjoint(names) else names)
+    outer = _with_all_that_guards_tie_to(writer, seeds, conjuncts)
     inner = tuple([name for name in whole.bound if name not in outer])
-    own_guards = [place for place in conjuncts if outer.isdisjoint(writer.form[place].variables)]
-    other_guards = [place for place in conjuncts if place not in own_guards]
-    if not inner or not set(writer.variables(own_guards)) <= set(inner):
+    inner_guards = [place for place in conjuncts if outer.isdisjoint(writer.form[place].variables)]
+    outer_guards = [place for place in conjuncts if place not in inner_guards]
+    if not inner or not set(writer.variables(inner_guards)) <= set(inner):
         return None
-    # What a dense guard hides, the inner quantifier would compute all the same.
-    if not set(writer.variables(other_guards)) <= set(on_tuples) and writer.may_hold_nan(
-        whole.body
-    ):
-        return None
+    if writer.may_hold_nan(whole.body):  # only the tuples hide it from an inner quantifier
+        inner_guards += [each for each in outer_guards if not _selects(writer, each, on_tuples)]
     bound = tuple([name for name in whole.bound if name in outer])
     _, of_errors, eps = whole.aggregator
     if bound and not eps:  # a row of zeros would have no gradient
@@ -53,43 +46,39 @@ def dense_variables_inside(writer: Writer, whole: Quantifier) -> int | None:
     body = (
         whole.body if whole.weights is None else weights.hidden(writer, whole.body, whole.weights)
     )
-    inside = Quantifier(
-        *(whole.is_universal, inner, whole.aggregator, body, None),
-        *(_as_guard(writer, own_guards), whole.bindings, ()),
+    inside = writer.quantified(
+        whole._replace(bound=inner, body=body, weights=None, guards=writer.guard_of(inner_guards))
     )
     # With nothing left to reduce, a maximum hands each row's one term on as it is.
-    outside = Aggregator(POWER_MEAN if bound else MAXIMUM, of_errors, 0.0)
+    aggregator = Aggregator(POWER_MEAN if bound else MAXIMUM, of_errors, 0.0)
     place = writer.quantified(
-        Quantifier(
-            *(whole.is_universal, bound, outside, writer.quantified(inside), whole.weights),
-            *(_as_guard(writer, other_guards), whole.bindings, ()),
+        whole._replace(
+            bound=bound, aggregator=aggregator, body=inside, guards=writer.guard_of(outer_guards)
         )
     )
     return place if writer.form[place].variables == whole.free else None
 
 
-def _conjuncts(writer: Writer, whole: Quantifier) -> list[int]:
-    def parts(place: int) -> tuple[int, ...]:
-        label, children, _, _ = writer.form[place]
-        return children if labels.role_of(label) == connectives.CONJUNCTION else ()
-
-    return [place for top in whole.guards for place in post_order(top, parts) if not parts(place)]
-
-
-def _as_guard(writer: Writer, conjuncts: list[int]) -> tuple[int, ...]:
-    return (writer.conjunction(conjuncts),) if conjuncts else ()
+def _with_all_that_guards_tie_to(writer: Writer, names: set[str], conjuncts: list[int]) -> set[str]:
+    """A guard over an outer and an inner variable would leave the rows unequal."""
+    spans = [set(writer.form[place].variables) for place in conjuncts]
+    while (grown := names.union(*[span for span in spans if not span.isdisjoint(names)])) != names:
+        names = grown
+    return names
 
 
 def _variables_on_tuples(writer: Writer, whole: Quantifier) -> Names:
     if not whole.guards or writer.listing not in (guards.ALL, guards.RELATIONS):
         return ()
-    listed, computed = writer.guards.conjuncts(whole.guards[0])
+    listed, _ = writer.guards.conjuncts(whole.guards[0])
     tuples = None if listed is None else domain.split(listed)[0]
-    if tuples is None:
-        return ()
-    # A comparison does not select tuples, and so hides nothing from an inner quantifier.
-    is_compared = not set(writer.variables(computed)).isdisjoint(tuples.variables)
-    return () if is_compared and writer.may_hold_nan(whole.body) else tuples.variables
+    return () if tuples is None else tuples.variables
+
+
+def _selects(writer: Writer, conjunct: int, on_tuples: Names) -> bool:
+    """Whether it picks among the tuples. A comparison is computed at each of them instead."""
+    is_listed = len(on_tuples) > 0 and writer.guards.expression(conjunct) is not None
+    return is_listed and set(writer.form[conjunct].variables) <= set(on_tuples)
 
 
 def _could_be_contracted(writer: Writer, body: int, on_tuples: Names) -> bool:

@@ -5,7 +5,7 @@ from fastfuzzy._compile.rewrites.writer import Quantifier, Writer
 from fastfuzzy._ir.program import EXP_OF_MEAN, MAXIMUM, POWER_MEAN
 from fastfuzzy._logic.aggregators import Aggregator
 
-_FAR = 2.0**100  # from any term
+_FAR = 2**60  # from any term. `torch.compile(dynamic=True)` would make a symbol of a float
 
 
 def hidden(writer: Writer, body: int, weights: int) -> int:
@@ -29,28 +29,25 @@ def as_sums(writer: Writer, whole: Quantifier) -> int | None:
     op, zero = writer.op, writer.number(0)
     term = writer.negation(hidden(writer, whole.body, whole.weights), whole.aggregator.of_errors)
     # A weight of 0 passes no gradient, as a guard would not. A negative one gives NaN.
-    is_sound = op("gate", writer.number(1), whole.weights, zero, 1.0, 1)
-    weight = op("divide", op("gate", whole.weights, whole.weights, zero, 0.0, 1), is_sound)
+    is_sound = writer.where_above(writer.number(1), whole.weights, zero, or_equal=True)
+    weight = op("divide", writer.where_above(whole.weights, whole.weights, zero), is_sound)
     root_of = {POWER_MEAN: _power_mean, EXP_OF_MEAN: _geometric_mean}
     root, total = root_of.get(whole.aggregator.reducer, _extreme)(writer, whole, term, weight)
+    root = op("add", root, writer.times(op("detach", total), 0))  # so does a sum that overflows
     return writer.in_place_of(whole, op("select", total, root, writer.number(whole.empty_term)))
-
-
-def _divisor(writer: Writer, value: int) -> int:
-    return writer.op("select", value, value, writer.number(1))
 
 
 def _power_mean(writer: Writer, whole: Quantifier, term: int, weight: int) -> tuple[int, int]:
     """The powers are relative to the largest term, or for a negative p, to the least."""
     op, passing = writer.op, (whole.bound, whole.guards, whole.bindings)
     term, p = op("lo", term, whole.aggregator.eps), op("p")
-    sign = op("add", op("gate", writer.number(2), p, writer.number(0), 0.0, 1), writer.number(-1))
+    sign = op("add", writer.where_above(writer.number(2), p, writer.number(0)), writer.number(-1))
     ranked = op("select", weight, op("multiply", sign, term), writer.number(-2))
-    scale = _divisor(writer, op("multiply", sign, writer.peak(ranked, *passing)))
-    power = op("power", weight, op("select", weight, term, scale), scale, p, 0.0, 0)
+    scale = writer.divisor(op("multiply", sign, writer.peak(ranked, *passing)))
+    power = writer.scaled_power(weight, op("select", weight, term, scale), scale)
     powers, total = writer.sums((power, weight), *passing)
-    mean = op("divide", powers, _divisor(writer, total))
-    root = op("exp", op("divide", op("log", _divisor(writer, mean), 0.0), p))
+    mean = op("divide", powers, writer.divisor(total))
+    root = op("exp", op("divide", op("log", writer.divisor(mean), 0.0), p))
     return op("select", mean, op("multiply", scale, root), mean), total
 
 
@@ -63,7 +60,7 @@ def _geometric_mean(writer: Writer, whole: Quantifier, term: int, weight: int) -
     logarithms, total = writer.sums(
         (op("multiply", weight, logarithm), weight), whole.bound, whole.guards
     )
-    return op("exp", op("divide", logarithms, _divisor(writer, total))), total
+    return op("exp", op("divide", logarithms, writer.divisor(total))), total
 
 
 def _extreme(writer: Writer, whole: Quantifier, term: int, weight: int) -> tuple[int, int]:
@@ -76,4 +73,4 @@ def _extreme(writer: Writer, whole: Quantifier, term: int, weight: int) -> tuple
         Quantifier(False, whole.bound, plain, counted, None, whole.guards, (), ())
     )
     _, total = writer.sums((op("detach", term), weight), whole.bound, whole.guards)
-    return op("add", root, op("multiply", total, writer.number(0))), total
+    return root, total

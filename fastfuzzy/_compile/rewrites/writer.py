@@ -61,8 +61,15 @@ class Writer(FormWriter):
         """None below anything but a connective."""
         return self.form[place].children if self.kind(place) else ()
 
-    def leaves(self, top: int) -> list[int]:
-        return [place for place in post_order(top, self.operands) if not self.kind(place)]
+    def conjuncts(self, guards: Sequence[int]) -> list[int]:
+        def parts(place: int) -> tuple[int, ...]:
+            label, children, _, _ = self.form[place]
+            return children if labels.role_of(label) == connectives.CONJUNCTION else ()
+
+        return [place for top in guards for place in post_order(top, parts) if not parts(place)]
+
+    def guard_of(self, conjuncts: Sequence[int]) -> tuple[int, ...]:
+        return (self.conjunction(conjuncts),) if conjuncts else ()
 
     def may_hold_nan(self, top: int) -> bool:
         below = [self.form[place].label for place in post_order(top, self._children)]
@@ -80,6 +87,21 @@ class Writer(FormWriter):
 
     def number(self, number: float) -> int:
         return self.op("constant", number)
+
+    def times(self, value: int, factor: float) -> int:
+        return value if factor == 1 else self.op("multiply", value, self.number(factor))
+
+    def divisor(self, value: int) -> int:
+        """1 in place of 0."""
+        return self.op("select", value, value, self.number(1))
+
+    def where_above(self, value: int, left: int, right: int, or_equal: bool = False) -> int:
+        """The value where left > right or one is NaN, and else 0."""
+        return self.op("gate", value, left, right, float(or_equal), 1)
+
+    def scaled_power(self, weight: int, term: int, scale: int) -> int:
+        """weight (term / scale)^p"""
+        return self.op("power", weight, term, scale, self.op("p"), 0.0, 0)
 
     def negation(self, place: int, is_negated: bool = True) -> int:
         return self.add(labels.NEGATION, [place]) if is_negated else place
