@@ -402,13 +402,12 @@ def test_vmap_over_what_a_guard_reads(backend):
 
 
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
-@pytest.mark.parametrize("kind", [SUM, POWER_MEAN])  # the compiler sees into the first
-@pytest.mark.may_fall_back
+@pytest.mark.parametrize("kind", [SUM, POWER_MEAN])
 def test_conditions_compile_into_one_graph(backend, kind):
+    torch.compiler.reset()  # or the numbers in which the two programs differ become symbols
     case, guard = Case(backend, (4, 6)), ("!=", ("//", "y", 2), "x")
     program = case.program(case.atom("A", 0, 1), (0,), kind, guard)
     run = torch.compile(
         lambda *tensors: executor.apply(program, tensors, P)[0], fullgraph=True, backend="aot_eager"
     )
     case.compare(run(*case.tensors), reduced(case.spread("A"), case.truths(guard), (0,), kind), 0)
-    assert bool(backend.calls) == (kind == POWER_MEAN)

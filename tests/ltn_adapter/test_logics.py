@@ -71,13 +71,15 @@ def test_each_connective(backend, op, negation):
 @pytest.mark.parametrize("kind", "fe")
 @pytest.mark.parametrize("guarded", [False, True])
 def test_each_aggregator_for_either_quantifier(backend, op, kind, guarded):
-    def program():
+    def program(is_separable=False):
         (x, y), (a, b), leaves = world(steps=1000)
         guard = ([x, y], lambda x, y: y.value < x.value) if guarded else ()  # none for x = 0
-        result = ltn.Quantifier(op, kind)(y, And(a, b), *guard)
+        body = And(a, b) if is_separable else And(And(a, b), b)
+        result = ltn.Quantifier(op, kind)(y, body, *guard)
         return result.value, torch.autograd.grad(result.value[1:].sum(), leaves[0])[0][1:]
 
     assert_same(program, atol=1e-6, rtol=1e-5)
+    assert_same(lambda: program(is_separable=True), atol=1e-6, rtol=1e-5)  # an extreme moves in
     assert_one_launch_each_way(backend, program)
 
 

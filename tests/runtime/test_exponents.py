@@ -133,8 +133,11 @@ def test_the_gradient_of_p_on_values_that_lie_close_together(backend, p):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=label)
 def test_an_infinite_p_with_a_subformula_that_is_computed_ahead(dtype):
     a, b, c = ((torch.randperm(400) / 512).to(dtype).requires_grad_() for _ in range(3))
-    rule = ff.forall("x y", (ff.atom(a, "x") & ff.atom(b, "x")).implies(ff.atom(c, "y")), math.inf)
+    d = (0.5 + torch.rand(400, 400) / 2).to(dtype)  # over both, so the minimum cannot move inwards
+    body = (ff.atom(a, "x") & ff.atom(b, "x")).implies(ff.atom(c, "y") & ff.atom(d, "x y"))
+    rule = ff.forall("x y", body, math.inf)
     assert "computed ahead" in ff.explain(rule)
-    grid = ff.implies_reichenbach(ff.and_prod(a.double(), b.double())[:, None], c.double())
+    conclusion = ff.and_prod(c.double(), d.double())
+    grid = ff.implies_reichenbach(ff.and_prod(a.double(), b.double())[:, None], conclusion)
     values = rule.value, (0.9999 * grid.amin()).to(dtype)
     torch.testing.assert_close(*[(v, *torch.autograd.grad(v, (a, b, c))) for v in values])

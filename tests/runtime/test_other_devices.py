@@ -52,7 +52,8 @@ def test_blocks_one_warning_and_no_float64(device, p, monkeypatch):
 
     def outcome(a, b):
         inputs = a.requires_grad_(), b.requires_grad_()
-        value = ff.forall("x y", ff.atom(a, "x").implies(ff.atom(b, "y")), p).value
+        first, second = ff.atom(a, "x"), ff.atom(b, "y")
+        value = ff.forall("x y", first.implies(second) & second.implies(first), p).value
         return [t.cpu() for t in (value, *torch.autograd.grad(value + ff.pmean(a, p), inputs))]
 
     a, b = torch.rand(100), torch.rand(90)

@@ -97,10 +97,11 @@ def test_guards(backend, guarded, bound, aggregator):
 
 @pytest.mark.parametrize("guarded", ["x", "x clause"])
 def test_a_hidden_row_may_hold_anything(backend, guarded):
-    table, mask = table_on(backend), torch.arange(SIZES["x"]) % 3 > 0
+    sizes = sizes_on(backend)
+    table, mask = table_on(backend), torch.arange(sizes["x"]) % 3 > 0
     table.data[:, ~mask] = torch.nan
     if "clause" in guarded:
-        mask = mask[:, None] & (torch.rand(SIZES["x"], SIZES["clause"]) < 0.8)
+        mask = mask[:, None] & (torch.rand(sizes["x"], sizes["clause"]) < 0.8)
     check(backend, table, "n x clause", ops.AggregPMeanError(), guard=(mask, guarded))
 
 

@@ -65,13 +65,14 @@ def _random_quantifier(random, depth):
     )
     guard = random_proposition(random, depth - 2) if random.random() < 0.3 else None
     body = random_proposition(random, depth - 1)
-    return syntax.Quantifier(random.random() < 0.5, variables, p, keyword, guard, body, 0)
+    weights = random_proposition(random, depth - 2) if random.random() < 0.2 else None
+    return syntax.Quantifier(random.random() < 0.5, variables, p, keyword, guard, body, 0, weights)
 
 
 def shape_of(tree):
     """The tree without its offsets, and with its classes, which tuples ignore as they compare."""
     if hasattr(tree, "_fields"):
-        return type(tree).__name__, *map(shape_of, tree[:-1])
+        return type(tree).__name__, *[shape_of(v) for k, v in tree._asdict().items() if k != "at"]
     return tuple(map(shape_of, tree)) if isinstance(tree, tuple) else tree
 
 
