@@ -32,6 +32,7 @@ from fastfuzzy._sparse import algebra
 
 OWN = "it is not a stock operator"
 _GRIDS_OF_AN_OWN_CALL = 4  # its operand, what it makes of that, and their gradients
+_LARGEST_MASK_BUILT = 2**22
 _PLUMBING = {plumbing.boolean: "Masks are joined", plumbing.arithmetic: "A term is computed"}
 
 
@@ -81,7 +82,7 @@ def _on_meta(operands: Values) -> list[Any]:
 
 
 class _Description(OnTensors):
-    """A machine that computes nothing larger than the masks and indices that it is given."""
+    """A machine that computes only small masks, and nothing else larger than what it is given."""
 
     def __init__(self, device: torch.device, is_planned: bool) -> None:
         super().__init__(device)
@@ -116,6 +117,8 @@ class _Description(OnTensors):
 
     def mask(self, tuples: Tensor, extents: Values) -> Tensor:
         mask = super().mask(tuples.to("meta"), extents)
+        if mask.numel() <= _LARGEST_MASK_BUILT:  # its density may decide the plan
+            mask = super().mask(tuples, extents)
         return self._note_values("A relation is built as its dense mask; values", mask)
 
     def convert(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
