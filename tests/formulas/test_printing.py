@@ -103,6 +103,13 @@ def test_explain_counts_every_pass_and_mask():
     assert re.search(r"^In all: about [\d.]+ ms and 17 MiB", text.splitlines()[-1])
 
 
+def test_explain_sees_that_the_mask_of_a_sliced_relation_is_sparse():
+    is_a = ff.relation(torch.stack([torch.arange(100), torch.arange(100) // 5]), "a b", 100)
+    text = "forall x, b < 20: S(x, b) -> exists[max] a where is_a(a, b): S(x, a)"
+    rule = ff.rule(text, S=torch.rand(20_000, 100), is_a=is_a)
+    assert "the guard is true at about 100 of its 2,000 points" in ff.explain(rule)
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
