@@ -68,7 +68,7 @@ PATHS = "tests/backends/test_kernel_paths.py"
 TESTS = {
     "steps": Tests(
         "triton",
-        220,
+        226,
         [
             "tests/gpu",
             "tests/ir/test_conditions.py::test_each_op_gives_what_python_does",
@@ -107,7 +107,7 @@ TESTS = {
     ),
     "logics": Tests(
         "triton",
-        370,
+        358,
         [
             *["tests/formulas/test_logics.py", "tests/operators/test_limits.py"],
             *["-k", "triton and not layouts and not drops"],
@@ -115,7 +115,7 @@ TESTS = {
     ),
     "sparse": Tests(
         "triton",
-        264,
+        270,
         [
             "tests/sparse",
             "--ignore=tests/sparse/test_values.py",
