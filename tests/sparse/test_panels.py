@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import fastfuzzy as ff
+from tests.sparse.test_clauses import compare
 from tests.support.backends import CPU_NAMES
 from tests.support.formulas import hi, implies, lo
 from tests.support.logics import aggregated
-from tests.support.oracle import assert_gradient, assert_value, random_like, wide
+from tests.support.oracle import wide
 from tests.support.relations import dense, random_edges
 
 ops = ff.fuzzy_ops
@@ -19,14 +20,6 @@ LAYOUTS = {
     "rows last": lambda rows, classes: torch.rand(classes, rows).T,
     "strided": lambda rows, classes: torch.rand(rows, classes, 2)[..., 0],
 }
-
-
-def compare(backend, found, table, expected_of):
-    twin = wide(table).requires_grad_()
-    expected, incoming = expected_of(twin), random_like(found)
-    assert_value(backend, found, expected)
-    (gradient,) = torch.autograd.grad(expected, twin, wide(incoming))
-    assert_gradient(backend, torch.autograd.grad(found, table, incoming)[0], gradient)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
