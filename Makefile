@@ -9,7 +9,9 @@ NATIVE_SOURCES := setup.py CMakeLists.txt $(shell find csrc)
 .PHONY: gpu-check gpu-bench gpu-check-rehearsal
 
 # Each worker gets one core's worth of threads; tests of threading ask for more themselves.
-ON_ALL_CORES := -m pytest -p no:benchmark -n auto --maxprocesses 8 --dist loadgroup
+# A test that hangs ends its worker, which prints where each thread stood.
+ON_ALL_CORES := -m pytest -p no:benchmark -n auto --maxprocesses 8 --dist loadgroup \
+  -o faulthandler_timeout=1200 -o faulthandler_exit_on_timeout=true
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python $(ON_ALL_CORES)
 
 # The oldest that pyproject.toml declares, unless another is given.

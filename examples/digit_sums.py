@@ -141,6 +141,7 @@ def main(arguments: Sequence[str] | None = None) -> float:
         plain = median_milliseconds(lambda: step(p))
     say(f"Step time: {fused:.1f} ms on {backend}, {plain:.1f} ms on the reference")
     if dist.is_initialized():
+        model = network  # torch can deadlock if DDP outlives its process group
         dist.destroy_process_group()
     return reached
 

@@ -1,5 +1,7 @@
 """Predicates under torch's compiler, autocast, higher derivatives and transforms."""
 
+import gc
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -195,19 +197,26 @@ def test_compiled_on_an_empty_domain():
     assert truths()[0] == 0
 
 
+@pytest.fixture
+def _lone_rank(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    # DDP must go first. As the group's last owner it would join gloo's threads while it holds the
+    # GIL, which one of them may be waiting for.
+    gc.collect()
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("_lone_rank")
 @pytest.mark.parametrize("find_unused", [False, True])
-def test_ddp_around_a_theory_that_holds_its_model(find_unused, tmp_path):
+def test_ddp_around_a_theory_that_holds_its_model(find_unused):
     model = Scores(N, N)
     symbols = {"edge": relation(EDGES), "P": model.predicate()}
     theory = ff.Theory(["forall x, y where edge(x, y): P(x, y)"], symbols=symbols)
     (expected,) = torch.autograd.grad(theory().loss, model.weights)
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        wrapped = DistributedDataParallel(theory, find_unused_parameters=find_unused)
-        for _ in range(2):
-            wrapped.zero_grad()
-            wrapped().loss.backward()
-            torch.testing.assert_close(model.weights.grad, expected)
-    finally:
-        torch.distributed.destroy_process_group()
+    wrapped = DistributedDataParallel(theory, find_unused_parameters=find_unused)
+    for _ in range(2):
+        wrapped.zero_grad()
+        wrapped().loss.backward()
+        torch.testing.assert_close(model.weights.grad, expected)
