@@ -21,7 +21,8 @@ TESTS_OF_MODES := tests/gpu/test_on_the_pretend_gpu.py tests/sparse/test_modes.p
   tests/sparse/test_clauses.py tests/sparse/test_indices.py tests/theories/test_modes.py \
   tests/theories/test_predicate_modes.py tests/sparse/test_values.py \
   $(addprefix tests/ltn_adapter/test_,merging.py putting_off.py sparing.py) \
-  $(addprefix tests/runtime/test_,compile.py modes.py no_grid.py operator.py cuda_graphs.py)
+  $(addprefix tests/runtime/test_,compile.py modes.py no_grid.py operator.py cuda_graphs.py) \
+  tests/runtime/test_modes_of_probabilities.py
 
 test: $(VENV)/.built
 	$(PYTEST) -m "not slow" $(ARGS)

@@ -34,6 +34,7 @@ template <class V>
 struct Elementary {
   static FF_INLINE V abs(V x) { return std::fabs(x); }
   static FF_INLINE V sqrt(V x) { return std::sqrt(x); }
+  static FF_INLINE V exp(V x) { return std::exp(x); }
   static FF_INLINE V multiply_add(V a, V b, V c) { return a * b + c; }
   static FF_INLINE V pow(V base, V exponent) {
 #ifdef __CUDA_ARCH__
@@ -209,6 +210,10 @@ struct Divisor {
 };
 
 struct Unscaled {
+  template <class V>
+  FF_INLINE V exact(V t) const {
+    return t;
+  }
   template <class V>
   FF_INLINE V quick(V t) const {
     return t;

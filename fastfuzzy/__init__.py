@@ -5,6 +5,7 @@ from fastfuzzy._backends.selection import use_backend
 from fastfuzzy._diagnose import diagnose
 from fastfuzzy._formula.api import Formula, atom, closure, exists, explain, forall, relation
 from fastfuzzy._formula.clauses import Clauses
+from fastfuzzy._formula.counting import at_least, at_most, exactly
 from fastfuzzy._formula.knowledge import KnowledgeBase
 from fastfuzzy._formula.logics import Logic
 from fastfuzzy._formula.violations import violations
@@ -22,6 +23,7 @@ from fastfuzzy._ground.predicates import predicate
 from fastfuzzy._ltn.patch import patch_ltn, unpatch_ltn
 from fastfuzzy._theory.rule import rule
 from fastfuzzy._theory.theory import Theory
+from fastfuzzy._traced.operators import connective
 from fastfuzzy._version import __version__
 
 __all__ = [
@@ -32,12 +34,16 @@ __all__ = [
     "Theory",
     "__version__",
     "and_prod",
+    "at_least",
+    "at_most",
     "atom",
     "backend_for",
     "closure",
+    "connective",
     "diagnose",
     "distributed",
     "equiv_prod",
+    "exactly",
     "exists",
     "explain",
     "forall",

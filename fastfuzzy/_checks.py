@@ -109,6 +109,16 @@ def exponent_for(p: Any, device: torch.device) -> float | Tensor:
     return p.reshape(()).to(home, widest_dtype(home), copy=True)
 
 
+def scalar_for(value: Any, device: torch.device) -> Tensor:
+    """A connective's parameter, as a tensor of its own. No value of it makes anything compile."""
+    dtype = widest_dtype(device)
+    if isinstance(value, Tensor):
+        return value.reshape(()).to(device, dtype, copy=True)
+    if is_dynamo_compiling():
+        return torch.ones((), dtype=dtype, device=device) * value
+    return torch.full((), float(value), dtype=dtype, device=device)
+
+
 def _as_graph_input(number: float) -> Tensor:
     """As a number it would be a constant of the graph, and each new value would compile again."""
     return torch.ones((), dtype=torch.float64, device="cpu") * number
@@ -178,6 +188,14 @@ def in_unit_range_now(values: Tensor, name: str) -> None:
         if not (low >= 0 and high <= 1):
             found = f"they run from {low:.9g} to {high:.9g}" if low == low else "there is a NaN"
             raise ValueError(f"{name} must lie in [0, 1], but {found}")
+
+
+def logarithms_now(values: Tensor, name: str) -> None:
+    """Raises unless the values are at most 0, or cannot be read."""
+    is_readable = modes.holds_values(values) and values.numel()
+    if is_readable and not (largest := float(values.detach().max())) <= 0:
+        found = f"one is {largest:.9g}" if largest == largest else "there is a NaN"
+        raise ValueError(f"{name} must be at most 0, but {found}")
 
 
 def range_if_debugging(values: Tensor, mask: Tensor | None = None) -> None:

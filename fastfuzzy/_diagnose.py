@@ -11,6 +11,9 @@ from torch import Tensor
 from fastfuzzy import _checks
 from fastfuzzy._formula import evaluate
 from fastfuzzy._formula.api import Formula
+from fastfuzzy._logic import connectives, labels
+from fastfuzzy._logic.aggregators import PRODUCT
+from fastfuzzy._logic.form import flatten
 from fastfuzzy._runtime import executor
 
 # An output whose gradient entries add up to less than this teaches nothing.
@@ -18,11 +21,18 @@ _DEAD = 1e-6
 _VANISHING_SHARE = 0.25
 _EXPLODING = 1e3
 _PROBES = 32
+# So many products in a row are deep, and an entry so much smaller than the largest has faded.
+_DEEP, _FADED = 8, 1e-9
+_MULTIPLYING = (connectives.AND, connectives.OR, connectives.REICHENBACH, connectives.EQUIV)
 
 _ADVICE = {
     "vanishing": (
         "Vanishing: {dead:.0%} of the outputs pass no gradient back. Use stable=True, the product "
         "connectives in place of Łukasiewicz, Gödel or Goguen ones, or fewer conjuncts."
+    ),
+    "vanishing_with_depth": (
+        "Vanishing with depth: the rule multiplies {depth} in a row, and its gradient's entries "
+        "run from {smallest:.1g} to {largest:.1g}. {remedy}"
     ),
     "single_passing": (
         "Single-passing: about {effective:.3g} of the inputs behind each output learn at a time. "
@@ -33,6 +43,11 @@ _ADVICE = {
         "and prefer Reichenbach's implication to Goguen's."
     ),
 }
+_IF_SHIFTED = (
+    "Each shift puts a floor under what lies below it. Use the logic 'probability', with AggregSum "
+    "or AggregProbSum for 'exists', and minimise -log_value."
+)
+_IF_UNSHIFTED = "Minimise -log_value in place of the loss."
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -63,6 +78,7 @@ def diagnose(op: Callable[..., Any] | Formula, *inputs: Any) -> Diagnosis:
         raise TypeError("a formula has its own atoms, so diagnose takes no inputs beside it")
     if not isinstance(op, Formula) and not callable(op):
         raise TypeError(f"op must be an operator, a formula or a callable, not {type(op).__name__}")
+    formula = op if isinstance(op, Formula) else None
     anomalies_off = torch.autograd.set_detect_anomaly(False)
     with anomalies_off, torch.inference_mode(False), torch.enable_grad():
         if isinstance(op, Formula):
@@ -92,14 +108,46 @@ def diagnose(op: Callable[..., Any] | Formula, *inputs: Any) -> Diagnosis:
         # A broadcast input's entry adds up many outputs, so one output must be that steep too.
         "exploding": not math.isfinite(largest) or min(largest, mass.max().item()) > _EXPLODING,
     }
-    advice = "\n".join(_ADVICE[name] for name, raised in flags.items() if raised)
+    topics = [name for name, raised in flags.items() if raised]
+    figures: dict[str, Any] = {"dead": dead, "effective": typical, "largest": largest}
+    if formula is not None and (deep := _depth_figures(formula, gradient, flags["vanishing"])):
+        topics = ["vanishing_with_depth", *[name for name in topics if name != "vanishing"]]
+        flags["vanishing"] = True
+        figures.update(deep)
+    advice = "\n".join(_ADVICE[name] for name in topics)
     return Diagnosis(
         **flags,
         no_gradient_share=(gradient == 0).double().mean().item(),
         effective_individuals=typical,
         largest_gradient=largest,
-        advice=advice.format(dead=dead, effective=typical, largest=largest) or "No pitfall found.",
+        advice=advice.format(**figures) or "No pitfall found.",
     )
+
+
+def _depth_figures(formula: Formula, gradient: Tensor, is_dead: bool) -> dict[str, Any]:
+    """For the advice, if the formula is deep and much of its gradient has faded."""
+    depths: list[float] = []
+    is_shifted = False
+    for label, children, _, _ in flatten(formula._bound.node):
+        own = 0.0
+        if isinstance(label, labels.Connected) and label.kind in _MULTIPLYING:
+            own, is_shifted = 1, is_shifted or any(label.parameters)
+        elif isinstance(label, labels.Quantified):
+            is_a_product = label.aggregator is not None and label.aggregator.reducer == PRODUCT
+            is_a_tally = (
+                label.counting is not None and label.counting.conjunction == connectives.AND
+            )
+            own, children = math.inf if is_a_product or is_a_tally else 0, children[:1]
+        depths.append(own + max([0.0, *[depths[child] for child in children]]))
+    sizes = gradient.abs()[gradient != 0]
+    faded = (sizes < _FADED * sizes.max()).double().mean().item() if sizes.numel() else 0.0
+    if depths[-1] < _DEEP or not (is_dead or faded > _VANISHING_SHARE):
+        return {}
+    return {
+        "depth": "all its groundings" if math.isinf(depths[-1]) else f"{depths[-1]:.0f} truths",
+        "smallest": sizes.min().item() if sizes.numel() else 0.0,
+        "remedy": _IF_SHIFTED if is_shifted else _IF_UNSHIFTED,
+    }
 
 
 def _as_function(formula: Formula) -> tuple[Callable[..., Tensor], list[Tensor]]:

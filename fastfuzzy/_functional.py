@@ -18,9 +18,11 @@ from fastfuzzy._backends.selection import requested
 from fastfuzzy._base import caches, modes, torch_internals
 from fastfuzzy._base.torch_internals import is_eager, is_plain
 from fastfuzzy._checks import Dim
-from fastfuzzy._ir.program import MAX_AXES, MAXIMUM, MINIMUM, Program
-from fastfuzzy._logic import aggregators, connectives
+from fastfuzzy._compile.routines import Subject
+from fastfuzzy._ir.program import MAX_AXES, MAXIMUM, MINIMUM, Program, arithmetic_dtype
+from fastfuzzy._logic import aggregators, connectives, labels
 from fastfuzzy._logic.aggregators import PMEAN, PMEAN_ERROR, Family
+from fastfuzzy._logic.nodes import interned
 from fastfuzzy._runtime import executor, latest
 from fastfuzzy._runtime.function import run_as_one_node
 
@@ -60,6 +62,35 @@ def aggregate(
         return run_as_one_node(found, *given)[0]
     program, tensors, p = checked_aggregation(family, x, p, dim, keepdim, mask, stable, eps)
     return _applied(program, tensors, p, arguments, given)
+
+
+def aggregate_as_a_formula(family: Family, x: Tensor, dim: Dim, keepdim: bool, mask: Any) -> Tensor:
+    """For the aggregators that are no single program. The mask has the shape of x."""
+    tensors = [x] if mask is None else [x, _checks.aligned_mask(mask, x)]
+    _checks.range_if_debugging(*tensors)
+    dims, names = _checks.reduced_dims(dim, x.dim()), tuple([f"i{n}" for n in range(x.dim())])
+    atoms = tuple([interned(labels.Atom(names, t.dtype, False), (), (), 1, 1) for t in tensors])
+    bound = tuple([names[each] for each in dims])
+    label = labels.Quantified(False, bound, family.member(aggregators.NO_P, 0.0))
+    slots = len(tensors) + 1
+    node = interned(label, atoms, tuple(range(len(atoms))), 1, slots)
+    subject = Subject(node, tuple(range(slots)), slots, modes.aggregate_dtype(x.dtype, x.device))
+    (result,), _ = executor.evaluate(subject, tensors, (aggregators.NO_P,), x.device)
+    return (
+        result.reshape([1 if n in dims else s for n, s in enumerate(x.shape)])
+        if keepdim
+        else result
+    )
+
+
+def traced_connective(
+    meaning: labels.Connected, operands: Sequence[Tensor], parameters: Sequence[Any]
+) -> Tensor:
+    dtype, device = operands[0].dtype, operands[0].device
+    scalars = [_checks.scalar_for(each, device).to(arithmetic_dtype(dtype)) for each in parameters]
+    ranks = tuple([each.dim() for each in operands])
+    program = _connective_program(meaning.kind, meaning.parameters, dtype, ranks, len(scalars))
+    return executor.apply(program, [*operands, *scalars])[0]
 
 
 def _applied(
@@ -118,9 +149,8 @@ def _connective(kind: str, x: Truth, y: Truth, stable: bool, eps: float) -> Tens
     if found := latest.recall((kind, stable, eps), (x, y)):
         return run_as_one_node(found, x, y)[0]
     left, right = _checks.checked_operands(x, y)
-    program = _connective_program(
-        kind, _checks.shift(stable, eps), left.dtype, left.dim(), right.dim()
-    )
+    ranks = left.dim(), right.dim()
+    program = _connective_program(kind, (_checks.shift(stable, eps),), left.dtype, ranks)
     return _applied(program, (left, right), 1.0, (kind, stable, eps), (x, y))
 
 

@@ -4,6 +4,7 @@ Pickles name these classes and their attributes, so neither may move or be renam
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,10 @@ from fastfuzzy._base.protocols import HasValue
 from fastfuzzy._checks import Dim
 from fastfuzzy._functional import Truth
 from fastfuzzy._ir.program import arithmetic_dtype
+from fastfuzzy._logic import connectives
 from fastfuzzy._logic.aggregators import FAMILIES, NO_P, Family
+from fastfuzzy._logic.connectives import DOWN, UP, Trace
+from fastfuzzy._logic.labels import Connected
 from fastfuzzy._operator_bases import (
     AggregationOperator,
     BinaryConnectiveOperator,
@@ -21,6 +25,9 @@ from fastfuzzy._operator_bases import (
     LTNObject,
     UnaryConnectiveOperator,
 )
+from fastfuzzy._traced import families
+from fastfuzzy._traced.operators import Binary
+from fastfuzzy._traced.operators import connective as _connective
 
 __all__ = [
     "AggregGeometricMean",
@@ -29,10 +36,15 @@ __all__ = [
     "AggregMin",
     "AggregPMean",
     "AggregPMeanError",
+    "AggregProbSum",
+    "AggregProd",
+    "AggregSum",
     "AggregationOperator",
+    "AndHamacher",
     "AndLuk",
     "AndMin",
     "AndProd",
+    "AndYager",
     "BinaryConnectiveOperator",
     "ConnectiveOperator",
     "Equiv",
@@ -41,12 +53,15 @@ __all__ = [
     "ImpliesKleeneDienes",
     "ImpliesLuk",
     "ImpliesReichenbach",
+    "ImpliesSigmoidal",
     "LTNObject",
     "NotGodel",
     "NotStandard",
+    "OrHamacher",
     "OrLuk",
     "OrMax",
     "OrProbSum",
+    "OrYager",
     "SatAgg",
     "UnaryConnectiveOperator",
     "check_mask",
@@ -210,6 +225,72 @@ class ImpliesGoguen(_ProductConnective):
     _fused = staticmethod(_functional.implies_goguen)
 
 
+class _Parametric(_Described, Binary):
+    """What `fastfuzzy.connective` makes of a function, after a shift of each operand."""
+
+    _shifts: tuple[str, ...]
+    stable: bool
+
+    def __init_subclass__(cls, **traced: Any) -> None:
+        if traced:  # a user's subclass inherits these
+            cls._shifts, cls._least = traced.pop("shifts"), traced.pop("least")
+            made = _connective(**traced)
+            cls._role, cls._parameters, cls._trace = made._role, made._parameters, made._trace
+            cls._title, cls._shown = cls.__name__, (*made._parameters, "stable")
+
+    def _meaning(self, stable: bool | None = None, is_settled: bool = False) -> Connected:
+        scalars, steps, *_ = self._trace
+        shift = _checks.fixed_shift(self.stable if stable is None else stable, eps)
+        fields = (*Trace(scalars, steps, self._shifts, shift),)
+        return Connected(connectives.traced(self._role), fields, is_settled)
+
+
+class _Yager(_Parametric):
+    def __init__(self, p: float | Tensor = 2, stable: bool = True) -> None:
+        self.p, self.stable = self._checked("p", p), stable
+
+
+class AndYager(
+    _Yager, function=families.and_yager, role="and", p=2, least=0.05, shifts=(DOWN, DOWN)
+):
+    """max(0, 1 - ((1 - x)^p + (1 - y)^p)^(1/p)), of hi(x) and hi(y)."""
+
+
+class OrYager(_Yager, function=families.or_yager, role="or", p=2, least=0.05, shifts=(UP, UP)):
+    """min(1, (x^p + y^p)^(1/p)), of lo(x) and lo(y)."""
+
+
+class _Hamacher(_Parametric):
+    def __init__(self, gamma: float | Tensor = 0, stable: bool = True) -> None:
+        self.gamma, self.stable = self._checked("gamma", gamma), stable
+
+
+class AndHamacher(
+    _Hamacher, function=families.and_hamacher, role="and", gamma=0, least=0, shifts=(UP, UP)
+):
+    """xy / (gamma + (1 - gamma)(x + y - xy)), of lo(x) and lo(y)."""
+
+
+class OrHamacher(
+    _Hamacher, function=families.or_hamacher, role="or", gamma=0, least=0, shifts=(DOWN, DOWN)
+):
+    """1 - the Hamacher t-norm of 1 - hi(x) and 1 - hi(y)."""
+
+
+class ImpliesSigmoidal(
+    _Parametric,
+    function=families.implies_sigmoidal,
+    role="implies",
+    s=9,
+    least=1e-6,
+    shifts=(UP, DOWN),
+):
+    """A sigmoid of Reichenbach's implication with the slope s, which still runs from 0 to 1."""
+
+    def __init__(self, s: float | Tensor = 9, stable: bool = True) -> None:
+        self.s, self.stable = self._checked("s", s), stable
+
+
 class Equiv(_Described, BinaryConnectiveOperator):
     """and_op(implies_op(x, y), implies_op(y, x)): one kernel for AndProd and ImpliesReichenbach."""
 
@@ -261,6 +342,36 @@ class AggregMean(_PlainAggregator):
     """The arithmetic mean."""
 
     _family = FAMILIES["AggregMean"]
+
+
+class _Probability(_Described, AggregationOperator):
+    _family: Family
+
+    def __call__(
+        self, xs: Tensor, dim: Dim = None, keepdim: bool = False, mask: Tensor | None = None
+    ) -> Tensor:
+        xs = _checks.truth_tensor(xs, "xs")
+        if mask is not None:
+            check_mask(mask, xs)
+        return _functional.aggregate_as_a_formula(self._family, xs, dim, keepdim, mask)
+
+
+class AggregSum(_Probability):
+    """The sum, for alternatives that exclude each other. It is not cut off at 1."""
+
+    _family = FAMILIES["AggregSum"]
+
+
+class AggregProd(_Probability):
+    """The product, for independent events that must all hold. That of none is 1."""
+
+    _family = FAMILIES["AggregProd"]
+
+
+class AggregProbSum(_Probability):
+    """The noisy-or, 1 - prod(1 - x), for independent events of which any may hold."""
+
+    _family = FAMILIES["AggregProbSum"]
 
 
 class AggregGeometricMean(_Described, AggregationOperator):

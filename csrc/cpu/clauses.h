@@ -321,7 +321,8 @@ void run_clauses_in(const Clauses& clauses, const ClauseOperands& operands, Team
     case Reducer::kMinimum:
       return run(ClauseKernel<T, ExtremeOfClauses<T>>(clauses, operands, team));
     case Reducer::kSum:
-      throw std::invalid_argument("the kernel for clauses takes a reducer that has a state");
+    case Reducer::kLogSum:
+      throw std::invalid_argument("the kernel for clauses takes a mean or an extreme");
   }
 }
 

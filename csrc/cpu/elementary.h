@@ -18,6 +18,11 @@ struct VectorElementary {
 
   static FF_INLINE V abs(V x) { return V(Bits(x) & ~Bits(splat<V>(T(-0.0)))); }
 
+  // A number too large for the rounder stays, and is then off by at most a half.
+  static FF_INLINE V nearest_whole(V x) {
+    return abs(x) < kRounder / 3 ? (x + kRounder) - kRounder : x;
+  }
+
   static FF_INLINE V sqrt(V x) {
     for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = std::sqrt(x[lane]);
     return x;
@@ -31,13 +36,22 @@ struct VectorElementary {
     return a * b + c;
   }
 
-  // For numbers up to 2^63.
   static FF_INLINE V log(V x) {
 #ifdef __AVX512F__
     if constexpr (sizeof(T) == 4) return T(kLn2) * log2_by_instructions(x);
 #endif
-    const V irregular = x == T(0) ? splat<V>(-Limits::infinity()) : splat<V>(Limits::quiet_NaN());
-    return x > T(0) ? T(kLn2) * log2(x) : irregular;
+    const V irregular = x == T(0)  ? splat<V>(-Limits::infinity())
+                        : x > T(0) ? x
+                                   : splat<V>(Limits::quiet_NaN());
+    const auto is_huge = x > T(0x1p60);  // for `log2`
+    const V bits = log2(is_huge ? x * T(0x1p-66) : x) + (is_huge ? splat<V>(T(66)) : V{});
+    return (x > T(0)) & (x <= Limits::max()) ? T(kLn2) * bits : irregular;
+  }
+
+  // log(1 + x) for x up to 1. It adds back what rounding took from the sum.
+  static FF_INLINE V log1p(V x) {
+    const V rounded = T(1) + x;
+    return log(rounded) + (x - (rounded - T(1)));
   }
 
   static FF_INLINE V exp(V x) { return exp2(T(1 / kLn2) * x); }
@@ -104,6 +118,7 @@ struct VectorElementary {
 
   static FF_INLINE V exp2_near_zero(V r) { return T(1) + r * exp2_slope(r); }
 
+  // For numbers up to 2^63.
   static FF_INLINE V log2(V x) {
     constexpr int kBias = Limits::max_exponent - 1;
     const Bits one = Bits(splat<V>(T(1))), low = Bits(splat<V>(T(0.75)));

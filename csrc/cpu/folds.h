@@ -1,5 +1,5 @@
-// The reducers that need no rescaling: the extremes, and the exp of a mean. Each folds a row's
-// values into a tally, lane by lane at first.
+// The extremes, the exp of a mean and the log of a sum. Each folds a row's values into a tally,
+// lane by lane at first.
 #pragma once
 
 #include "cpu/interpreter.h"
@@ -11,13 +11,24 @@ struct Tally {
   V value, n;
 };
 
+enum Plane { kScale, kTotal, kCount };
+
+template <class Fold, class V>
+FF_INLINE Tally<double> lane_by_lane(Tally<V> lanes) {
+  Tally<double> merged{Fold::kStart, 0};
+  for (std::size_t lane = 0; lane < sizeof(V) / sizeof(lanes.n[0]); ++lane) {
+    merged = Fold::merge(merged, {lanes.value[lane], lanes.n[lane]});
+  }
+  return merged;
+}
+
 // The largest of sign times each value, and how many tie for it.
 template <class T>
 struct Extreme {
   using V = Vec<T>;
   static constexpr T kStart = -std::numeric_limits<T>::infinity();
   static constexpr int kChain = 1 << 20;  // so many can be counted in T
-  static constexpr int kPlane = 0;        // m
+  static constexpr Plane kOfValue = kScale, kOfN = kCount, kUnused = kTotal;
 
   T sign;
 
@@ -35,6 +46,8 @@ struct Extreme {
     return {value, (a.value < value ? U{} : a.n) + (b.value < value ? U{} : b.n)};
   }
 
+  static FF_INLINE Tally<double> of_lanes(Tally<V> lanes) { return lane_by_lane<Extreme>(lanes); }
+
   static FF_INLINE V result(const Reducer& reducer, V m, V) {
     return T(1 - reducer.eps) * (reducer.complemented ? T(1) - m : m) + T(reducer.offset);
   }
@@ -46,7 +59,7 @@ struct ExpOfMean {
   using V = Vec<T>;
   static constexpr T kStart = 0;
   static constexpr int kChain = fastfuzzy::kChain;
-  static constexpr int kPlane = 1;  // s
+  static constexpr Plane kOfValue = kTotal, kOfN = kCount, kUnused = kScale;
   static constexpr T sign = 1;
 
   explicit ExpOfMean(const Reducer&) {}
@@ -60,10 +73,43 @@ struct ExpOfMean {
     return {a.value + b.value, a.n + b.n};
   }
 
+  static FF_INLINE Tally<double> of_lanes(Tally<V> lanes) { return lane_by_lane<ExpOfMean>(lanes); }
+
   static FF_INLINE V result(const Reducer& reducer, V s, V n) {
     const V mean = Elementary<V>::exp(s / n);
     return reducer.complemented ? T(1) - mean : mean;
   }
+};
+
+// The largest of some logarithms, and the sum of their numbers as multiples of the largest.
+template <class T>
+struct LogSum {
+  using V = Vec<T>;
+  static constexpr T kStart = -std::numeric_limits<T>::infinity();
+  static constexpr int kChain = 256;  // in a logarithm, so long a sum's rounding is no matter
+  static constexpr Plane kOfValue = kScale, kOfN = kTotal, kUnused = kCount;
+  static constexpr T sign = 1;
+
+  explicit LogSum(const Reducer&) {}
+
+  static FF_INLINE Tally<V> add(Tally<V> tally, V u, V counts) {
+    return merge(tally, {counts != T(0) ? u : splat<V>(kStart), counts});
+  }
+
+  // A NaN reaches the sum.
+  template <class U>
+  static FF_INLINE Tally<U> merge(Tally<U> a, Tally<U> b) {
+    const auto b_leads = a.value < b.value;
+    const U lesser = (b_leads ? a.n : b.n) * lesser_share(a.value, b.value);
+    return {larger(a.value, b.value), (b_leads ? b.n : a.n) + lesser};
+  }
+
+  static FF_INLINE Tally<double> of_lanes(Tally<V> lanes) {
+    const T top = max_lanes(lanes.value);
+    return {top, sum_lanes(lanes.n * lesser_share(lanes.value, splat<V>(top)))};
+  }
+
+  static FF_INLINE V result(const Reducer&, V m, V s) { return m + Elementary<V>::log(s); }
 };
 
 // The tallies of one group's rows, and the way from them to the state and the result.
@@ -96,10 +142,10 @@ struct RowTallies {
       store(&result[i], count == T(0) ? splat<V>(T(reducer.empty)) : answer);
     }
     write_run<T>(operands[kResult], target, result);
-    write_run<T>(plane(Fold::kPlane), state, value);
-    write_run<T>(plane(2), state, n);
+    write_run<T>(plane(Fold::kOfValue), state, value);
+    write_run<T>(plane(Fold::kOfN), state, n);
     std::fill_n(value.values, state.length, T(0));
-    write_run<T>(plane(1 - Fold::kPlane), state, value);
+    write_run<T>(plane(Fold::kUnused), state, value);
   }
 };
 
@@ -179,11 +225,7 @@ class Folder {
         }
       });
     }
-    Tally<double> merged = kEmpty;
-    for (int lane = 0; lane < kStep; ++lane) {
-      merged = Fold::merge(merged, {total.value[lane], total.n[lane]});
-    }
-    return merged;
+    return Fold::of_lanes(total);
   }
 
   FF_FLATTEN void fold_across(Cursor& cursor, Index runs) {

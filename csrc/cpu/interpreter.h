@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "cpu/listing.h"
+#include "cpu/logarithms.h"
 #include "cpu/lone_power.h"
 #include "cpu/partial_sums.h"
-#include "cpu/truth_functions.h"
 
 namespace fastfuzzy {
 
@@ -261,6 +261,14 @@ class Interpreter {
         return unary([](V x) { return Elementary<V>::not_exp(x); });
       case Op::kExp:
         return unary([](V x) { return Elementary<V>::exp(x); });
+      case Op::kLogAdd:
+        return map_costly(line, length, out, [](V x, V y) { return log_add(x, y); });
+      case Op::kLogOr:
+        return map_costly(line, length, out, [](V x, V y) { return log_or(x, y); });
+      case Op::kLogNot:
+        return unary([](V x) { return log_not(x); });
+      case Op::kRatio:
+        return map_costly(line, length, out, [](V x, V y) { return ratio(x, y); });
       case Op::kWeight:
         return weight(line, T(second * (1 - first)), length, out);
       case Op::kPower:
@@ -273,6 +281,8 @@ class Interpreter {
         return binary([](V x, V y) { return x * y; });
       case Op::kDivide:
         return binary([](V x, V y) { return x / y; });
+      case Op::kPow:
+        return pow(line, T(first), length, out);
       case Op::kSelect:
         return ternary([](V condition, V x, V y) { return condition != T(0) ? x : y; });
       case Op::kHolds:
@@ -338,6 +348,28 @@ class Interpreter {
         });
       });
     });
+  }
+
+  // One loop for any two sources.
+  template <class Binary>
+  FF_FLATTEN FF_NOINLINE void map_costly(const Instruction& line, int length, T* out,
+                                         Binary op) const {
+    map_vectors(out, length, [=, x = lanes(line.sources[0]), y = lanes(line.sources[1])](int i) {
+      return op(x(i), y(i));
+    });
+  }
+
+  FF_FLATTEN FF_NOINLINE void pow(const Instruction& line, T order, int length, T* out) const {
+    const auto bases = lanes(line.sources[0]), exponents = lanes(line.sources[1]);
+    const auto map = [&](auto raise) {
+      map_vectors(out, length, [=](int i) {
+        const V x = bases(i), exponent = exponents(i) - order, power = raise(x, exponent);
+        return order > 0 ? ((x == T(0)) & (exponent < T(0)) ? V{} : power) : power;
+      });
+    };
+    if (!line.sources[1].uniform) return map([](V x, V y) { return any_power(x, y); });
+    with_any_power(exponents(0)[0] - order,
+                   [&](auto raise) { map([=](V x, V) { return raise(x); }); });
   }
 
   // Calls `body` with a reader of m as a divisor. One m for the whole run is inverted just once.

@@ -34,12 +34,17 @@ enum class Op {
   kLogOfPair,
   kExp,
   kNotExp,
+  kLogAdd,
+  kLogOr,
+  kLogNot,
+  kRatio,
   kWeight,
   kPower,
   kLogRatio,
   kAdd,
   kMultiply,
   kDivide,
+  kPow,
   kSelect,
   kHolds,
   kCrisp,  // a step of a condition
@@ -56,7 +61,7 @@ struct Step {
 
 // fastfuzzy/_ir/program.py has the same Reducer.
 struct Reducer {
-  enum Kind { kSum, kPowerMean, kMaximum, kMinimum, kExpOfMean } kind;
+  enum Kind { kSum, kPowerMean, kMaximum, kMinimum, kExpOfMean, kLogSum } kind;
   double eps, offset;
   bool complemented;
   double empty;
@@ -177,6 +182,21 @@ struct ClauseOperands {
   Operand mask, table, state, results, gradient;
 };
 
+// How many of each row's events hold. fastfuzzy/_backends/counts.py has the same CountJob.
+struct Counts {
+  Index outer, events, inner;  // the shape of the tables, which are contiguous
+  int number;
+  bool holds_below, holds_at, holds_above;
+  bool in_logs;
+
+  Index rows() const { return outer * inner; }
+};
+
+// With gradients to fill, `results` holds the gradient that comes in for them.
+struct CountOperands {
+  Operand truths, falsities, mask, results, by_truths, by_falsities;
+};
+
 // Each arithmetic is compiled in a file of its own, so that two cores can share the build.
 template <class T>
 struct KernelsIn {
@@ -184,11 +204,13 @@ struct KernelsIn {
   static std::unique_ptr<SparseKernel> sparse(const Program& program, const Sweep& sweep);
   static std::unique_ptr<PanelKernel> panels(const Program& program, const Panels& panels);
   static void clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team);
+  static void counts(const Counts& counts, const CountOperands& operands, Team& team);
 };
 
 std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep);
 std::unique_ptr<PanelKernel> prepare(const Program& program, const Panels& panels);
 void run_clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team);
+void run_counts(const Counts& counts, const CountOperands& operands, Team& team);
 std::unique_ptr<Kernel> prepare(const Program& program, const Grid& grid);
 bool in_unit_range(const Operand& contiguous, Index count, Team& team);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/clauses.h"
+#include "cpu/counts.h"
 #include "cpu/folds.h"
 #include "cpu/kernels.h"
 #include "cpu/panels.h"
@@ -21,6 +22,8 @@ std::unique_ptr<Kernel> KernelsIn<T>::dense(const Program& program, const Grid& 
       return std::make_unique<FoldKernel<T, Extreme<T>>>(program, grid);
     case Reducer::kExpOfMean:
       return std::make_unique<FoldKernel<T, ExpOfMean<T>>>(program, grid);
+    case Reducer::kLogSum:
+      return std::make_unique<FoldKernel<T, LogSum<T>>>(program, grid);
     case Reducer::kSum:
       break;
   }
@@ -40,6 +43,11 @@ std::unique_ptr<PanelKernel> KernelsIn<T>::panels(const Program& program, const 
 template <class T>
 void KernelsIn<T>::clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team) {
   run_clauses_in<T>(clauses, operands, team);
+}
+
+template <class T>
+void KernelsIn<T>::counts(const Counts& counts, const CountOperands& operands, Team& team) {
+  (counts.in_logs ? run_counts_in<T, true> : run_counts_in<T, false>)(counts, operands, team);
 }
 
 }  // namespace fastfuzzy

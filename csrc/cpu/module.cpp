@@ -1,4 +1,5 @@
 // The binding of fastfuzzy._cpu, and of its twins for wider instruction sets.
+#include <array>
 #include <map>
 #include <string>
 
@@ -37,12 +38,18 @@ const std::map<std::string, OpSignature> kOps = {
     {"log_of_pair", {Op::kLogOfPair, 2, 1}},
     {"exp", {Op::kExp, 1, 0}},
     {"not_exp", {Op::kNotExp, 1, 0}},
+    {"log_add", {Op::kLogAdd, 2, 0}},
+    {"log_or", {Op::kLogOr, 2, 0}},
+    {"log_not", {Op::kLogNot, 1, 0}},
+    {"ratio", {Op::kRatio, 2, 0}},
+    {"scale", {Op::kMultiply, 2, 0}},
     {"weight", {Op::kWeight, 4, 2}},
     {"power", {Op::kPower, 4, 2}},
     {"log_ratio", {Op::kLogRatio, 2, 1}},
     {"add", {Op::kAdd, 2, 0}},
     {"multiply", {Op::kMultiply, 2, 0}},
     {"divide", {Op::kDivide, 2, 0}},
+    {"pow", {Op::kPow, 2, 1}},
     {"select", {Op::kSelect, 3, 0}},
     {"as_float", {Op::kHolds, 1, 0}},
     {"guard", {Op::kGuard, 1, 0}},
@@ -69,6 +76,7 @@ const std::map<std::string, Reducer::Kind> kReducers = {
     {"maximum", Reducer::kMaximum},
     {"minimum", Reducer::kMinimum},
     {"exp of the mean", Reducer::kExpOfMean},
+    {"log of the sum", Reducer::kLogSum},
 };
 
 using PyReducer = std::tuple<std::string, double, double, bool, double>;
@@ -239,6 +247,11 @@ class PanelLauncher {
   std::unique_ptr<PanelKernel> kernel_;
 };
 
+template <class Code>
+Operand operand(py::handle tensor, Code dtype) {
+  return {tensor.is_none() ? nullptr : address_of(tensor), static_cast<DType>(dtype)};
+}
+
 // The mask and the gradient may be None.
 void launch_clauses(const PySegments& segments, int logic, double literal_eps, bool has_falsities,
                     bool of_truths, const PyReducer& reducer, double p, Index groups,
@@ -258,14 +271,25 @@ void launch_clauses(const PySegments& segments, int logic, double literal_eps, b
                         width,
                         mask_shape.first,
                         mask_shape.second};
-  const auto operand = [](py::handle tensor, auto code) {
-    return Operand{tensor.is_none() ? nullptr : address_of(tensor), static_cast<DType>(code)};
-  };
   const ClauseOperands operands{operand(mask, DType::kBool), operand(table, dtype),
                                 operand(state, dtype), operand(results, dtype),
                                 operand(gradient, dtype)};
   with_team(threads, rows * clauses.segments.tuples,
             [&](Team& team) { run_clauses(clauses, operands, team); });
+}
+
+// The falsities, the mask and the gradients may be None.
+void launch_counts(std::array<Index, 3> shape, int number, std::array<bool, 3> holds, bool in_logs,
+                   int dtype, py::handle truths, py::handle falsities, py::handle mask,
+                   py::handle results, py::handle by_truths, py::handle by_falsities, int threads) {
+  const auto [outer, events, inner] = shape;
+  const auto [below, at, above] = holds;
+  const Counts counts{outer, events, inner, number, below, at, above, in_logs};
+  const CountOperands operands{operand(truths, dtype),      operand(falsities, dtype),
+                               operand(mask, DType::kBool), operand(results, dtype),
+                               operand(by_truths, dtype),   operand(by_falsities, dtype)};
+  with_team(threads, counts.rows() * events,
+            [&](Team& team) { run_counts(counts, operands, team); });
 }
 
 bool lies_in_unit_range(std::uintptr_t address, int dtype, Index count, int threads) {
@@ -294,6 +318,7 @@ PYBIND11_MODULE(FF_MODULE, module) {
       .def("launch", &PanelLauncher::launch);
   bind_tapes(module);
   module.def("run_clauses", &launch_clauses);
+  module.def("run_counts", &launch_counts);
   module.def("in_unit_range", &lies_in_unit_range);
 #ifdef _OPENMP
   module.attr("threaded") = true;

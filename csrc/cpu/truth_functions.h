@@ -61,9 +61,29 @@ FF_FLATTEN FF_NOINLINE void sigmoids(const T* z, T scale, T offset, int length, 
 }
 
 template <class V>
-FF_INLINE V log_sigmoid(V z) {
+FF_INLINE V any_power(V x, V exponent) {
   using Maths = Elementary<V>;
-  return (z > 0 ? V{} : z) - Maths::log(1 + Maths::exp(-Maths::abs(z)));
+  const V size = Maths::exp(exponent * Maths::log(Maths::abs(x))), one = V{} + 1;
+  const V rest = Maths::abs(exponent - 2 * Maths::nearest_whole(exponent / 2));
+  const V sign = rest == 0 ? one : rest == 1 ? -one : Maths::log(-one);
+  return exponent == 0 ? one : x < 0 ? sign * size : size;
+}
+
+// Calls `body` with the cheapest functor that raises any number to this power.
+template <class T, class Body>
+FF_INLINE void with_any_power(T exponent, Body&& body) {
+  using V = Vec<T>;
+  using Maths = Elementary<V>;
+  if (exponent == 1) return body([](V x) { return x; });
+  if (exponent == 2) return body([](V x) { return x * x; });
+  if (exponent == T(0.5)) return body([](V x) { return Maths::sqrt(x); });
+  if (exponent == T(-0.5)) return body([](V x) { return T(1) / Maths::sqrt(x); });
+  if (exponent != std::floor(exponent) || !(std::fabs(exponent) <= 64)) {
+    return body([exponent](V x) { return any_power(x, splat<V>(exponent)); });
+  }
+  body([whole = WholePower{int(std::fabs(exponent))}, inverts = exponent < 0](V x) {
+    return whole(inverts ? T(1) / x : x, Unscaled{});
+  });
 }
 
 }  // namespace fastfuzzy

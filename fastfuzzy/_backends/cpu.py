@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastfuzzy._backends import native, panels, sparse
 from fastfuzzy._backends.clauses import CLAUSE, ClauseJob
+from fastfuzzy._backends.counts import CountJob, Tables
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
 from fastfuzzy._base import caches
@@ -200,6 +201,22 @@ class CpuKernels:
             *(*table.shape, DTYPE_CODES[table.dtype], (1, 1) if mask is None else mask.shape),
             *(mask, table, *others, torch.get_num_threads()),
         )
+
+    def count_events(self, job: CountJob, tables: Tables) -> Tensor:
+        outer, _, inner = tables.truths.shape
+        self._run_counts(
+            job, tables, results := tables.truths.new_empty(2, outer, inner), None, None
+        )
+        return results
+
+    def count_gradients(self, job: CountJob, tables: Tables, incoming: Tensor) -> list[Tensor]:
+        found = [None if side is None else torch.empty_like(side) for side in tables[:2]]
+        self._run_counts(job, tables, incoming, *found)
+        return [each for each in found if each is not None]
+
+    def _run_counts(self, job: CountJob, tables: Tables, *others: Tensor | None) -> None:
+        shape, dtype = tables.truths.shape, DTYPE_CODES[tables.truths.dtype]
+        self._module.run_counts(shape, *job, dtype, *tables, *others, torch.get_num_threads())
 
     def in_unit_range(self, values: Tensor) -> bool:
         """For a contiguous tensor of floats."""

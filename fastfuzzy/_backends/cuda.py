@@ -70,7 +70,7 @@ def _operator(program: Program) -> _Mean | _Connective | None:
     ]
     for eps in shifts[:1]:
         for number, kind in enumerate(_CONNECTIVES):
-            if connectives.connective_program(kind, eps, dtype, 0, 0).steps == program.steps:
+            if connectives.connective_program(kind, (eps,), dtype, (0, 0)).steps == program.steps:
                 return _Connective(number, eps)
     return None
 

@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends.grid import Grid, Strides, make_grid
-from fastfuzzy._ir.program import Program, Shape, Step
-
-# More than a day's work on any machine.
-MAX_STREAMED_GROUNDINGS = 2**48
+from fastfuzzy._ir.program import MAX_STREAMED_GROUNDINGS, Program, Shape, Step
 
 # Given the inputs, the outputs and the state in one list, and p. It fills the outputs and state.
 # p is a tensor only where it lies on a GPU.

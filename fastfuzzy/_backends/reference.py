@@ -29,6 +29,9 @@ from fastfuzzy._ir.program import (
 )
 from fastfuzzy._sparse import programs
 
+# A constant or p stays a number for these ops, and becomes a tensor for any other.
+_TAKING_NUMBERS = ("add", "multiply", "divide", "select", "gate", "power", "weight", "not")
+
 
 def aligned(tensor: Tensor, axes: Axes, rank: int) -> Tensor:
     """A view with the grid's axes, and size 1 along those that the tensor lacks."""
@@ -96,6 +99,11 @@ def results_at_each_point(
         "holds": lambda number: truths[number].to(program.dtype),
     }
 
+    def as_tensor(value: Any) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        return torch.full([1] * rank, value, dtype=program.dtype, device=device)
+
     def complement(value: int) -> Tensor:
         return values[steps[value].arguments[0]] if steps[value].op == "not" else 1 - values[value]
 
@@ -105,8 +113,10 @@ def results_at_each_point(
         operands = [values[argument] for argument in arguments]
         if OPS[op].reads_complements:
             operands += [complement(argument) for argument in arguments]
+        if op not in _TAKING_NUMBERS:
+            operands = [as_tensor(each) for each in operands]
         values.append(function(*operands, *parameters))
-    return [values[output.value] for output in program.outputs], mask
+    return [as_tensor(values[output.value]) for output in program.outputs], mask
 
 
 def moments_of(
@@ -224,7 +234,7 @@ class Scatter:
             values, mask = results_at_each_point(program, inputs, moments.bounded(p), device)
             for number, (value, shape) in enumerate(zip(values, shapes, strict=True)):
                 total, places = totals[number], self._places(shape, tuples)
-                value = torch.as_tensor(value, device=device).to(total.dtype)
+                value = value.to(total.dtype)
                 if is_peak:
                     _raise_peaks(total, places, value.detach(), mask, sizes)
                 else:

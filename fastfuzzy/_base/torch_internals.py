@@ -195,6 +195,13 @@ def version_of(tensor: Tensor) -> int | None:
 counted_version = operator.attrgetter("_version") if hasattr(Tensor, "_version") else version_of
 
 
+def versions_of(tensors: Sequence[Tensor]) -> list[int | None]:
+    try:
+        return [*map(counted_version, tensors)]
+    except RuntimeError:  # a tensor of inference mode counts none
+        return [*map(version_of, tensors)]
+
+
 def without_memory(kind: type[Tensor], shape: Any, strides: Any, like: Tensor) -> Any:
     """A tensor that has only a layout. Asking for its address raises."""
     tensor = _make_wrapper(kind, shape, strides, dtype=like.dtype, device=like.device)

@@ -13,10 +13,12 @@ import torch
 from fastfuzzy._base.protocols import Ranks
 from fastfuzzy._ir.domain import Names
 from fastfuzzy._ir.program import Axes, Program
+from fastfuzzy._ir.transforms import batched
 from fastfuzzy._logic import windows
-from fastfuzzy._logic.labels import Connected
-from fastfuzzy._logic.windows import Window
+from fastfuzzy._logic.labels import Connected, Counting
+from fastfuzzy._logic.windows import Cut, Window
 
+_MOST_JOINED = 2**12  # values of one operand, past which the copy costs more than a launch
 Sources = tuple[int, ...]
 Values = Sequence[Any]  # tensors, or a machine's stand-ins for them
 # For a dimension of a window: a value, and which of its dimensions is as long.
@@ -27,6 +29,8 @@ class Machine(Protocol):
     def stage(self, stage: "Stage", operands: Values) -> Values: ...
     def clause_quantifier(self, work: "ClauseQuantifier", operands: Values) -> Values: ...
     def sharded_stage(self, work: "ShardedStage", operands: Values) -> Values: ...
+    def counter(self, work: "Counter", operands: Values) -> Values: ...
+    def clause_fold(self, work: "ClauseFold", operands: Values) -> Values: ...
     def own_call(self, call: "OwnCall", operands: Values) -> Values: ...
     def view(self, tensor: Any, window: Window, lengths: Lengths) -> Any: ...
     def constant(self, numbers: Any, dtype: torch.dtype) -> Any: ...
@@ -74,6 +78,64 @@ class Stage(NamedTuple):
     def apart(self, operands: Values) -> tuple[Values, Any]:
         """The program's inputs, and p."""
         return (operands[:-1], operands[-1]) if self.has_p else (operands, 1.0)
+
+
+class Stages(NamedTuple):
+    """Stages of one program that do not wait for each other. Small ones share a launch."""
+
+    sources: Sources  # of each in turn
+    stage: Stage  # the first
+
+    def run(self, machine: Machine, *operands: Any) -> Values:
+        stage, width = self.stage, len(self.stage.sources)
+        inputs = range(len(stage.program.inputs))
+        shared = frozenset([n for n in inputs if len(set(self.sources[n::width])) == 1])
+        shapes = [[each.shape for each in operands[n::width]] for n in inputs]
+        sizes = [size for own in shapes for shape in own for size in shape]
+        if not (
+            all(type(size) is int for size in sizes)
+            and all(shape == own[0] for own in shapes for shape in own)
+            and all(0 < shapes[n][0].numel() <= _MOST_JOINED for n in inputs if n not in shared)
+        ):
+            starts = range(0, len(operands), width)
+            return [machine.stage(stage, operands[n : n + width])[0] for n in starts]
+        joined = [
+            machine.join(operands[n::width], each.dim() + 1)
+            if n in inputs and n not in shared
+            else each
+            for n, each in enumerate(operands[:width])
+        ]
+        program, variables = batched(stage.program, shared), ("member", *stage.variables)
+        whole = Stage(stage.sources, program, stage.has_p, variables, *stage[4:])
+        (results,) = machine.stage(whole, joined)
+        row = [Cut(dim) for dim in range(results.dim() - 1)]
+        members = range(len(operands) // width)
+        return [machine.view(results, (Cut(None, n, is_whole=False), *row), {}) for n in members]
+
+
+class Counter(NamedTuple):
+    """The probability of a count, and of any other. It makes both, over the free variables."""
+
+    sources: Sources  # the truths, then any falsities, and then any mask
+    axes: tuple[Axes, ...]  # of each
+    variables: Names  # the grid's: the free ones, and then the bound
+    free: int  # how many
+    counting: Counting
+    has_mask: bool
+
+    def run(self, machine: Machine, *operands: Any) -> Values:
+        return machine.counter(self, operands)
+
+
+class ClauseFold(NamedTuple):
+    """Clauses under a traced disjunction, which takes their literals from the left."""
+
+    sources: Sources  # the tuples, the labels' truths, their negations, and the scalars
+    program: Program  # the disjunction of two tables of that rank
+    dim: int  # of the labels, and in the result of the clauses
+
+    def run(self, machine: Machine, *operands: Any) -> Values:
+        return machine.clause_fold(self, operands)
 
 
 class ClauseQuantifier(NamedTuple):
@@ -215,6 +277,9 @@ class Verify(NamedTuple):
 
 Instruction = (
     Stage
+    | Stages
+    | Counter
+    | ClauseFold
     | ClauseQuantifier
     | ShardedStage
     | OwnCall

@@ -9,15 +9,20 @@ from fastfuzzy._compile import plumbing
 from fastfuzzy._compile.grids import Grid, Operand
 from fastfuzzy._compile.guards import Guard, Listing
 from fastfuzzy._compile.instructions import (
+    ClauseFold,
     ClauseQuantifier,
     Conversion,
+    Counter,
     Instruction,
+    Join,
     OwnCall,
     ShardedStage,
     Stage,
+    Take,
     View,
 )
 from fastfuzzy._compile.operands import Operands
+from fastfuzzy._compile.rewrites.ordering import listed
 from fastfuzzy._compile.scopes import Context, Scopes
 from fastfuzzy._ir import domain
 from fastfuzzy._ir.builder import pruned
@@ -25,6 +30,8 @@ from fastfuzzy._ir.domain import Domain, Expression, Names
 from fastfuzzy._ir.program import (
     COUNT,
     EXP_OF_MEAN,
+    LOG_SUM,
+    MAX_AXES,
     MAXIMUM,
     MINIMUM,
     PEAK,
@@ -36,6 +43,7 @@ from fastfuzzy._ir.program import (
     arithmetic_dtype,
 )
 from fastfuzzy._logic import aggregators, connectives, labels
+from fastfuzzy._logic.aggregators import SUM_OF_TRUTHS
 from fastfuzzy._logic.form import Form
 from fastfuzzy._logic.windows import Cut
 
@@ -57,7 +65,7 @@ class Lowering:
         direct = {}
         for place in wanted:
             top, is_negated, is_shared = self.under_negations(place)
-            if not is_shared:
+            if not (is_shared or (is_negated and self._is_a_sum(top))):
                 direct[top] = place, is_negated
         values: dict[int, Operand] = {}
         for place, (label, _, _, _) in enumerate(self.form):
@@ -67,6 +75,12 @@ class Lowering:
                     found, final = [self._pass(place, context)], None
                 elif self.scopes.is_fused_quantifier(place):
                     found = self._quantifier(place, context, final is not None, is_negated)
+                elif isinstance(label, labels.Quantified) and label.counting is not None:
+                    found, final = self._counted(place), None
+                elif isinstance(label, labels.Several) and self._is_a_vector(place):
+                    found, final = [self._joined(place)], None
+                elif isinstance(label, labels.Clausal) and label.disjunction.is_traced:
+                    found, final = [self._folded(place)], None
                 elif isinstance(label, (labels.Quantified, labels.OwnConnected)):
                     final = final if final == place else None
                     found = [self._own_call(place, final is not None)]
@@ -80,6 +94,16 @@ class Lowering:
                 if final is not None:
                     values[final] = found[0]
         return [values[p] if p in values else self.stored(p, self.dtype) for p in wanted]
+
+    def _is_a_sum(self, place: int) -> bool:
+        """Its reducer cannot negate it."""
+        label = self.form[place].label
+        aggregator = label.aggregator if isinstance(label, labels.Quantified) else None
+        return aggregator is not None and aggregator.reducer == SUM_OF_TRUTHS
+
+    def _is_a_vector(self, several: int) -> bool:
+        """Whether rules are read as any subformula is. Otherwise the routine joins them."""
+        return several != len(self.form) - 1 and not isinstance(self.form[-1].label, labels.Total)
 
     def under_negations(self, place: int) -> tuple[int, bool, bool]:
         """What stands there, whether it is negated, and whether anything else reads it."""
@@ -126,26 +150,29 @@ class Lowering:
         return [self._operand_of(stage, self.operands.add(work), is_falsity)]
 
     def _pass(self, place: int, context: Context) -> Operand:
-        """It is never planned, so that passes over one body find the same values."""
+        """A peak or several sums are never planned, so that they find the same values."""
         label, (body, *_), bindings, free = self.form[place]
         assert isinstance(label, labels.Quantified)
         assert label.aggregator is not None
         grid, value = self._guarded_body(place, context)
-        pair, operands, _, _ = self.form[body]
-        is_pair = isinstance(pair, labels.Connected) and pair.kind == connectives.PAIR
-        which = int(pair.parameters[0]) if is_pair else 0  # type: ignore[union-attr]
-        values, reducer = (
-            [self.truth(grid, each) for each in operands] if is_pair else [value],
-            Reducer(),
-        )
-        if label.aggregator.reducer == PEAK:
+        choice, operands, _, _ = self.form[body]
+        is_one_of = isinstance(choice, labels.Connected) and choice.kind == connectives.ONE_OF
+        which = int(choice.parameters[0]) if is_one_of else 0  # type: ignore[union-attr]
+        kind, values, reducer = label.aggregator.reducer, [value], Reducer()
+        if kind == PEAK:
             values, reducer = (
-                [value if is_pair else grid.b("detach", value)],
+                [value if is_one_of else grid.b("detach", value)],
                 Reducer(MAXIMUM, empty=0.0),
             )
-        names = self._cover(grid, place, context, free)
-        stage = self.stage(grid, values, names, self.arithmetic, reducer, bindings, label.bound)
-        if not (is_pair and reducer.has_state):
+        elif kind == LOG_SUM:
+            reducer = Reducer(LOG_SUM)
+        elif is_one_of:
+            values = [self.truth(grid, each) for each in operands]
+        names, is_planned = self._cover(grid, place, context, free), kind != PEAK and not is_one_of
+        stage = self.stage(
+            grid, values, names, self.arithmetic, reducer, bindings, label.bound, is_planned
+        )
+        if not (is_one_of and kind == PEAK):
             return self._operand_of(stage, self.operands.add(stage, len(values)) + which)
         source = self.operands.add(Stage(*stage._replace(keeps_state=True)), 2)
         if which:  # the ties are a plane of the state
@@ -159,10 +186,14 @@ class Lowering:
             return None
         if self.scopes.is_sharded(place) or labels.is_pass(self.form[place].label):
             return None
+        if self._is_a_sum(place):
+            return None
         children = self.form[place].children
         body, _, is_shared = self.under_negations(children[0])
         label, _, _, variables = self.form[body]
         if not isinstance(label, labels.Clausal) or label.negation.kind != labels.NEGATION.kind:
+            return None
+        if label.disjunction.is_traced:
             return None
         has_no_others = len(self.scopes.variables_of(children)) == len(variables)
         return body if has_no_others and not is_shared else None
@@ -232,8 +263,8 @@ class Lowering:
     def _dense_guard(self, place: int) -> Operand:
         """A quantifier's guard as one mask."""
         guard = self.form[place].children[1]
-        listed, computed = self.scopes.guards.conjuncts(guard)
-        masks = [] if listed is None else [self.operands.mask(listed)]
+        tuples, computed = self.scopes.guards.conjuncts(guard)
+        masks = [] if tuples is None else [self.operands.mask(tuples)]
         if not computed:
             return masks[0]
         grid = Grid(self.form[guard].variables)
@@ -292,7 +323,7 @@ class Lowering:
         return [self._operand_of(stage, self.operands.add(stage)) for stage in stages]
 
     def _clause_stages(self, place: int) -> list[Stage]:
-        label, (table, literals), _, names = self.form[place]
+        label, (table, literals), scalars, names = self.form[place]
         assert isinstance(label, labels.Clausal)
         disjunction, negation, sides = label.disjunction, label.negation, self.sides(table)
         assert disjunction.connective.fold is not None
@@ -302,7 +333,7 @@ class Lowering:
         tuples = Expression(domain.DISTINCT, self.form[literals].variables, (), literals)
         grid = Grid(self.scopes.variables_of([place, table]), tuples)
         truth, is_negated = grid.load_sides(sides), grid.load(negated)
-        opposite = negation.connective.write(grid.b, truth, *negation.parameters)
+        opposite = self._written(grid, negation, [truth], scalars)
         reductions = disjunction.connective.fold.reductions(
             grid.b,
             grid.b("select", is_negated, opposite, truth),
@@ -315,6 +346,62 @@ class Lowering:
             self.stage(grid, [value], names, self.arithmetic, reducer, (), bound)
             for value, reducer in reductions
         ]
+
+    def _folded(self, place: int) -> Operand:
+        label, (table, literals), bindings, free = self.form[place]
+        assert isinstance(label, labels.Clausal)
+        either, count = label.disjunction, labels.slots_of(label.disjunction)
+        grid = Grid(names := self.form[table].variables)
+        truth = self.truth(grid, table)
+        negation = self._written(grid, label.negation, [truth], bindings[count:])
+        sides = self.store(grid, [truth, negation], names, self.arithmetic)
+        scalars = [self.operands.scalar(binding) for binding in bindings[:count]]
+        program = connectives.connective_program(
+            either.kind, either.parameters, self.arithmetic, (len(names), len(names)), count
+        )
+        sources = tuple([each.source for each in (self.operands.index(literals), *sides, *scalars)])
+        work = ClauseFold(sources, program, names.index(self.form[literals].variables[1]))
+        return Operand(self.operands.add(work), free, self.arithmetic, sides[0].in_range)
+
+    def _counted(self, place: int) -> list[Operand]:
+        label, (body, *guards), _, free = self.form[place]
+        assert isinstance(label, labels.Quantified)
+        assert label.counting is not None
+        side, masks = label.counting.logarithm, [self._dense_guard(place) for _ in guards]
+        variables = (*free, *label.bound)
+        if side is None and (not masks or self._is_leaf(body)):
+            tables = self.sides(body)
+        else:  # under the mask, so that no gradient meets a NaN that it hides
+            grid = Grid(variables)
+            grid.mask = grid.number_of(masks[0]) if masks else None
+            if side is None:
+                tables = self._store_sides(grid, self.truth(grid, body), variables)
+            else:
+                both = [self.truth(grid, each) for each in self.form[body].children]
+                tables = self.store(grid, both, variables, self.arithmetic)
+        operands = [*tables, *masks]
+        work = Counter(
+            tuple([each.source for each in operands]),
+            tuple([tuple(map(variables.index, each.names)) for each in operands]),
+            variables,
+            len(free),
+            labels.Counting(*label.counting[:2], logarithm=None if side is None else 0),
+            len(masks) > 0,
+        )
+        first, in_range = self.operands.add(work, 2), tables[0].in_range
+        found = [Operand(first + n, free, self.arithmetic, in_range) for n in (0, 1)]
+        return found if side is None else [found[side]]
+
+    def _joined(self, place: int) -> Operand:
+        """Closed rules as a vector, in the user's order."""
+        label, rules, _, names = self.form[place]
+        assert isinstance(label, labels.Several)
+        pieces = [self.stored(rule, self.arithmetic).source for rule in rules]
+        source = self.operands.add(Join(tuple(pieces), 1))
+        if label.positions != tuple(sorted(label.positions)):
+            index = self.operands.constant(label.positions, torch.int64)
+            source = self.operands.add(Take((source, index)))
+        return Operand(source, names, self.arithmetic, False)
 
     def _own_call(self, place: int, is_final: bool) -> Operand:
         label, children, (operator,), free = self.form[place]
@@ -349,16 +436,23 @@ class Lowering:
             return [self.operands.truths(place)]
         if isinstance(label, (labels.Sliced, labels.Lookup)):
             return [self.operands.indexed(place, side) for side in self.sides(children[0])]
+        if labels.is_pass(label) or (isinstance(label, labels.Quantified) and label.counting):
+            return self.results[place, None]
         grid = Grid(names)
         return self._store_sides(grid, self.truth(grid, place), names)
 
     def _shared_connectives(self, place: int) -> list[Operand]:
-        label, children, _, names = self.form[place]
+        label, children, scalars, names = self.form[place]
         assert isinstance(label, labels.Connected)
         grid = Grid(names)
         operands = [self.truth(grid, child) for child in children]
-        truth = label.connective.write(grid.b, *operands, *label.parameters)
-        return self._store_sides(grid, truth, names)
+        return self._store_sides(grid, self._written(grid, label, operands, scalars), names)
+
+    def _written(
+        self, grid: Grid, label: labels.Connected, operands: Sequence[Value], scalars: Sequence[int]
+    ) -> Value:
+        loaded = [grid.load(self.operands.scalar(binding)) for binding in scalars]
+        return label.connective.write(grid.b, *operands, *loaded, *label.parameters)
 
     def _store_sides(self, grid: Grid, truth: Value, names: Names) -> list[Operand]:
         falsity = grid.b.complement(truth)
@@ -368,10 +462,10 @@ class Lowering:
     def truth(self, grid: Grid, top: int) -> Value:
         values: dict[int, Value] = {}
         for place in self.scopes.inline_below(top):
-            label, children, _, _ = self.form[place]
+            label, children, scalars, _ = self.form[place]
             if isinstance(label, labels.Connected) and self.scopes.is_inline(place):
                 operands = [values[child] for child in children]
-                values[place] = label.connective.write(grid.b, *operands, *label.parameters)
+                values[place] = self._written(grid, label, operands, scalars)
             else:
                 values[place] = self._load(grid, place)
         return values[top]
@@ -387,7 +481,7 @@ class Lowering:
             return grid.load_sides(self.sides(place))
         grid.number_by(context := self.scopes.context_of(place, grid.guard))
         results = self.results[place, context]
-        if not isinstance(label, labels.Clausal):
+        if not isinstance(label, labels.Clausal) or label.disjunction.is_traced:
             return grid.load_sides(results)
         assert label.disjunction.connective.fold is not None
         return label.disjunction.connective.fold.truth(grid.b, *[grid.load(r) for r in results])
@@ -411,6 +505,11 @@ class Lowering:
         is_quantifier: bool = False,
     ) -> Stage:
         """Reduces values to these variables. Equal stages share their program."""
+        if len(own := [name for name in grid.variables if " " not in name]) > MAX_AXES:
+            raise ValueError(
+                f"one launch takes at most {MAX_AXES} variables, but this formula needs {len(own)} "
+                f"at once ({listed(own)}). Only a sum or a maximum takes more, a few at a time"
+            )
         sparse = None if grid.tuples is None else self._domain(grid, grid.tuples, names)
         steps, values = pruned(grid.b.steps, values)
         axes = tuple([grid.variables.index(name) for name in names])

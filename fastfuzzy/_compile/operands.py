@@ -25,6 +25,7 @@ class Operands:
     def __init__(self, form: Form, guards: Guards, bindings: int, arithmetic: torch.dtype) -> None:
         self.form, self._guards, self.arithmetic = form, guards, arithmetic
         self.instructions: list[Instruction] = []
+        self.made: list[range] = []  # by each
         self.next_source = bindings
         self._sources: dict[tuple[type, Instruction], int] = {}
         self._uses = Counter([number for each in form for number in each.bindings])
@@ -37,11 +38,16 @@ class Operands:
         if key not in self._sources:
             self.instructions.append(instruction)
             self._sources[key] = self.next_source
+            self.made.append(range(self.next_source, self.next_source + values))
             self.next_source += values
         return self._sources[key]
 
     def constant(self, numbers: Any, dtype: torch.dtype) -> int:
         return self.add(Constant((), numbers, dtype))
+
+    def scalar(self, binding: int) -> Operand:
+        """A parameter of a traced connective."""
+        return Operand(self.add(Conversion((binding,), self.arithmetic)), (), self.arithmetic)
 
     def covering(self, tensors: Sequence[int]) -> list[int]:
         """Sources that hold all of these, and are fewer where they have been joined already."""

@@ -1,13 +1,14 @@
 """The routine for a whole node: one formula, several rules, or their aggregate."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy._base import caches
-from fastfuzzy._compile import rewrites, stacking, weighting
+from fastfuzzy._compile import grouping, rewrites, stacking, weighting
 from fastfuzzy._compile.grids import Grid, Operand
 from fastfuzzy._compile.guards import Listing
 from fastfuzzy._compile.instructions import (
@@ -20,8 +21,10 @@ from fastfuzzy._compile.instructions import (
     Verify,
 )
 from fastfuzzy._compile.lowering import Lowering
+from fastfuzzy._compile.sizes import Shapes
 from fastfuzzy._ir.program import Reducer, Value
-from fastfuzzy._logic import aggregators, labels
+from fastfuzzy._logic import aggregators, clauses, labels
+from fastfuzzy._logic.aggregators import PRODUCT
 from fastfuzzy._logic.form import flatten
 from fastfuzzy._logic.labels import RULE
 from fastfuzzy._logic.nodes import Node
@@ -41,8 +44,8 @@ class Subject(NamedTuple):
 _routines: caches.Table[Routine] = caches.Table(2**16)
 
 
-def routine_for(subject: Subject, listing: Listing, shapes: stacking.Shapes | None) -> Routine:
-    """Rules are stacked only if the shapes are known."""
+def routine_for(subject: Subject, listing: Listing, shapes: Shapes | None) -> Routine:
+    """Only if the shapes are known are rules stacked, and variables eliminated by their sizes."""
     if is_dynamo_compiling():
         return _lowered(subject, listing, shapes)
     key = subject, listing, shapes
@@ -52,19 +55,14 @@ def routine_for(subject: Subject, listing: Listing, shapes: stacking.Shapes | No
     return routine
 
 
-def has_rules(node: Node) -> bool:
-    return isinstance(node.label, (labels.Several, labels.Total))
-
-
-def _lowered(subject: Subject, listing: Listing, shapes: stacking.Shapes | None) -> Routine:
+def _lowered(subject: Subject, listing: Listing, shapes: Shapes | None) -> Routine:
     form, groups = flatten(subject.node, subject.numbers), []
-    several = form[-1].children[0] if isinstance(form[-1].label, labels.Total) else len(form) - 1
-    if isinstance(form[several].label, labels.Several):
+    for several in [n for n, each in enumerate(form) if isinstance(each.label, labels.Several)]:
         groups = [[number] for number in range(len(form[several].children))]
         # Stacking goes by sizes, and ranks whose shards differ must exchange in the same order.
         if shapes is not None and not subject.node.is_sharded:
             form, groups = stacking.stacked(form, several, shapes)
-    form, notes = rewrites.rewritten(form, listing)
+    form, notes, has_eliminated = rewrites.rewritten(form, listing, shapes)
     lowering = Lowering(form, subject.bindings, subject.dtype, listing)
     root, operands, order = form[-1], lowering.operands, None
     if isinstance(root.label, labels.Total):
@@ -80,14 +78,14 @@ def _lowered(subject: Subject, listing: Listing, shapes: stacking.Shapes | None)
         results = lowering.least(len(form) - 1)
     else:
         results = [lowering.values_of([len(form) - 1])[0].source]
-    return Routine(tuple(operands.instructions), tuple(results), order, notes)
+    routine = Routine(tuple(operands.instructions), tuple(results), order, notes)
+    return grouping.grouped(routine, operands.made) if has_eliminated else routine
 
 
 def _order(groups: list[list[int]], is_falsity: list[bool]) -> RuleOrder:
-    rules = [rule for group in groups for rule in group]
-    positions = sorted(range(len(rules)), key=lambda position: rules[position])
     pairs = zip(groups, is_falsity, strict=True)
-    return RuleOrder(tuple(positions), tuple([side for group, side in pairs for _ in group]))
+    sides = tuple([side for group, side in pairs for _ in group])
+    return RuleOrder(stacking.positions_in(groups), sides)
 
 
 class _Total:
@@ -98,9 +96,13 @@ class _Total:
         label, (rules, *self.faults), self.bindings, _ = lowering.form[-1]
         assert isinstance(label, labels.Total)
         self.label, self.order = label, None
+        self.falsities: list[Operand] = []  # beside the vector, if both sides are needed
         lowering.values_of([])
         if not groups:
             self.vector = self.operands.truths(rules)
+            return
+        if label.aggregator and label.aggregator.reducer == PRODUCT and not label.binds_weights:
+            self._join_both_sides(lowering.form[rules].children, groups)
             return
         pieces = [self._exact_side(rule) for rule in lowering.form[rules].children]
         joined = self.operands.add(Join(tuple([piece.source for piece in pieces]), 1))
@@ -113,6 +115,21 @@ class _Total:
             self.vector = Operand(taken, (RULE,), lowering.arithmetic, False)
             sides = tuple([is_falsity[position] for position in positions])
             self.order = RuleOrder(tuple(range(len(positions))), sides)
+
+    def _join_both_sides(self, rules: Sequence[int], groups: list[list[int]]) -> None:
+        """A product may be near 0 or near 1, and keeps its digits at either end."""
+        lowering, pieces = self.lowering, []
+        for rule in rules:
+            truth = lowering.truth(grid := Grid(names := lowering.form[rule].variables), rule)
+            sides = lowering.store(
+                grid, [truth, grid.b.complement(truth)], names, lowering.arithmetic
+            )
+            pieces.append([side.source for side in sides])
+        joined = [self.operands.add(Join(side, 1)) for side in zip(*pieces, strict=True)]
+        self.vector, *self.falsities = [
+            Operand(s, (RULE,), lowering.arithmetic, False) for s in joined
+        ]
+        self.order = _order(groups, [False] * len(groups))
 
     def _exact_side(self, rule: int) -> Operand:
         """Its truth or its falsity: whichever has more digits, or else is aggregated."""
@@ -133,7 +150,7 @@ class _Total:
         return Operand(stored.source, names, stored.dtype, False, is_falsity)
 
     def _truths(self, grid: Grid) -> Value:
-        stored = grid.load(self.vector)
+        stored = grid.load_sides([self.vector, *self.falsities])
         is_falsity = () if self.order is None else self.order.is_falsity
         if not any(is_falsity):
             return stored
@@ -160,11 +177,22 @@ class _Total:
             work = Computed((stored.source, *self.bindings), weighting.weighted, details, True)
             first = self.operands.add(work, 2)
             return [first, first + 1, *vector]
-        else:
+        elif aggregator.reducer != PRODUCT:
             root = self._mean(grid, truths, aggregator)
-        truth = (grid := Grid(())).load(root)
+        if aggregator is not None and aggregator.reducer == PRODUCT:
+            grid, truth = self._product(grid, truths, aggregator.of_errors)
+        else:
+            truth = (grid := Grid(())).load(root)
         both = lowering.store(grid, [truth, grid.b.complement(truth)], (), lowering.dtype)
         return [*[each.source for each in both], *vector]
+
+    def _product(self, grid: Grid, truths: Value, is_noisy_or: bool) -> tuple[Grid, Value]:
+        """The whole truth, on a grid of its own."""
+        events, whole = truths if is_noisy_or else grid.b.complement(truths), Grid(())
+        terms = [term for term, _ in clauses.PRODUCT.reductions(grid.b, events, False, 0.0)]
+        sums = self.lowering.store(grid, terms, (), self.lowering.arithmetic)
+        any_holds = clauses.PRODUCT.truth(whole.b, *[whole.load(each) for each in sums])
+        return whole, any_holds if is_noisy_or else whole.b.complement(any_holds)
 
     def _mean(self, grid: Grid, truths: Value, aggregator: aggregators.Aggregator) -> Operand:
         lowering, b = self.lowering, grid.b

@@ -12,6 +12,7 @@ from fastfuzzy._ir import domain
 from fastfuzzy._ir.domain import Expression, Names
 from fastfuzzy._logic import connectives as kinds
 from fastfuzzy._logic import labels
+from fastfuzzy._logic.aggregators import COUNTING
 from fastfuzzy._logic.form import Form
 
 Context = Expression | None  # the sources of these expressions are places in the form
@@ -20,7 +21,7 @@ Context = Expression | None  # the sources of these expressions are places in th
 _MOST_REPEATED = 8
 # A context that is built on this many others forgets them, and so covers more tuples than it must.
 _DEEPEST_CONTEXT = 8
-_COMPUTED = (labels.Quantified, labels.OwnConnected, labels.Clausal, labels.Least)
+_COMPUTED = (labels.Quantified, labels.OwnConnected, labels.Clausal, labels.Least, labels.Several)
 _P = labels.Connected(kinds.of_op("p"))
 
 
@@ -62,7 +63,7 @@ class Scopes:
             reads_p.append(label == _P or any(reads_p[child] for child in below))
             repays_storing = (
                 is_repeated and is_quantified[place] and is_small and not reads_p[place]
-            )
+            ) and not _is_a_step(label)
             is_stored.append(isinstance(label, _COMPUTED) or repays_storing)
             if repays_storing:
                 connectives[place] = 0
@@ -75,7 +76,8 @@ class Scopes:
 
     def is_fused_quantifier(self, place: int) -> bool:
         label = self.form[place].label
-        return isinstance(label, labels.Quantified) and label.aggregator is not None
+        aggregator = label.aggregator if isinstance(label, labels.Quantified) else None
+        return aggregator is not None and aggregator.reducer != COUNTING
 
     def is_sharded(self, place: int) -> bool:
         label = self.form[place].label
@@ -145,6 +147,11 @@ class Scopes:
         """An inner result would be computed at the tuples that a mask hides, NaN and all."""
         stored = [self.form[place] for place in self.inline_below(top) if self.is_stored[place]]
         return all(labels.is_picking(each.label) for each in stored)
+
+
+def _is_a_step(label: labels.Label) -> bool:
+    """A rewrite stores its own steps itself, since its passes rely on rounding alike."""
+    return isinstance(label, labels.Connected) and label.kind.startswith(kinds.of_op(""))
 
 
 def _without_its_context(tuples: Expression) -> Expression:

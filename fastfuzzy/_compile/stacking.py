@@ -5,12 +5,10 @@ Its atoms have one more variable, RULE, so the rules share their launches.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from fastfuzzy._base.graphs import post_order
+from fastfuzzy._compile.sizes import Shapes
 from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._logic import labels
 from fastfuzzy._logic.form import Form, FormWriter
@@ -22,27 +20,6 @@ MOST_STACKED = 2**15
 MOST_STACKED_ON_A_GPU = 2**21
 # Backward keeps the copies. So the rules of more than MOST_STACKED values share this many.
 MOST_STACKED_IN_ALL = 2**26
-
-
-class Size(NamedTuple):
-    """As much of a dimension's size as stacking depends on."""
-
-    kind: int  # the same for equal sizes
-    at_least: int  # a power of two, or 0
-
-
-class Shapes(NamedTuple):
-    of_tensors: tuple[tuple[Size, ...], ...]
-    most_stacked: int  # values of one rule, on the tensors' device
-
-
-def rough(shapes: Sequence[Sequence[int]], device: torch.device) -> Shapes:
-    kinds: dict[int, int] = {}
-    sizes = tuple(
-        tuple([Size(kinds.setdefault(n, len(kinds)), (1 << n.bit_length()) // 2) for n in shape])
-        for shape in shapes
-    )
-    return Shapes(sizes, MOST_STACKED if device.type == "cpu" else MOST_STACKED_ON_A_GPU)
 
 
 class Stacked(NamedTuple):
@@ -89,11 +66,17 @@ def stacked(form: Form, several: int, shapes: Shapes) -> Stacked:
         else:
             groups += [[number] for number in numbers]
             children += members
-    top = stacker.writer.add(labels.Several(), children)
-    if several != len(form) - 1:
-        root = form[-1]
-        top = stacker.writer.add(root.label, [top, *root.children[1:]], root.bindings)
-    return Stacked(stacker.writer.below(top), groups)
+    moved = {several: stacker.writer.add(labels.Several(positions_in(groups)), children)}
+    for place, (label, below, bindings, _) in enumerate(form):
+        if any(child in moved for child in below):
+            moved[place] = stacker.writer.add(label, [moved.get(c, c) for c in below], bindings)
+    return Stacked(stacker.writer.below(moved[len(form) - 1]), groups)
+
+
+def positions_in(groups: list[list[int]]) -> tuple[int, ...]:
+    """Of each rule, when the groups lie end to end."""
+    rules = [rule for group in groups for rule in group]
+    return tuple(sorted(range(len(rules)), key=lambda position: rules[position]))
 
 
 def _within_memory(groups: list[list[int]], values: list[int]) -> list[list[int]]:
@@ -111,7 +94,7 @@ def _within_memory(groups: list[list[int]], values: list[int]) -> list[list[int]
 class _Stacker:
     def __init__(self, form: Form, shapes: Shapes) -> None:
         self.form, self.shapes, self.writer = form, shapes.of_tensors, FormWriter(form)
-        self._most_stacked = shapes.most_stacked
+        self._most_stacked = MOST_STACKED if shapes.on_the_cpu else MOST_STACKED_ON_A_GPU
         self._readers = Counter([child for each in form for child in each.children])
 
     def _leaf(self, place: int) -> _Leaf | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastfuzzy._ir import moments
 from fastfuzzy._ir.ops import lo
 from fastfuzzy._ir.program import EXP_OF_MEAN, MINIMUM, POWER_MEAN
-from fastfuzzy._logic.aggregators import Aggregator
+from fastfuzzy._logic.aggregators import PRODUCT, SUM_OF_TRUTHS, Aggregator
 
 
 def weighted(
@@ -17,7 +17,11 @@ def weighted(
     """The truth and the falsity. `sides` are the rules' errors if the aggregator takes those."""
     terms, counts = lo(sides.to(weights.dtype), aggregator.eps), weights > 0
     shares, is_extreme = weights / weights.sum(), aggregator.reducer != POWER_MEAN
-    if aggregator.reducer == EXP_OF_MEAN:
+    if aggregator.reducer == SUM_OF_TRUTHS:
+        root = (weights * torch.where(counts, terms, 0.0)).sum()
+    elif aggregator.reducer == PRODUCT:
+        root = (torch.where(counts, terms, 1.0) ** weights).prod()
+    elif aggregator.reducer == EXP_OF_MEAN:
         root = (shares * _logarithms(torch.where(counts, terms, 1.0))).sum().exp()
     elif is_extreme or (not isinstance(p, Tensor) and abs(p) > moments.LARGEST_P):
         sign = -1 if (aggregator.reducer == MINIMUM if is_extreme else p < 0) else 1

@@ -16,6 +16,7 @@ from fastfuzzy._formula import (
     closures,
     evaluate,
     explanation,
+    logarithm,
     logics,
     migration,
     predicates,
@@ -28,8 +29,10 @@ from fastfuzzy._formula import (
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.logics import Logic
 from fastfuzzy._formula.names import Names, split_names
-from fastfuzzy._ground.predicates import Predicate
+from fastfuzzy._ground.predicates import SOFTMAX, Predicate
 from fastfuzzy._logic import connectives, labels
+
+_SIGMOID, _EXP = labels.Connected(connectives.SIGMOID), labels.Connected(connectives.EXP)
 
 
 class Kept(NamedTuple):
@@ -63,6 +66,7 @@ class Formula(HasValue):
         self._bound = formula
         self._cached: Kept | None = None
         self._cached_loss: Kept | None = None
+        self._cached_logarithm: Kept | None = None
         self._grounded: predicates.Grounded | None = None
 
     @property
@@ -98,6 +102,18 @@ class Formula(HasValue):
             return evaluate.value_of(bound.negation(self._bound))
         self._cached_loss = Kept.renewed(self._cached_loss, self._bound, self._computed_loss)
         return self._cached_loss.for_now()[0]
+
+    @property
+    def log_value(self) -> Tensor:
+        """The logarithm of `value`, with its digits and its gradient where that underflows."""
+        if not modes.seems_eager():
+            return logarithm.of(self._bound)
+        kept = Kept.renewed(self._cached_logarithm, self._bound, self._computed_logarithm)
+        self._cached_logarithm = kept
+        return kept.for_now()[0]
+
+    def _computed_logarithm(self) -> list[Tensor]:
+        return [logarithm.of(self._with_results())]
 
     def table(self, variables: Names) -> Tensor:
         """`value`, with its axes in the order of these variables."""
@@ -137,7 +153,7 @@ class Formula(HasValue):
     def under(self, logic: Logic | str) -> "Formula":
         """The same formula with its connectives read in a logic. An inner `under` wins.
 
-        The names are "product", "lukasiewicz" and "godel".
+        The names are "product", "probability", "lukasiewicz" and "godel".
         """
         return Formula(logics.under(self._bound, logics.checked(logic)))
 
@@ -189,7 +205,7 @@ class Formula(HasValue):
             self._bound, cached = storage.from_record(state["formula"]), state["cached"]
         else:
             raise ValueError(f"this formula is in format {state['format']}. Update fastfuzzy")
-        self._cached = self._cached_loss = self._grounded = None
+        self._cached = self._cached_loss = self._cached_logarithm = self._grounded = None
         if cached is not None:
             (with_grad, autocast), value = cached
             self._cached = Kept(with_grad, autocast, [value])
@@ -227,24 +243,33 @@ def atom(
     variables: Names = "",
     *,
     check: bool = True,
-    logits: bool = False,
+    logits: bool | str = False,
     name: str | None = None,
+    log: bool = False,
 ) -> Formula:
     """Truth values with one variable for each axis. A repeated name takes the diagonal.
 
     The values must lie in [0, 1]. Checking that stalls a GPU; `check=False` skips it. With
-    `logits=True` the truth is their sigmoid. `name` is what the atom prints as. A predicate's
-    model runs when a formula is first read, on the tuples that this formula needs.
+    `logits=True` the truth is their sigmoid, and with a variable's name their softmax along it.
+    With `log=True` they are the truths' logarithms. `name` is what the atom prints as. A
+    predicate's model runs when a formula is first read, on the tuples that this formula needs.
     """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"an atom's name must be a string, not {type(name).__name__}")
+    if log and (logits or (isinstance(tensor, Predicate) and tensor.logits)):
+        raise ValueError("an atom holds either logits or logarithms, but both were asked for")
     if isinstance(tensor, Predicate):
-        return _atom_of_a_predicate(tensor, split_names(variables), check, logits, name)
+        found = _atom_of_a_predicate(
+            tensor, split_names(variables), check and not log, logits, name
+        )
+        return Formula(bound.over(_EXP, [found]) if log else found)
     is_crisp = isinstance(tensor, Tensor) and tensor.dtype == torch.bool
     if not is_crisp:
         _checks.truth_tensor(tensor, "an atom")
-    elif logits:
-        raise TypeError("logits must be numbers, but this tensor is bool")
+    elif logits or log:
+        raise TypeError(
+            f"{'logarithms' if log else 'logits'} must be numbers, but this tensor is bool"
+        )
     names, check = split_names(variables), check and not logits
     if len(names) != tensor.dim():
         raise ValueError(
@@ -254,26 +279,47 @@ def atom(
     if is_crisp and tensor.layout != torch.strided:
         return Formula(relations.of_sparse_tensor(tensor, names, name))
     binding, is_eager = watched(tensor, names, name), modes.seems_eager()
+    if isinstance(logits, str):
+        return Formula(bound.softmax(binding, names, _softmax_axis(names, logits)))
     # A CUDA graph's capture cannot read the values. It trusts them, to keep the warm-up's plan.
-    found = bound.atom(binding, names, is_crisp or (bool(check) and is_eager))
+    found = bound.atom(binding, names, is_crisp or (bool(check) and is_eager and not log))
     if is_eager and check and not is_crisp:
         used = tensor if len(found.sizes) == len(names) else evaluate.value_of(found).detach()
-        _checks.in_unit_range_now(used, "an atom's truth values")
-    return Formula(bound.over(labels.Connected(connectives.SIGMOID), [found]) if logits else found)
+        if log:
+            _checks.logarithms_now(used, "an atom's logarithms")
+        else:
+            _checks.in_unit_range_now(used, "an atom's truth values")
+    return Formula(bound.over(_EXP if log else _SIGMOID, [found]) if logits or log else found)
+
+
+def _softmax_axis(names: tuple[str, ...], classes: str) -> int:
+    if names.count(classes.strip()) != 1:
+        raise ValueError(
+            f"logits={classes!r} must name the one axis that the softmax goes along, but the "
+            f"atom's are ({', '.join(names)})"
+        )
+    return names.index(classes.strip())
 
 
 def _atom_of_a_predicate(
-    predicate: Predicate, names: tuple[str, ...], check: bool, logits: bool, name: str | None
-) -> Formula:
+    predicate: Predicate, names: tuple[str, ...], check: bool, logits: bool | str, name: str | None
+) -> Bound:
     if len(names) < len(predicate.domains):
         raise ValueError(
             f"an atom needs one name for each axis, but got {len(names)} ({', '.join(names)}) "
             f"for {predicate}"
         )
-    logits = logits or predicate.logits
+    if isinstance(logits, str):
+        if _softmax_axis(names, logits) != len(names) - 1:
+            raise ValueError(f"a predicate's softmax goes along its last axis, not {logits!r}")
+        logits = SOFTMAX
+    if logits and predicate.logits and (logits == SOFTMAX) != (predicate.logits == SOFTMAX):
+        raise ValueError(f"the atom and {predicate} differ in what they make of the logits")
+    if (logits := logits or predicate.logits) == SOFTMAX:
+        predicate = Predicate(predicate.model, predicate.domains, SOFTMAX)
     in_range = bool(check) and not logits and modes.seems_eager()
     found = bound.predicated(Binding(predicate, name), names, in_range)
-    return Formula(bound.over(labels.Connected(connectives.SIGMOID), [found]) if logits else found)
+    return bound.over(_SIGMOID, [found]) if logits and logits != SOFTMAX else found
 
 
 def relation(
@@ -303,6 +349,17 @@ def closure(edges: Formula, *, reflexive: bool = False) -> Formula:
     return Formula(closures.of(pairs, bool(reflexive)))
 
 
+def quantifier_parts(
+    variables: Names, formula: Formula, where: Formula | None
+) -> tuple[tuple[str, ...], Bound, Bound | None]:
+    """Its variables, its body and its guard."""
+    names = split_names(variables)
+    if not names or len(set(names)) != len(names):
+        raise ValueError(f"a quantifier needs one or more distinct variables, not {variables!r}")
+    guard = None if where is None else _guard(bound_of(where, "where"), "where")
+    return names, bound_of(formula, "a quantifier's body"), guard
+
+
 def _quantified(
     is_universal: bool,
     variables: Names,
@@ -312,11 +369,7 @@ def _quantified(
     aggregator: Any,
     weights: Formula | None,
 ) -> Formula:
-    names = split_names(variables)
-    if not names or len(set(names)) != len(names):
-        raise ValueError(f"a quantifier needs one or more distinct variables, not {variables!r}")
-    guard = None if where is None else _guard(bound_of(where, "where"), "where")
-    body = bound_of(formula, "a quantifier's body")
+    names, body, guard = quantifier_parts(variables, formula, where)
     if aggregator is None:
         choice = quantifiers.of_exponent(is_universal, p, body.device)
     else:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fastfuzzy import _checks
 from fastfuzzy._base import torch_internals
 from fastfuzzy._ir.domain import Names
 from fastfuzzy._ir.program import MAX_AXES
@@ -15,6 +16,7 @@ from fastfuzzy._logic.form import flatten
 from fastfuzzy._logic.labels import RULE, Label
 from fastfuzzy._logic.nodes import Node, Placing, interned
 
+MAX_VARIABLES = 1024  # that are free at once
 UNKNOWN_SIZE = -1  # of an axis of a model's result, before the model has run
 
 
@@ -38,7 +40,9 @@ class Binding:
 
     def __init__(self, value: Any, name: str | None = None) -> None:
         self.value, self.name = value, name  # the name is to print
-        self.source: Tensor | None = None  # a tensor p is a copy of this, which may move
+        self.source: Tensor | None = (
+            None  # a tensor p or a scalar is a copy of this, which may move
+        )
         self.layout: tuple[Any, ...] | None = None  # if the user holds the tensor
 
     def watch(self, names: Names, version: int | None) -> None:
@@ -72,10 +76,28 @@ class Bound:
 def atom(binding: Binding, names: Names, in_range: bool) -> Bound:
     tensor = binding.value
     sizes = dict(zip(names, tensor.shape, strict=True))
-    if len(sizes) < len(names) or len(names) > MAX_AXES:
+    if len(sizes) < len(names):
         sizes = _joined({}, zip(names, tensor.shape, strict=True))
+    if len(sizes) > MAX_AXES:
+        raise TooWideError(f"an atom has at most {MAX_AXES} variables, but this has {len(sizes)}")
     node = interned(labels.Atom(names, tensor.dtype, in_range), (), (), 1, 1)
     return Bound(node, (binding,), sizes, tensor.device)
+
+
+def softmax(binding: Binding, names: Names, dim: int) -> Bound:
+    """A window gives it its names, so that the atoms of one tensor share their softmax."""
+    logits = atom(binding, tuple([f"axis {number}" for number in range(len(names))]), False)
+    distinct = tuple(dict.fromkeys(names))
+    window = tuple([windows.Cut(distinct.index(name)) for name in names])
+    return over(labels.Sliced(distinct, window), [over(labels.Softmax(dim), [logits])])
+
+
+def scalar(value: Any, device: torch.device) -> Binding:
+    """Of a connective's parameter, as it is now."""
+    with torch.enable_grad():  # the mode that counts is the one in which it is read
+        binding = Binding(_checks.scalar_for(value, device))
+    binding.source = value if isinstance(value, Tensor) else None
+    return binding
 
 
 def predicated(binding: Binding, names: Names, in_range: bool) -> Bound:
@@ -189,9 +211,9 @@ def _joined(sizes: dict[str, int], more: Iterable[tuple[str, int]]) -> dict[str,
             if UNKNOWN_SIZE not in (size, sizes[name]):
                 raise ClashError(f"variable {name!r} has two sizes: {sizes[name]} and {size}")
             sizes[name] = max(size, sizes[name])
-    if len(sizes) > MAX_AXES:
+    if len(sizes) > MAX_VARIABLES:
         raise TooWideError(
-            f"at most {MAX_AXES} variables can be free at once, but {len(sizes)} are"
+            f"at most {MAX_VARIABLES:,} variables can be free at once, but {len(sizes)} are"
         )
     return sizes
 

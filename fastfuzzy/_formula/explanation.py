@@ -9,9 +9,11 @@ from torch import Tensor
 
 from fastfuzzy._backends import selection
 from fastfuzzy._base import modes, units
-from fastfuzzy._compile import plumbing, routines
+from fastfuzzy._compile import plumbing
 from fastfuzzy._compile.instructions import (
+    ClauseFold,
     ClauseQuantifier,
+    Counter,
     Lengths,
     OwnCall,
     ShardedStage,
@@ -21,7 +23,16 @@ from fastfuzzy._compile.instructions import (
 from fastfuzzy._formula import evaluate
 from fastfuzzy._formula.bound import UNKNOWN_SIZE, Bound
 from fastfuzzy._ir.gradient import inert_inputs
-from fastfuzzy._ir.program import EXP_OF_MEAN, PLANES, POWER_MEAN, SUM, Shape
+from fastfuzzy._ir.program import (
+    EXP_OF_MEAN,
+    LOG_SUM,
+    PLANES,
+    POWER_MEAN,
+    SUM,
+    Axes,
+    Reducer,
+    Shape,
+)
 from fastfuzzy._logic.windows import Window, is_turning
 from fastfuzzy._plan import costs, planner
 from fastfuzzy._plan.costs import Cost
@@ -60,7 +71,7 @@ def cost_of(formula: Bound) -> Cost:
 def _described(formula: Bound) -> "_Description":
     subject, tensors, parameters, device = evaluate.task_of(formula)
     description = _Description(device, modes.can_plan(tensors))
-    routine = routines.routine_for(subject, executor.listing_for(tensors, device), None)
+    routine = executor.routine_for(subject, tensors, device)
     # Indices are read, to count tuples. Nothing else is.
     stand_ins = [_stand_in(t.shape).to(t.dtype) if t.is_floating_point() else t for t in tensors]
     routine.run(description, [*stand_ins, *parameters])
@@ -159,6 +170,26 @@ class _Description(OnTensors):
         ]
         return [_stand_in(kernel.result_shape)]
 
+    def counter(self, work: Counter, operands: Values) -> Values:
+        sizes = _sizes_on(work.axes, operands)
+        comparison, number, *_ = work.counting
+        cost = costs.of_counting(math.prod(sizes), number, self.device)
+        self.lines += [
+            f"Count of {comparison.replace('_', ' ')} {number} over "
+            + ", ".join(work.variables[work.free :]),
+            _grid(work.variables, sizes),
+            f"  plan: one pass with a tally for each row, {self._count(cost)}",
+        ]
+        return [_stand_in(sizes[: work.free]) for _ in range(2)]
+
+    def clause_fold(self, work: ClauseFold, operands: Values) -> Values:
+        tuples, table, *_ = operands
+        shape, literals = [*table.shape], tuples.shape[1]
+        shape[work.dim] = literals
+        self._note_values("Clauses are folded; literals gathered", _stand_in(shape), True)
+        shape[work.dim] = int(tuples[0].max()) + 1 if literals else 0
+        return [_stand_in(shape)]
+
     def sharded_stage(self, work: ShardedStage, operands: Values) -> Values:
         results = self.stage(work.stage, operands)
         self.lines.append("  That is this rank's shard. The ranks exchange 3 numbers for each row")
@@ -233,14 +264,19 @@ class _Description(OnTensors):
 
     def own_call(self, call: OwnCall, operands: Values) -> Values:
         own, *tensors = operands
-        found: dict[int | None, int] = {}
-        for axes, tensor in zip(call.axes, tensors, strict=True):
-            found.update(zip(axes, tensor.shape, strict=True))
-        sizes = {name: found[axis] for axis, name in enumerate(call.variables)}
+        found = _sizes_on(call.axes, tensors)
+        sizes = dict(zip(call.variables, found, strict=True))
         self.lines.append(unfused(own.operator, sizes, call.dtype))
         grids = _GRIDS_OF_AN_OWN_CALL * math.prod(sizes.values())
         self._count(costs.of_values(grids, call.dtype.itemsize, self.device))
         return [_stand_in([found[axis] for axis in range(len(found)) if axis not in call.reduced])]
+
+
+def _sizes_on(axes: Sequence[Axes], tensors: Values) -> Shape:
+    found: dict[int | None, int] = {}
+    for own, tensor in zip(axes, tensors, strict=True):
+        found.update(zip(own, tensor.shape, strict=True))
+    return tuple([found[axis] for axis in range(len(found))])
 
 
 def _sparse_grid(stage: Stage, sizes: Shape, tuples: int) -> str:
@@ -279,6 +315,8 @@ def _heading(stage: Stage, p: float | Tensor) -> str:
         guarded = f", guarded over ({', '.join(names[axis] for axis in axes if axis is not None)})"
     elif program.guard is not None:
         guarded = ", guarded by a condition that the kernel computes"
+    if kind == LOG_SUM or (stage.is_planned and program.reducer == Reducer()):
+        return f"A pass in logarithms that finds the {kind} over {bound}{guarded}"
     if not stage.is_planned:
         return f"A pass that finds {'sums' if kind == SUM else 'the peak'} over {bound}{guarded}"
     if kind == POWER_MEAN:

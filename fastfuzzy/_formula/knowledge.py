@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastfuzzy import _checks
 from fastfuzzy._base import modes
-from fastfuzzy._formula import bound, evaluate, predicates, quantifiers, tables
+from fastfuzzy._formula import bound, evaluate, logarithm, predicates, quantifiers, tables
 from fastfuzzy._formula.api import Formula, Kept, bound_of
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.weights import Weights
@@ -42,6 +42,7 @@ class KnowledgeBase:
         self._p = p
         self._kept: Kept | None = None
         self._kept_loss: Kept | None = None
+        self._kept_logarithm: Kept | None = None
         self._grounded: predicates.Grounded | None = None
         _checks.exponent_for(p, self._root.device)
 
@@ -57,6 +58,15 @@ class KnowledgeBase:
             return self._computed_loss()[0]
         self._kept_loss = Kept.renewed(self._kept_loss, self._root, self._computed_loss)
         return self._kept_loss.for_now()[0]
+
+    @property
+    def log_value(self) -> Tensor:
+        """The logarithm of `value`, with its digits where that underflows. It is kept too."""
+        if not modes.seems_eager():
+            return self._computed_logarithm()[0]
+        kept = Kept.renewed(self._kept_logarithm, self._root, self._computed_logarithm)
+        self._kept_logarithm = kept
+        return kept.for_now()[0]
 
     @property
     def truths(self) -> dict[Any, Tensor]:
@@ -90,6 +100,19 @@ class KnowledgeBase:
 
     def _computed_loss(self) -> list[Tensor]:
         return [self._total(self._with_results(), self._weights_now())[1]]
+
+    def _computed_logarithm(self) -> list[Tensor]:
+        rules = self._with_results()
+        choice = quantifiers.of_exponent(True, self._p, rules.device)
+        total = quantifiers.total(rules, choice, None, [])
+        _, tensors, parameters, _ = evaluate.task_of(total)
+        may_be_read = rules.device.type == "cpu" and modes.is_eager()
+        if may_be_read and logarithm.is_gentle(total.node, tensors, parameters):
+            (loss,) = self._computed_loss()
+            if logarithm.is_small(loss):
+                return [logarithm.of_loss(loss)]
+        weights = None if self._weights is None else Binding(self._weights_now())
+        return [evaluate.value_of(logarithm.of_rules(rules, choice, weights))]
 
     def _weights_now(self) -> Tensor:
         if self._weights is None:

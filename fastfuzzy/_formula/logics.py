@@ -12,9 +12,10 @@ from fastfuzzy._logic.connectives import (
     DISJUNCTION,
     IMPLICATION,
     NEGATION,
+    ROLES,
 )
-from fastfuzzy._logic.form import ROLES
 from fastfuzzy._logic.labels import Connected, OwnConnected
+from fastfuzzy._traced.operators import is_traced
 from fastfuzzy.fuzzy_ops import BinaryConnectiveOperator, UnaryConnectiveOperator
 
 _FIELDS = {
@@ -22,6 +23,11 @@ _FIELDS = {
     CONJUNCTION: "and_op",
     DISJUNCTION: "or_op",
     IMPLICATION: "implies_op",
+}
+_PARAMETRIC = {
+    CONJUNCTION: ("AndYager", "AndHamacher"),
+    DISJUNCTION: ("OrYager", "OrHamacher"),
+    IMPLICATION: ("ImpliesSigmoidal",),
 }
 
 
@@ -45,10 +51,12 @@ class Logic:
             operator = getattr(self, name)
             if not _can_play(operator, role):
                 offered = [c.operator for c in CONNECTIVES.values() if c.role == role]
+                offered += _PARAMETRIC.get(role, ())
                 base = "Unary" if role == NEGATION else "Binary"
                 raise TypeError(
-                    f"{name} must be an instance of {', '.join(map(str, offered))} or your own "
-                    f"{base}ConnectiveOperator, not {operator!r}"
+                    f"{name} must be an instance of {', '.join(filter(None, offered))}, a "
+                    f"`connective` for that role or your own {base}ConnectiveOperator, "
+                    f"not {operator!r}"
                 )
 
     def __repr__(self) -> str:
@@ -56,6 +64,8 @@ class Logic:
 
 
 def _can_play(operator: Any, role: str) -> bool:
+    if is_traced(operator):
+        return operator._role == role
     if stock := _stock.identify(operator):
         return stock.name in _stock.KINDS and CONNECTIVES[_stock.KINDS[stock.name]].role == role
     return isinstance(
@@ -65,6 +75,11 @@ def _can_play(operator: Any, role: str) -> bool:
 
 _NAMED = {
     "product": Logic(),
+    "probability": Logic(
+        and_op=fuzzy_ops.AndProd(stable=False),
+        or_op=fuzzy_ops.OrProbSum(stable=False),
+        implies_op=fuzzy_ops.ImpliesReichenbach(stable=False),
+    ),
     "lukasiewicz": Logic(
         and_op=fuzzy_ops.AndLuk(), or_op=fuzzy_ops.OrLuk(), implies_op=fuzzy_ops.ImpliesLuk()
     ),
@@ -85,23 +100,27 @@ def checked(logic: Any) -> Logic:
 
 
 def meanings_of(logic: Logic) -> tuple[tuple[Connected | OwnConnected, ...], list[Any]]:
-    """For a call made now, with those of its operators that are the user's own."""
+    """For a call made now, with what they bind: the user's own operators, and parameters."""
     meanings: list[Connected | OwnConnected] = []
     own = []
     for role in ROLES:
         operator = getattr(logic, _FIELDS[role])
-        if stock := _stock.identify(operator):
+        if is_traced(operator):
+            meanings.append(operator._meaning(is_settled=True))
+            own += operator._values()
+        elif stock := _stock.identify(operator):
             meanings.append(stock.meaning(operator, is_settled=True))
         else:
             meanings.append(OwnConnected(role))
-            own.append(operator)
+            own.append(Own(operator))
     return tuple(meanings), own
 
 
 def under(formula: Bound, logic: Logic) -> Bound:
     """Each connective is read in this logic, unless an inner `under` has settled it."""
     meanings, own = meanings_of(logic)
-    return read_in(formula, meanings, tuple([Binding(Own(operator)) for operator in own]))
+    bindings = [Binding(e) if isinstance(e, Own) else bound.scalar(e, formula.device) for e in own]
+    return read_in(formula, meanings, tuple(bindings))
 
 
 def read_in(
@@ -109,14 +128,23 @@ def read_in(
 ) -> Bound:
     by_role = dict(zip(ROLES, meanings, strict=True))
     disjunction, negation = by_role[DISJUNCTION], by_role[NEGATION]
-    has_fold = isinstance(disjunction, Connected) and disjunction.connective.fold is not None
+    has_fold = isinstance(disjunction, Connected) and (
+        disjunction.is_traced or disjunction.connective.fold is not None
+    )
     if formula.node.has_open_clauses and not (has_fold and isinstance(negation, Connected)):
-        names = [
-            m.connective.operator if isinstance(m, Connected) else "your own"
-            for m in (disjunction, negation)
-        ]
         raise TypeError(
-            "clauses take only the stock disjunctions and negations, and of those only the ones "
-            f"with a rule for many literals, not {names[0]} with {names[1]}"
+            "clauses take only the stock disjunctions and negations and those of `connective`, "
+            f"not {_name_of(disjunction)} with {_name_of(negation)}"
+        )
+    conjunction = by_role[CONJUNCTION]
+    can_count = isinstance(conjunction, Connected) and conjunction.kind in labels.COUNTING_KINDS
+    if formula.node.has_open_counts and not can_count:
+        raise TypeError(
+            "counting is defined for AndProd, AndMin and AndLuk, not for this logic's conjunction. "
+            "Give the count a logic of its own first, with `under`"
         )
     return bound.over(labels.Under(meanings), [formula], own)
+
+
+def _name_of(meaning: Connected | OwnConnected) -> str:
+    return "your own" if isinstance(meaning, OwnConnected) else meaning.connective.operator or "one"

@@ -15,7 +15,7 @@ from fastfuzzy._formula.demands import DemandWriter, Guards
 from fastfuzzy._ground import grids, models, plans
 from fastfuzzy._ground.grids import Axes
 from fastfuzzy._ground.plans import Plan
-from fastfuzzy._ground.predicates import Predicate, table_number
+from fastfuzzy._ground.predicates import SOFTMAX, Predicate, check_classes, table_number
 from fastfuzzy._ground.surveys import survey_of
 from fastfuzzy._ir.domain import Names
 from fastfuzzy._logic import connectives, labels
@@ -50,9 +50,10 @@ def behind(formula: Bound) -> Predicate | None:
     label = node.label
     if not isinstance(label, labels.Predicated) or len(label.names) != len(formula.sizes):
         return None
+    if (predicate := formula.bindings[0].value).logits == SOFTMAX:
+        return predicate
     if modes.seems_eager() and not (logits or label.in_range):  # a theory would check its range
         return None
-    predicate = formula.bindings[0].value
     return Predicate(predicate.model, predicate.domains, logits)
 
 
@@ -150,7 +151,7 @@ def _read(atoms: list[Part], need: Axes | Plan, result: Tensor) -> list[Bound]:
     if any(_label(atom).in_range for atom in atoms):
         _checks.in_unit_range(result, f"the truth values of {_title(atoms[0])}")
     for number, atom in enumerate(atoms):
-        (names, in_range, _), arguments = _label(atom), _arguments(atom)
+        names, arguments = _label(atom).names, _arguments(atom)
         further, leading = names[len(arguments) :], 1 if isinstance(need, Plan) else max(need) + 1
         if len(further) != result.dim() - leading:
             shape = (*atom.own[0].value.sizes, *result.shape[leading:])
@@ -159,12 +160,19 @@ def _read(atoms: list[Part], need: Axes | Plan, result: Tensor) -> list[Bound]:
                 f"{len(names)} ({', '.join(names)})"
             )
         if isinstance(need, Plan):
-            rows = bound.atom(values, (labels.ROW, *further), in_range)
+            rows = _table(atom, values, (labels.ROW, *further))
             found.append(_at_its_rows(atom, rows, need.addresses[number], need.tensors[number]))
         else:
             own = [arguments[need.index(axis)] for axis in range(leading)]
-            found.append(bound.atom(values, (*own, *further), in_range))
+            found.append(_table(atom, values, (*own, *further)))
     return found
+
+
+def _table(atom: Part, values: Binding, names: Names) -> Bound:
+    if atom.own[0].value.logits != SOFTMAX:
+        return bound.atom(values, names, _label(atom).in_range)
+    check_classes(len(_label(atom).names) - len(_arguments(atom)), _title(atom))
+    return bound.softmax(values, names, len(names) - 1)
 
 
 def _at_its_rows(atom: Part, rows: Bound, address: plans.Address, tensor: Tensor) -> Bound:

@@ -16,10 +16,11 @@ from fastfuzzy._logic.connectives import (
     NEGATION,
 )
 from fastfuzzy._logic.form import Subformula, flatten
-from fastfuzzy._logic.windows import Cut
+from fastfuzzy._logic.windows import Cut, is_turning
 
 _LONGEST = 160
 _TABLES = (labels.Atom, labels.Predicated, labels.Relation)
+_SIGNS = {labels.AT_LEAST: "≥", labels.AT_MOST: "≤", labels.EXACTLY: "="}
 # Higher binds tighter. Atoms, negations and quantifiers bind tightest.
 _PRECEDENCE = {EQUIVALENCE: 0, IMPLICATION: 1, DISJUNCTION: 2, CONJUNCTION: 3}
 _COMPARISON, _SUM, _PRODUCT, _TIGHTEST = 4, 5, 6, 7
@@ -73,6 +74,9 @@ class _Printer:
             body, *guard = children
             condition: list[_Piece] = [":[", _Nested(guard[0]), "]"] if guard else []
             heading = ("∀" if label.is_universal else "∃") + ",".join(label.bound)
+            if label.counting is not None:
+                comparison, number, *_ = label.counting
+                heading = f"∃{_SIGNS[comparison]}{number} {','.join(label.bound)}"
             if self._form[body].label == labels.WEIGHTED:
                 body, weights = self._form[body].children
                 condition += ["[weights=", _Nested(weights), "]"]
@@ -103,6 +107,12 @@ class _Printer:
             values = self._form[values.children[0]]
         return [self._name(self._bindings[values.bindings[0]]), f"({','.join(part.variables)})"]
 
+    def _logits_of(self, table: Subformula) -> Subformula | None:
+        """The atom behind a softmax, or behind all of its window."""
+        if isinstance(table.label, labels.Sliced) and is_turning(table.label.window):
+            table = self._form[table.children[0]]
+        return self._form[table.children[0]] if isinstance(table.label, labels.Softmax) else None
+
     def _applied(self, part: Subformula) -> list[_Piece]:
         label, table = part.label, part
         arguments: Sequence[_Piece] = [
@@ -121,6 +131,7 @@ class _Printer:
             table, terms = self._form[part.children[0]], iter(part.children[1:])
             arguments = [name or _Nested(next(terms)) for name in label.names]
         head: list[_Piece]
+        table = self._logits_of(table) or table
         if isinstance(table.label, _TABLES):
             head = [self._name(self._bindings[table.bindings[0]])]
         else:

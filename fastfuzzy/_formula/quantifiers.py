@@ -1,6 +1,7 @@
 """Quantifiers, and the aggregate of several rules, from what the user has chosen."""
 
 from collections.abc import Sequence
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +15,25 @@ from fastfuzzy._base.protocols import Ranks, Sharded
 from fastfuzzy._formula import bound
 from fastfuzzy._formula.bound import Binding, Bound, Own
 from fastfuzzy._ir.domain import Names
-from fastfuzzy._ir.program import POWER_MEAN
+from fastfuzzy._ir.program import MAX_AXES, POWER_MEAN
 from fastfuzzy._logic import labels
-from fastfuzzy._logic.aggregators import FAMILIES, PMEAN, PMEAN_ERROR, Aggregator, Family
+from fastfuzzy._logic.aggregators import (
+    COUNTING,
+    FAMILIES,
+    NO_P,
+    PMEAN,
+    PMEAN_ERROR,
+    Aggregator,
+    Family,
+)
+from fastfuzzy._logic.nodes import may_eliminate
 
 
 class Choice(NamedTuple):
     aggregator: Aggregator | None  # None for the user's own
     binding: Binding  # of p, or of that operator
     ranks: Ranks | None = None  # if it is sharded
+    counting: labels.Counting | None = None
 
 
 def of_family(family: Family, p: Any, eps: float, device: torch.device) -> Choice:
@@ -50,7 +61,7 @@ def of_exponent(is_universal: bool, p: Any, device: torch.device) -> Choice:
 def of_operator(operator: Any, device: torch.device) -> Choice:
     if isinstance(operator, Sharded) and (parts := operator._in_parts()):
         local, ranks = parts
-        aggregator, binding, _ = of_operator(local, device)
+        aggregator, binding, *_ = of_operator(local, device)
         return Choice(aggregator, binding, ranks)
     if (stock := _stock.identify(operator)) is None:
         return Choice(None, Binding(Own(operator)))
@@ -67,13 +78,31 @@ def check_aggregator(aggregator: Any, p: Any, name: str = "aggregator") -> None:
         raise ValueError(f"the aggregator {aggregator!r} replaces p, but p={p} was given too")
 
 
+def of_counting(comparison: str, number: Any) -> Choice:
+    if not _checks.is_whole_number(number):
+        raise TypeError(f"{comparison} counts to a whole number, not {number!r}")
+    if not 0 <= (number := index(number)) <= labels.MAX_NUMBER:
+        raise ValueError(
+            f"{comparison} counts to a number from 0 to {labels.MAX_NUMBER:,}, not {number}"
+        )
+    counting = labels.Counting(comparison, number)
+    return Choice(Aggregator(COUNTING, False, 0.0), Binding(NO_P), None, counting)
+
+
 def quantified(
     is_universal: bool, names: Names, choice: Choice, body: Bound, guard: Bound | None = None
 ) -> Bound:
-    label = labels.Quantified(is_universal, names, choice.aggregator, choice.ranks)
+    label = labels.Quantified(is_universal, names, choice.aggregator, choice.ranks, choice.counting)
     if guard is None:
-        return bound.quantified(label, body, choice.binding)
-    return bound.over(label, [body, guard], (choice.binding,))
+        found = bound.quantified(label, body, choice.binding)
+    else:
+        found = bound.over(label, [body, guard], (choice.binding,))
+    if (count := len(found.sizes) + len(names)) > MAX_AXES and not may_eliminate(label):
+        raise bound.TooWideError(
+            f"at most {MAX_AXES} variables can be free at once, but {count} are. Only a sum or a "
+            "maximum takes more"
+        )
+    return found
 
 
 def weighted(body: Bound, weights: Bound, choice: Choice) -> Bound:

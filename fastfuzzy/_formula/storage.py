@@ -18,7 +18,9 @@ from fastfuzzy._logic.nodes import Node, interned
 from fastfuzzy._logic.windows import Cut
 
 Record = dict[str, Any]
-_CLASSES = {each.__name__: each for each in (*labels.Label.__args__, Aggregator, Cut)}
+_CLASSES = {
+    each.__name__: each for each in (*labels.Label.__args__, Aggregator, labels.Counting, Cut)
+}
 
 
 def node_records(root: Node) -> list[Record]:

@@ -80,7 +80,9 @@ def as_guard(formula: Bound) -> Bound:
     found: dict[Part, Bound] = {}
     for part in post_order(root := bound.taken_apart(formula), operands):
         if operands(part):
-            found[part] = bound.over(part.label, [found[child] for child in part.children])
+            found[part] = bound.over(
+                part.label, [found[child] for child in part.children], part.own
+            )
         elif is_valued(part.bound.node):
             found[part] = part.children[1].children[0].bound
         else:

@@ -13,13 +13,14 @@ from fastfuzzy._sparse.tuples import MAX_INDEX
 
 Model = Callable[..., Any]
 Domain = Tensor | int
+SOFTMAX = "softmax"  # as `logits`
 
 
 # Pickles name this class and its attributes.
 class Predicate:
     """A table of truths that is computed where it is needed. `predicate` makes one."""
 
-    def __init__(self, model: Model, domains: tuple[Domain, ...], logits: bool) -> None:
+    def __init__(self, model: Model, domains: tuple[Domain, ...], logits: bool | str) -> None:
         self.model, self.domains, self.logits = model, domains, logits
 
     @property
@@ -46,24 +47,36 @@ class Predicate:
     def __repr__(self) -> str:
         name = getattr(self.model, "__name__", type(self.model).__name__)
         sizes = " by ".join(map(str, self.sizes))
-        return f"Predicate({name}, {sizes}{', logits=True' if self.logits else ''})"
+        return f"Predicate({name}, {sizes}{f', logits={self.logits!r}' if self.logits else ''})"
 
 
-def predicate(model: Model, *domains: Domain, logits: bool = False) -> Predicate:
+def predicate(model: Model, *domains: Domain, logits: bool | str = False) -> Predicate:
     """A symbol for a theory, or a table for `atom`, whose truths the model gives when needed.
 
     A domain is a tensor whose rows are its individuals, or an int n for the indices below n. The
     model gets a batch for each domain, and returns a truth for each row, or with `logits=True` a
     logit. Further axes of its result are further arguments, but a last one of size 1 is dropped.
+    With `logits="softmax"` the truths are the softmax of the result along its last axis.
     """
     if isinstance(model, type) or not callable(model):
         found = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise TypeError(f"a predicate's model must be a module or a function, not {found}")
     if not domains:
         raise ValueError("a predicate needs one or more domains after its model")
-    if logits is not True and logits is not False:
-        raise TypeError(f"logits must be True or False, not {logits!r}")
+    if (
+        logits is not True
+        and logits is not False
+        and not (isinstance(logits, str) and logits == SOFTMAX)
+    ):
+        raise TypeError(f"logits must be True, False or 'softmax', not {logits!r}")
     return Predicate(model, tuple([_checked_domain(each) for each in domains]), logits)
+
+
+def check_classes(further_axes: int, title: str) -> None:
+    if not further_axes:
+        raise ValueError(
+            f"{title} takes a softmax, but its model gives only one logit for each row"
+        )
 
 
 def _checked_domain(given: Any) -> Domain:

@@ -57,6 +57,11 @@ class Builder:
                 known[current] = self._complement_of(current)
         return known[value]
 
+    def with_complement(self, truth: Value, falsity: Value) -> Value:
+        """The truth, whose falsity is known by other means."""
+        self._complements.update({truth: falsity, falsity: truth})
+        return truth
+
     def _complement_of(self, value: Value) -> Value:
         op, arguments, parameters = self.steps[value]
         if complement := OPS[op].complement:

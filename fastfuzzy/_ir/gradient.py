@@ -12,6 +12,7 @@ from fastfuzzy._ir.builder import Builder, pruned
 from fastfuzzy._ir.ops import OPS
 from fastfuzzy._ir.program import (
     EXP_OF_MEAN,
+    LOG_SUM,
     MAXIMUM,
     MINIMUM,
     PLANES,
@@ -87,6 +88,15 @@ def _exp_of_mean_shares(b: Builder, reducer: Reducer, u: Value, row: _Row) -> li
     return [(u, _weight_of_total(b, reducer, row, result))]
 
 
+def _log_sum_shares(b: Builder, _: Reducer, u: Value, row: _Row) -> list[_Share]:
+    """R = m + log(s), where s = sum exp(u - m)."""
+    weights = [] if row.by_total is None else [row.by_total]
+    if row.by_result is not None:
+        weights.append(b("divide", row.by_result, b.divisor(row.s)))
+    weight = weights[0] if len(weights) == 1 else b("add", *weights)
+    return [(u, b("multiply", weight, b("ratio", u, row.m)))]
+
+
 def _weight_of_total(b: Builder, reducer: Reducer, row: _Row, slope: Value) -> Value:
     """The whole gradient of s, if R grows by this slope with s/n."""
     weights = [] if row.by_total is None else [row.by_total]
@@ -101,6 +111,7 @@ _REDUCER_SHARES: dict[str, Callable[[Builder, Reducer, Value, _Row], list[_Share
     MAXIMUM: _extreme_shares,
     MINIMUM: _extreme_shares,
     EXP_OF_MEAN: _exp_of_mean_shares,
+    LOG_SUM: _log_sum_shares,
 }
 
 

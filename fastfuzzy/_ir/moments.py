@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastfuzzy._ir.logarithms import ratio as ratio_of_logs
 from fastfuzzy._ir.ops import divisor
-from fastfuzzy._ir.program import EXP_OF_MEAN, MAXIMUM, MINIMUM, POWER_MEAN, Reducer
+from fastfuzzy._ir.program import EXP_OF_MEAN, LOG_SUM, MAXIMUM, MINIMUM, POWER_MEAN, Reducer
 
 Exponent = float | Tensor
 # Below this, raising a float32 mean to 1/p magnifies its rounding too much.
@@ -26,7 +27,8 @@ class Moments(NamedTuple):
 
     R does not depend on the choice of m, so m is a constant to autograd at every order. It is
     usually max |t|, or the minimum for negative p. For an extreme, only the terms equal to m count,
-    and s = sum of (t - m) carries their gradient. For the exp of a mean, s is the plain sum.
+    and s = sum of (t - m) carries their gradient. For the exp of a mean, s is the plain sum. For
+    the log of a sum, m = max t and s = sum of exp(t - m), and n is not kept.
     """
 
     m: Tensor
@@ -55,6 +57,10 @@ def of_terms(
     if reducer.kind == EXP_OF_MEAN:
         s = _keep(mask, t, 0.0).sum(dims, True)
         return Moments(torch.zeros_like(s), s, count(mask, t.shape, dims, s))
+    if reducer.kind == LOG_SUM:
+        t = _keep(mask, t, -math.inf)
+        m = t.detach().amax(dims, True) if t.numel() else t.detach().sum(dims, True)
+        return Moments(m, ratio_of_logs(t, m).sum(dims, True), torch.zeros_like(m))
     if reducer.kind != POWER_MEAN:
         m, ties = _extreme_and_ties(t.detach(), mask, dims, reducer)
         s = _keep(ties & m.isfinite(), t - m, 0.0).sum(dims, True)
@@ -76,6 +82,10 @@ def merge(parts: Moments, reducer: Reducer, p: Exponent, stored: torch.dtype) ->
     """Merges the moments of disjoint parts of each row, which are stacked on the first axis."""
     if reducer.kind == EXP_OF_MEAN:
         return Moments(*[plane.sum(0) for plane in parts])
+    if reducer.kind == LOG_SUM:
+        peaks = torch.where((parts.s == 0) & parts.m.isfinite(), -math.inf, parts.m)
+        m = peaks.amax(0)
+        return Moments(m, (parts.s * ratio_of_logs(peaks, m)).sum(0), parts.n[0])
     occupied = parts.n > 0
     if reducer.kind != POWER_MEAN:
         m, ties = _extreme_and_ties(parts.m, occupied, (0,), reducer)
@@ -95,6 +105,9 @@ def merge(parts: Moments, reducer: Reducer, p: Exponent, stored: torch.dtype) ->
 
 
 def finish(total: Moments, reducer: Reducer, p: Exponent) -> Tensor:
+    if reducer.kind == LOG_SUM:
+        is_empty = (total.s == 0) & total.m.isfinite()
+        return torch.where(is_empty, -math.inf, total.m + divisor(total.s).log())
     occupied = total.n > 0
     average = _keep(occupied, total.s, 1.0) / total.n.clamp_min(1)
     if reducer.kind == POWER_MEAN:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from fastfuzzy._ir import logarithms
+
 Value = int  # the number of the step that computes it
 
 
@@ -81,6 +83,7 @@ def _extremum(choose: Callable[..., Tensor], dual: str) -> Op:
 
     def value(x: Tensor, y: Tensor, x_claim: Tensor, y_claim: Tensor) -> Tensor:
         winner = torch.where(x_claim > y_claim, x, torch.where(x_claim < y_claim, y, (x + y) / 2))
+        winner = torch.where(winner.isinf(), 0.0, winner)
         return choose(x, y).detach() + (winner - winner.detach())
 
     return Op(
@@ -148,9 +151,31 @@ def _sigmoid(z: Tensor, side: int) -> Tensor:
     return logsigmoid(side * z).exp()
 
 
-def _not_exp(x: Tensor) -> Tensor:
-    # Autograd would get the derivative of expm1 from 1 + its result, which cancels far below 0.
-    return torch.where(x < -1, 1 - x.exp(), 0 - x.expm1())
+def _pow(x: Tensor, y: Tensor, order: int) -> Tensor:
+    exponent = y - order
+    is_steep = (x == 0) & (exponent < 1)
+    at_zero = torch.where(exponent == 0, 1.0, (exponent > 0).to(x.dtype).reciprocal() - 1)
+    at_zero = torch.where(at_zero.isinf(), 0.0, at_zero) if order else at_zero
+    return torch.where(is_steep, at_zero, torch.where(is_steep, 1.0, x) ** exponent)
+
+
+def _pow_by_x(b: Writer, g: Value, _: Value, x: Value, y: Value, order: int) -> Value:
+    exponent = b("add", y, b("constant", -order)) if order else y
+    return b("multiply", b("multiply", g, exponent), b("pow", x, y, order + 1))
+
+
+def _pow_by_y(b: Writer, g: Value, power: Value, x: Value, *_: Any) -> Value:
+    return b("multiply", b("multiply", g, power), b("log_ratio", x, b("constant", 1), 0.0))
+
+
+def _scale_by_factor(b: Writer, g: Value, _: Value, x: Value, _factor: Value) -> Value:
+    zero = b("constant", 0)
+    is_infinite = b("multiply", b("detach", x), zero)  # NaN there, which is not 0
+    return b("multiply", g, b("select", is_infinite, zero, x))
+
+
+def _by_share(b: Writer, g: Value, part: Value, whole: Value) -> Value:
+    return b("multiply", g, b("ratio", part, whole))
 
 
 def _log_ratio(u: Tensor, m: Tensor, eps: float) -> Tensor:
@@ -328,9 +353,46 @@ OPS = {
         compares=False,
     ),
     "not_exp": Op(
-        _not_exp,
+        logarithms.not_exp,
         (lambda b, g, _, x: b("pull", g, b("exp", x), 0.0, -1),),
         complement=lambda b, x: b("exp", x),
+        compares=False,
+    ),
+    # Logarithms of truths. These are log(u + v), log(u + v - uv) and log(1 - u).
+    "log_add": Op(
+        logarithms.log_add,
+        (
+            lambda b, g, own, x, y: _by_share(b, g, x, own),
+            lambda b, g, own, x, y: _by_share(b, g, y, own),
+        ),
+        compares=False,
+    ),
+    "log_or": Op(
+        logarithms.log_or,
+        (
+            lambda b, g, own, x, y: b("multiply", _by_share(b, g, x, own), b("not_exp", y)),
+            lambda b, g, own, x, y: b("multiply", _by_share(b, g, y, own), b("not_exp", x)),
+        ),
+        compares=False,
+    ),
+    "log_not": Op(
+        logarithms.log_not,
+        (lambda b, g, own, x: b.negative(_by_share(b, g, x, own)),),
+        compares=False,
+    ),
+    # exp(x - y). It is 0 where y is infinite, and never overflows.
+    "ratio": Op(
+        logarithms.ratio,
+        (
+            lambda b, g, own, x, y: b("multiply", g, own),
+            lambda b, g, own, x, y: b.negative(b("multiply", g, own)),
+        ),
+        compares=False,
+    ),
+    # A logarithm times a factor, whose gradient leaves out an infinite logarithm.
+    "scale": Op(
+        logarithms.scale,
+        (lambda b, g, _, x, factor: b("multiply", g, factor), _scale_by_factor),
         compares=False,
     ),
     # A power mean's derivative is a `weight` for the row, times a `power` of the term.
@@ -364,6 +426,8 @@ OPS = {
         ),
         compares=False,
     ),
+    # x to the power y - order. As a derivative, with an order, it is 0 where it has a pole at 0.
+    "pow": Op(_pow, (_pow_by_x, _pow_by_y), ("order",), compares=False),
     "select": Op(
         _select,
         (

@@ -15,6 +15,8 @@ from fastfuzzy._ir.ops import Value as Value
 
 # The CUDA kernels take their geometry as a fixed-size argument.
 MAX_AXES = 16
+# More than a day's work on any machine.
+MAX_STREAMED_GROUNDINGS = 2**48
 
 # The grid's axis for each dimension of a tensor, or None for a dimension that `keepdim` left.
 Axes = tuple[int | None, ...]
@@ -24,6 +26,7 @@ Shape = tuple[int, ...]
 SCALE, TOTAL, COUNT = PLANES = (0, 1, 2)
 SUM, POWER_MEAN, MAXIMUM, MINIMUM = "sum", "power mean", "maximum", "minimum"
 EXP_OF_MEAN = "exp of the mean"
+LOG_SUM = "log of the sum"  # of the numbers whose logarithms the values are
 PEAK = "peak"  # the largest value, with no state and no gradient. Only a sparse domain has it
 NO_PEAK = -(2.0**127)  # of a row with no points
 
@@ -78,7 +81,14 @@ class Reducer(NamedTuple):
 
     @property
     def empty_result(self) -> float:
+        if self.kind == LOG_SUM:
+            return float("-inf")
         return float("nan") if self.empty is None else self.empty
+
+    @property
+    def is_a_power_sum(self) -> bool:
+        """Of truths, so that a contraction may find it. Only an aggregator's sum has an `empty`."""
+        return self.kind == POWER_MEAN or (self.kind == SUM and self.empty is not None)
 
     @property
     def offset(self) -> float:

@@ -16,8 +16,8 @@ AxisSet = frozenset[int]
 
 
 @caches.memo
-def batched(program: Program) -> Program:
-    """Every output, and input but an index, gains a first axis.
+def batched(program: Program, shared: frozenset[int] = frozenset()) -> Program:
+    """Every output gains a first axis, and so does each input that is neither shared nor an index.
 
     In a state it comes after the planes.
     """
@@ -25,7 +25,10 @@ def batched(program: Program) -> Program:
     def widened(axes: Axes) -> Axes:
         return (0, *[None if axis is None else axis + 1 for axis in axes])
 
-    inputs = [s if s.is_index else s._replace(axes=widened(s.axes)) for s in program.inputs]
+    inputs = [
+        spec if spec.is_index else spec._replace(axes=widened(spec.axes)[number in shared :])
+        for number, spec in enumerate(program.inputs)
+    ]
     return dataclasses.replace(
         program,
         rank=program.rank + 1,

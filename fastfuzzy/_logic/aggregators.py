@@ -12,6 +12,7 @@ from fastfuzzy._ir.program import (
     MAXIMUM,
     MINIMUM,
     POWER_MEAN,
+    SUM,
     Input,
     Output,
     Program,
@@ -21,6 +22,9 @@ from fastfuzzy._ir.program import (
     arithmetic_dtype,
 )
 
+# What aggregators have in the place of a reducer, until they are rewritten or lowered.
+SUM_OF_TRUTHS, PRODUCT, COUNTING = "sum of truths", "product", "counting"
+
 
 class Aggregator(NamedTuple):
     """One with its parameters chosen, apart from p."""
@@ -28,6 +32,7 @@ class Aggregator(NamedTuple):
     reducer: str
     of_errors: bool
     eps: float
+    empty: float | None = None  # for no groundings, if its quantifier is not to decide
 
 
 class Family(NamedTuple):
@@ -44,7 +49,8 @@ class Family(NamedTuple):
         # The compiler takes symbols to be finite, and would not guard a comparison with infinity.
         if isinstance(p, float) and abs(p) > sys.float_info.max:
             return Aggregator(MAXIMUM if p > 0 else MINIMUM, self.of_errors, eps)
-        return Aggregator(self.reducer, self.of_errors, eps)
+        is_neutral = self.reducer in (SUM_OF_TRUTHS, PRODUCT)  # whichever quantifier it serves
+        return Aggregator(self.reducer, self.of_errors, eps, self.empty if is_neutral else None)
 
 
 PMEAN = Family("AggregPMean", None, POWER_MEAN, ("p", "stable"))
@@ -58,6 +64,9 @@ FAMILIES = {
         Family("AggregMax", "max", MAXIMUM, empty=0.0),
         Family("AggregMin", "min", MINIMUM, empty=1.0),
         Family("AggregGeometricMean", "geometric", EXP_OF_MEAN, ("stable",)),
+        Family("AggregSum", "sum", SUM_OF_TRUTHS, empty=0.0),
+        Family("AggregProd", "prod", PRODUCT, empty=1.0),
+        Family("AggregProbSum", "probsum", PRODUCT, of_errors=True, empty=0.0),
     )
 }
 NO_P = 1.0  # for a family that has none to choose
@@ -69,7 +78,10 @@ class Reduction(NamedTuple):
 
 
 def reduction(b: Builder, truth: Value, aggregator: Aggregator, empty: float | None) -> Reduction:
-    kind, of_errors, eps = aggregator
+    kind, of_errors, eps, own_empty = aggregator
+    empty = empty if own_empty is None else own_empty
+    if kind == SUM_OF_TRUTHS:
+        return Reduction(truth, Reducer(SUM, empty=0.0))
     if kind == EXP_OF_MEAN:
         return Reduction(b.logarithm(truth, eps), Reducer(kind, eps, False, empty))
     value = b.complement(truth) if of_errors else truth

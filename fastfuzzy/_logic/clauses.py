@@ -31,8 +31,11 @@ def _logarithms(b: Builder, truth: Value, only_falsity: bool, eps: float) -> _Re
         return [(logarithm(falsity, truth), Reducer())]
     # The logarithms leave out the zeros. These are counted, and summed for their gradient.
     zero, one = b("constant", 0), b("constant", 1)
-    of_the_rest = logarithm(b.divisor(falsity), b.unless_zero(falsity, truth))
-    zeros = [b("select", falsity, zero, each) for each in (one, falsity)]
+    is_positive = b("gate", one, falsity, zero, 0.0, 1)  # a sum may round to more than 1
+    of_the_rest = logarithm(
+        b("select", is_positive, falsity, one), b.unless_zero(is_positive, truth)
+    )
+    zeros = [b("select", is_positive, zero, each) for each in (one, falsity)]
     return [(value, Reducer()) for value in (of_the_rest, *zeros)]
 
 

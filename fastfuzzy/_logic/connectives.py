@@ -1,7 +1,7 @@
 """Each connective in ops. `Builder.complement` derives its falsity, and ops.py its gradient."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,11 @@ from fastfuzzy._logic import clauses
 # Pickles hold the names of the kinds, which are the keys of the table.
 NOT, AND, OR, REICHENBACH, GOGUEN, EQUIV = "not", "and", "or", "reichenbach", "goguen", "equiv"
 SIGMOID, UNLESS, WEIGHTED, UNSOUND = "sigmoid", "unless", "weighted", "unsound"
-PAIR = "pair"
+EXP, SOFTMAX = "exp", "softmax"
+AND_MIN, AND_LUK = "and min", "and luk"
+# Only rewrites write these.
+ONE_OF, IN_ORDER, ONE, PARAMETER = "one of", "in order", "one", "parameter"
+NOISY_OR, NOISY_OR_TERM = "noisy or", "noisy or's term"
 NO_GROUNDING = 2.0**127  # the least truth where none counts
 NEGATION, CONJUNCTION, DISJUNCTION, IMPLICATION, EQUIVALENCE = "¬", "∧", "∨", "→", "↔"
 
@@ -27,6 +31,18 @@ class Connective(NamedTuple):
     # "eps" is the shift, or 0 for `stable=False`. Any other is an attribute of the operator.
     parameters: tuple[str, ...] = ()
     fold: clauses.Fold | None = None  # for a disjunction that clauses can use
+
+
+UP, DOWN = "lo", "hi"
+
+
+class Trace(NamedTuple):
+    """A function in ops. A step reads by place: the operands, the scalars, earlier steps."""
+
+    scalars: int  # how many
+    steps: tuple[tuple[Any, ...], ...]
+    shifts: tuple[str, ...] = ()  # of each operand
+    eps: float = 0
 
 
 def _reichenbach(b: Builder, u: Value, v: Value, eps: float) -> Value:
@@ -55,6 +71,39 @@ def _maximum(b: Builder, u: Value, v: Value) -> Value:
 def _sigmoid(b: Builder, z: Value) -> Value:
     b.has_logits = True
     return b("sigmoid", z, 1)
+
+
+def _exp(b: Builder, logarithm: Value) -> Value:
+    b.has_logits = True
+    return b("exp", logarithm)
+
+
+def _softmax(b: Builder, logarithm: Value, leads: Value, of_the_others: Value) -> Value:
+    """The falsity of the class that leads is the sum of the others."""
+    truth = _exp(b, logarithm)
+    falsity = b("select", leads, b("exp", of_the_others), b.complement(truth))
+    return b.with_complement(truth, falsity)
+
+
+def _noisy_or_term(b: Builder, truth: Value, which: int) -> Value:
+    return clauses.PRODUCT.reductions(b, truth, False, 0.0)[which][0]
+
+
+def _traced(b: Builder, *given: Any) -> Value:
+    """Given its operands, its scalars, and then the fields of a `Trace`."""
+    *values, _, steps, shifts, eps = given
+    for number, shift in enumerate(shifts if eps else ()):  # as ops that know their complements
+        op, neutral = (AND, 1) if shift == UP else (OR, 0)
+        values[number] = b(op, values[number], b("constant", neutral), eps)
+    for op, arguments, parameters in steps:
+        operands = [values[argument] for argument in arguments]
+        values.append(b.complement(*operands) if op == NOT else b(op, *operands, *parameters))
+    return values[-1]
+
+
+def traced(role: str) -> str:
+    """The kind of a function that has been traced into ops. It binds the function's parameters."""
+    return f"traced {role}"
 
 
 def _not_godel(b: Builder, u: Value) -> Value:
@@ -89,12 +138,14 @@ def _op(name: str) -> Callable[..., Value]:
 
 
 _SHIFT = ("eps",)
+ROLES = (NEGATION, CONJUNCTION, DISJUNCTION, IMPLICATION)  # in the order of a logic's meanings
+TRACED = tuple([traced(role) for role in ROLES])
 CONNECTIVES = {
     NOT: Connective(NEGATION, "NotStandard", Builder.complement),
     "not godel": Connective(NEGATION, "NotGodel", _not_godel),
     AND: Connective(CONJUNCTION, "AndProd", _op("and"), _SHIFT),
-    "and min": Connective(CONJUNCTION, "AndMin", _minimum),
-    "and luk": Connective(CONJUNCTION, "AndLuk", _op("and_luk")),
+    AND_MIN: Connective(CONJUNCTION, "AndMin", _minimum),
+    AND_LUK: Connective(CONJUNCTION, "AndLuk", _op("and_luk")),
     OR: Connective(DISJUNCTION, "OrProbSum", _op("or"), _SHIFT, clauses.PRODUCT),
     "or max": Connective(DISJUNCTION, "OrMax", _maximum, fold=clauses.GODEL),
     "or luk": Connective(DISJUNCTION, "OrLuk", _op("or_luk"), fold=clauses.LUKASIEWICZ),
@@ -116,17 +167,36 @@ CONNECTIVES = {
     UNLESS: Connective(None, None, _unless),
     WEIGHTED: Connective(None, None, _weighted),
     UNSOUND: Connective(None, None, _unsound),
-    # One of two values that a single pass sums.
-    PAIR: Connective(None, None, lambda b, first, second, which: (first, second)[which]),
+    EXP: Connective(None, None, _exp),
+    SOFTMAX: Connective(None, None, _softmax),
+    # One of the values that a single pass reduces. Its parameter says which.
+    ONE_OF: Connective(None, None, lambda b, *given: given[given[-1]]),
+    # Its operand, with the variables in the order of its parameters.
+    IN_ORDER: Connective(None, None, lambda b, operand, *_: operand),
+    ONE: Connective(None, None, lambda b, _: b("constant", 1)),  # with its operand's variables
+    PARAMETER: Connective(None, None, lambda b, loaded: loaded),
+    NOISY_OR: Connective(None, None, clauses.PRODUCT.truth),  # given the sums of its three terms
+    NOISY_OR_TERM: Connective(None, None, _noisy_or_term),
+    **{traced(role): Connective(role, None, _traced) for role in ROLES},
     **{of_op(name): Connective(None, None, _op(name)) for name in OPS},
 }
 
 
-def connective_program(kind: str, eps: float, dtype: torch.dtype, *ranks: int) -> Program:
-    """One shifted connective of tensors of these ranks, which broadcast as in torch."""
+def connective_program(
+    kind: str,
+    parameters: tuple[Any, ...],
+    dtype: torch.dtype,
+    ranks: tuple[int, ...],
+    scalars: int = 0,
+) -> Program:
+    """One connective of tensors of these ranks, which broadcast as in torch.
+
+    So many scalars follow those, in the dtype of the arithmetic.
+    """
     rank, b = max(ranks), Builder()
     inputs = [b.add_input(Input(tuple(range(rank - own, rank)), dtype)) for own in ranks]
-    result = CONNECTIVES[kind].write(b, *[b.load(number) for number in inputs], eps)
+    inputs += [b.add_input(Input((), arithmetic_dtype(dtype))) for _ in range(scalars)]
+    result = CONNECTIVES[kind].write(b, *[b.load(number) for number in inputs], *parameters)
     steps, (value,) = pruned(b.steps, [result])
     output = Output(value, tuple(range(rank)), dtype)
     return Program(rank, arithmetic_dtype(dtype), tuple(b.inputs), steps, (output,), Reducer())

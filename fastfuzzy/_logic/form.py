@@ -12,11 +12,10 @@ from fastfuzzy._logic.connectives import (
     EQUIVALENCE,
     IMPLICATION,
     NEGATION,
+    ROLES,
 )
 from fastfuzzy._logic.labels import Label
 from fastfuzzy._logic.nodes import Node
-
-ROLES = (NEGATION, CONJUNCTION, DISJUNCTION, IMPLICATION)  # in the order of a logic's meanings
 
 
 class Subformula(NamedTuple):
@@ -110,10 +109,10 @@ def _own_bindings(visit: _Visit) -> tuple[int, ...]:
 def _children(visit: _Visit) -> list[_Visit]:
     node, label, changes, logic = visit.node, visit.node.label, _new_names(visit), visit.logic
     if isinstance(label, labels.Under):
-        operators = iter(_own_bindings(visit))
+        unread = iter(_own_bindings(visit))
         logic = tuple(
             [
-                _Meaning(each, (next(operators),) if isinstance(each, labels.OwnConnected) else ())
+                _Meaning(each, tuple([next(unread) for _ in range(labels.slots_of(each))]))
                 for each in label.meanings
             ]
         )
@@ -143,10 +142,22 @@ def _write(writer: FormWriter, visit: _Visit, children: list[int]) -> int:
             return _connect(writer, logic, role, children)
     elif isinstance(label, labels.Clausal):
         if logic and not label.disjunction.is_settled:
-            label = labels.Clausal(logic[DISJUNCTION].label, logic[NEGATION].label)  # type: ignore[arg-type]
+            either, opposite = logic[DISJUNCTION], logic[NEGATION]
+            label = labels.Clausal(either.label, opposite.label)  # type: ignore[arg-type]
+            return writer.add(label, children, either.bindings + opposite.bindings)
     elif visit.names != visit.node.variables:
         label = _renamed(label, _new_names(visit))
+    if logic and isinstance(label, labels.Quantified) and label.counting is not None:
+        label = _counting_in(label, logic[CONJUNCTION].label)  # type: ignore[arg-type]
     return writer.add(label, children, _own_bindings(visit))
+
+
+def _counting_in(label: labels.Quantified, conjunction: labels.Connected) -> labels.Quantified:
+    assert label.counting is not None
+    if label.counting.is_settled:
+        return label
+    counting = labels.Counting(*label.counting[:2], conjunction.kind, True)
+    return labels.Quantified(label.is_universal, label.bound, label.aggregator, None, counting)
 
 
 def _connect(writer: FormWriter, logic: dict[str, _Meaning], role: str, operands: list[int]) -> int:
@@ -167,5 +178,5 @@ def _renamed(label: Label, changes: dict[str, str]) -> Label:
         return labels.Lookup(tuple([None if n is None else changes[n] for n in label.names]))
     if isinstance(label, labels.Quantified):
         bound = tuple([changes[name] for name in label.bound])
-        return labels.Quantified(label.is_universal, bound, label.aggregator, label.ranks)
+        return labels.Quantified(label.is_universal, bound, *label[2:])
     return label

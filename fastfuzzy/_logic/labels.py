@@ -5,13 +5,13 @@ classes from being equal, as tuples would be.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from fastfuzzy._base.protocols import Ranks
 from fastfuzzy._ir.domain import Names
-from fastfuzzy._ir.program import PEAK, SUM
+from fastfuzzy._ir.program import LOG_SUM, PEAK, SUM
 from fastfuzzy._logic import connectives
 from fastfuzzy._logic.aggregators import Aggregator
 from fastfuzzy._logic.windows import Window
@@ -50,16 +50,24 @@ class Graph(NamedTuple):
 
 
 class Connected(NamedTuple):
-    """An atom of logits is a sigmoid, with the tensor's own atom below it."""
+    """An atom of logits is a sigmoid, with the tensor's own atom below it.
+
+    A traced one binds a scalar for each parameter of its function. Its own parameters are the
+    fields of a `Trace`.
+    """
 
     kind: str
-    parameters: tuple[float, ...] = ()
+    parameters: tuple[Any, ...] = ()
     is_settled: bool = False  # no logic above reads it anew
     tag: str = "connected"
 
     @property
     def connective(self) -> connectives.Connective:
         return connectives.CONNECTIVES[self.kind]
+
+    @property
+    def is_traced(self) -> bool:
+        return self.kind in connectives.TRACED
 
 
 class OwnConnected(NamedTuple):
@@ -69,6 +77,21 @@ class OwnConnected(NamedTuple):
     tag: str = "own connected"
 
 
+AT_LEAST, AT_MOST, EXACTLY = COMPARISONS_OF_COUNTS = "at_least", "at_most", "exactly"
+MAX_NUMBER = 1000  # that a count is compared with
+# Of the logics that can count.
+COUNTING_KINDS = (connectives.AND, connectives.AND_MIN, connectives.AND_LUK)
+
+
+class Counting(NamedTuple):
+    comparison: str
+    number: int
+    conjunction: str = connectives.AND  # the kind that tells its logic
+    is_settled: bool = False
+    # For a body that is the logarithms of both sides: 0 gives the truth's, and 1 the falsity's.
+    logarithm: int | None = None
+
+
 class Quantified(NamedTuple):
     """Its children are the body and perhaps a guard. It binds p, or the user's own aggregator."""
 
@@ -76,11 +99,15 @@ class Quantified(NamedTuple):
     bound: Names
     aggregator: Aggregator | None
     ranks: Ranks | None = None  # if its variables are sharded across those
+    counting: Counting | None = None
     tag: str = "quantified"
 
 
 class Clausal(NamedTuple):
-    """Its children are a table of labels, and the relation (clause, label, negated, literal)."""
+    """Its children are a table of labels, and the relation (clause, label, negated, literal).
+
+    It binds the parameters of its disjunction and then of its negation, if those are traced.
+    """
 
     disjunction: Connected
     negation: Connected
@@ -95,10 +122,24 @@ class Renamed(NamedTuple):
 
 
 class Under(NamedTuple):
-    """Its child in a logic. It binds those of the logic's operators that are the user's own."""
+    """Its child in a logic. It binds what each of the logic's meanings does."""
 
     meanings: tuple[Connected | OwnConnected, ...]
     tag: str = "under"
+
+
+class Softmax(NamedTuple):
+    """Of its child, an atom of logits, along one of its dimensions."""
+
+    dim: int
+    tag: str = "softmax"
+
+
+class Logarithm(NamedTuple):
+    """Of its child's truth. Only a whole formula has one."""
+
+    dtype: torch.dtype  # of the truths, which the weights of rules must not widen
+    tag: str = "logarithm"
 
 
 class Sliced(NamedTuple):
@@ -146,6 +187,7 @@ class Comparison(NamedTuple):
 class Several(NamedTuple):
     """Closed rules, along the variable RULE."""
 
+    positions: tuple[int, ...] = ()  # of each rule among the children's, if stacking has moved any
     tag: str = "several"
 
 
@@ -191,6 +233,8 @@ Label = (
     | Clausal
     | Renamed
     | Under
+    | Softmax
+    | Logarithm
     | Sliced
     | Lookup
     | Outside
@@ -216,6 +260,13 @@ def role_of(label: Label) -> str | None:
     return label.role if isinstance(label, OwnConnected) else None
 
 
+def slots_of(meaning: Connected | OwnConnected) -> int:
+    """How many bindings it has."""
+    if isinstance(meaning, OwnConnected):
+        return 1
+    return connectives.Trace(*meaning.parameters).scalars if meaning.is_traced else 0
+
+
 def is_picking(label: Label) -> bool:
     """Whether it is a quantifier that only picks each tuple's truth from a list."""
     return isinstance(label, Quantified) and ROW in label.bound
@@ -224,7 +275,7 @@ def is_picking(label: Label) -> bool:
 def is_pass(label: Label) -> bool:
     """Whether it is a sum or a peak that a rewrite has made, as a part of a quantifier."""
     aggregator = label.aggregator if isinstance(label, Quantified) else None
-    return aggregator is not None and aggregator.reducer in (SUM, PEAK)
+    return aggregator is not None and aggregator.reducer in (SUM, PEAK, LOG_SUM)
 
 
 def extents_of(label: Label, children: Sequence[int]) -> Sequence[int]:
@@ -251,6 +302,8 @@ def variables_of(label: Label, children: Sequence[Names]) -> Names:
     found: Sequence[Sequence[str]] = children
     if isinstance(label, (Atom, Predicated, Renamed, Sliced, Picked)):
         found = [label.names]
+    elif isinstance(label, Connected) and label.kind == connectives.IN_ORDER:
+        found = [label.parameters]
     elif is_picking(label):
         found = children[::-1]
     elif isinstance(label, Lookup):

@@ -8,7 +8,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from fastfuzzy._base import caches
+from fastfuzzy._ir.program import MAX_AXES, MAXIMUM, MINIMUM
 from fastfuzzy._logic import labels
+from fastfuzzy._logic.aggregators import SUM_OF_TRUTHS
 from fastfuzzy._logic.connectives import CONJUNCTION, DISJUNCTION, NEGATION
 from fastfuzzy._logic.labels import Label
 
@@ -22,7 +24,8 @@ class Node:
 
     __slots__ = (
         *("children", "dtype", "has_open_clauses", "has_predicate", "has_relation"),
-        *("is_crisp", "is_quantified", "is_sharded"),
+        *("has_open_counts", "has_parameters", "has_rules", "may_eliminate"),
+        *("is_crisp", "is_quantified", "is_sharded", "is_wide"),
         *("label", "own_slots", "placings", "variables", "width"),
     )
 
@@ -58,6 +61,25 @@ class Node:
             if isinstance(label, labels.Clausal)
             else any(child.has_open_clauses for child in children)
         )
+        counting = label.counting if isinstance(label, labels.Quantified) else None
+        self.has_open_counts: bool = not isinstance(label, labels.Under) and (
+            (counting is not None and not counting.is_settled)
+            or any(child.has_open_counts for child in children)
+        )
+        self.has_parameters: bool = (isinstance(label, labels.Connected) and own_slots > 0) or any(
+            child.has_parameters for child in children
+        )
+        self.has_rules: bool = isinstance(label, (labels.Several, labels.Total)) or any(
+            child.has_rules for child in children
+        )
+        self.may_eliminate: bool = may_eliminate(label) or any(
+            child.may_eliminate for child in children
+        )
+        # Whether some quantifier has more variables than one launch can.
+        grid = len(self.variables) + len(
+            label.bound if isinstance(label, labels.Quantified) else ()
+        )
+        self.is_wide: bool = grid > MAX_AXES or any(child.is_wide for child in children)
 
 
 _REDUCING = (labels.Quantified, labels.Several, labels.Total, labels.Least)
@@ -80,11 +102,20 @@ def interned(
     return node
 
 
+def may_eliminate(label: Label) -> bool:
+    """Whether its variables may be reduced one after another, in an order that needs the sizes."""
+    if not isinstance(label, labels.Quantified) or label.aggregator is None:
+        return False
+    return len(label.bound) > 1 and label.aggregator.reducer in (SUM_OF_TRUTHS, MAXIMUM, MINIMUM)
+
+
 def _dtype(label: Label, children: tuple[Node, ...]) -> torch.dtype:
     if isinstance(label, labels.Outside):
         return torch.bool
     return promoted(
-        [label.dtype] if isinstance(label, labels.Atom) else [c.dtype for c in children]
+        [label.dtype]
+        if isinstance(label, (labels.Atom, labels.Logarithm))
+        else [c.dtype for c in children]
     )
 
 
@@ -105,8 +136,12 @@ def _is_crisp(label: Label, children: tuple[Node, ...]) -> bool:
         return True
     if isinstance(label, labels.Under) and children[0].children:
         meanings = [m for m in label.meanings if labels.role_of(m) in BOOLEAN_ROLES]
-        return children[0].is_crisp and all(isinstance(m, labels.Connected) for m in meanings)
+        return children[0].is_crisp and all(map(_is_boolean, meanings))
     if isinstance(label, (*labels.INDEXING, labels.Renamed, labels.Under)):
         return children[0].is_crisp
-    is_boolean = isinstance(label, labels.Connected) and label.connective.role in BOOLEAN_ROLES
-    return is_boolean and all(child.is_crisp for child in children)
+    return _is_boolean(label) and all(child.is_crisp for child in children)
+
+
+def _is_boolean(label: Label) -> bool:
+    is_stock = isinstance(label, labels.Connected) and not label.is_traced
+    return is_stock and labels.role_of(label) in BOOLEAN_ROLES

@@ -15,6 +15,7 @@ from fastfuzzy._logic import connectives
 from fastfuzzy._logic.labels import NEGATION, Connected
 from fastfuzzy._ltn import operators, results, terms
 from fastfuzzy._runtime.machines import constant
+from fastfuzzy._traced.operators import is_traced
 
 _HOST = torch.device("cpu")  # where a scalar may lie for any device
 
@@ -24,7 +25,12 @@ class _Equivalence(NamedTuple):
     implication: "_Meaning"
 
 
-_Meaning = Connected | _Equivalence
+class _Traced(NamedTuple):
+    label: Connected
+    values: list[Any]  # of its parameters
+
+
+_Meaning = Connected | _Traced | _Equivalence
 
 
 def call(self: Any, *operands: Any, **options: Any) -> Any:
@@ -54,7 +60,13 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
         try:
             if len(found) == len(operands):
                 formula = _connected(meaning, [term.formula for term in found])
-                return results.Result(terms.Term(formula, found), [*formula.sizes])
+                term = terms.Term(formula, found)
+                if formula.node.has_parameters:
+                    term.needs_grad |= any(
+                        each.source is not None and each.value.requires_grad
+                        for each in formula.bindings
+                    )
+                return results.Result(term, [*formula.sizes])
         except ValueError:
             pass  # clashing sizes or devices: below they fail, or work, as in LTNtorch
 
@@ -66,6 +78,8 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
 
 
 def _meaning(operator: Any, stable: bool | None) -> _Meaning | None:
+    if is_traced(operator):
+        return _Traced(operator._meaning(stable), operator._values())
     stock = _stock.identify(operator)
     if stock is None:
         return None
@@ -79,13 +93,17 @@ def _meaning(operator: Any, stable: bool | None) -> _Meaning | None:
 
 
 def _is_binary(meaning: _Meaning) -> bool:
-    return isinstance(meaning, _Equivalence) or meaning.connective.role != connectives.NEGATION
+    label = meaning.label if isinstance(meaning, _Traced) else meaning
+    return isinstance(label, _Equivalence) or label.connective.role != connectives.NEGATION
 
 
 def _connected(meaning: _Meaning, operands: list[Bound]) -> Bound:
     if isinstance(meaning, Connected):
         is_binary = len(operands) == 2
         return bound.connected(meaning, *operands) if is_binary else bound.over(meaning, operands)
+    if isinstance(meaning, _Traced):
+        scalars = tuple([bound.scalar(value, operands[0].device) for value in meaning.values])
+        return bound.over(meaning.label, operands, scalars)
     both_ways = [_connected(meaning.implication, pair) for pair in (operands, operands[::-1])]
     return _connected(meaning.conjunction, both_ways)
 

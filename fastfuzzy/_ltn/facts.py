@@ -33,7 +33,8 @@ Fact = Bound | Group
 
 def is_ground(formula: Bound) -> bool:
     """For a closed one."""
-    return not formula.node.is_quantified and formula.node.dtype == torch.float32
+    node = formula.node
+    return not (node.is_quantified or node.has_parameters) and node.dtype == torch.float32
 
 
 def taken_apart(facts: Sequence[Fact]) -> tuple[list[Bound], list[Group]]:

@@ -178,9 +178,13 @@ def run(
 ) -> list[Tensor]:
     """The state is for the kernels' use, and is not differentiable."""
     total, axes = moments_of(contraction, apply, program, tensors), program.outputs[0].axes
+    if not program.reducer.has_state:
+        return [reference.unaligned(total.s, axes).to(program.outputs[0].dtype)]
     result = moments.finish(total, program.reducer, p)
     # The coefficients add up to 1 only within rounding. Autograd must not see this clamp.
-    result = result.detach().clamp(0, 1) + (result - result.detach())
+    found = result.detach()
+    rounded = found.clamp(0, 1)
+    result = torch.where((found - rounded).abs() < 1e-5, rounded, found) + (result - found)
     outputs = [reference.unaligned(result, axes).to(program.outputs[0].dtype)]
     if with_state:  # with m = R, since the plain sum of powers may be too small for float32
         root, n = moments.finish(total, Reducer(POWER_MEAN), p), total.n.expand_as(total.s)

@@ -14,7 +14,7 @@ from fastfuzzy._ir.program import PLANES, Axes, Program, Shape
 
 # An operand this many times smaller than the grid is cheaper to copy than to gather from.
 _SMALL = 4
-_SHORTEST_GATHER = 8
+_SHORTEST_GATHER, _LONG_RUN = 8, 256
 
 
 class Layout(NamedTuple):
@@ -106,12 +106,27 @@ def _axis_order(
         return tuple(sorted(order, key=lambda axis: not is_batch[axis])), None
     large = [operand for operand in inputs if _reuse(sizes, operand.strides) < _SMALL]
     # A large operand is read where it lies. The CPU can gather from it; a GPU needs its order.
-    long_enough = min(max(sizes), 256 if not large else 32 if device.type == "cpu" else 2)
+    long_enough = min(max(sizes), _LONG_RUN if not large else 32 if device.type == "cpu" else 2)
     fastest = next(axis for axis in reversed(order) if sizes[axis] >= long_enough)
     stores_the_grid = any(not program.lacking(output.axes) for output in program.outputs)
     if stores_the_grid or any(operand.dtype != torch.bool for operand in large):
         return order, fastest  # in memory order, short axes can still merge into a long one
-    return (*[axis for axis in order if axis != fastest], fastest), fastest
+    run = [fastest] if large else _long_run(program, sizes, inputs, order, fastest)
+    return (*[axis for axis in order if axis not in run], *run), fastest
+
+
+def _long_run(
+    program: Program, sizes: Shape, inputs: Sequence[Operand], order: Sequence[int], fastest: int
+) -> list[int]:
+    """A short axis, after the others that the same operands have. Once copied they merge."""
+
+    def holders(axis: int) -> list[bool]:
+        in_outputs = [axis in output.axes for output in program.outputs]
+        return [*[operand.strides[axis] > 0 for operand in inputs], *in_outputs]
+
+    is_short = sizes[fastest] < _LONG_RUN
+    others = [a for a in order if is_short and a != fastest and holders(a) == holders(fastest)]
+    return [*others, fastest]
 
 
 def _sparse_order(

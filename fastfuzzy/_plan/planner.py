@@ -9,11 +9,18 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import products, selection
-from fastfuzzy._backends.interface import MAX_STREAMED_GROUNDINGS, check_groundings
+from fastfuzzy._backends.interface import check_groundings
 from fastfuzzy._base import caches, modes, units
 from fastfuzzy._ir import transforms
 from fastfuzzy._ir.conditions import inputs_of
-from fastfuzzy._ir.program import POWER_MEAN, Program, Shape
+from fastfuzzy._ir.program import (
+    LOG_SUM,
+    MAX_STREAMED_GROUNDINGS,
+    POWER_MEAN,
+    Program,
+    Reducer,
+    Shape,
+)
 from fastfuzzy._ir.transforms import AxisSet, Part
 from fastfuzzy._plan import contraction, elimination, rates
 from fastfuzzy._plan.contraction import Contraction
@@ -115,7 +122,9 @@ def _dense_plan(
             raise NoContractionError("every atom is as large as the grid")
         if forced is None and by_streaming < 3 * rate.call:
             raise NoContractionError("the grid is too small to repay it")
-        if program.reducer.kind != POWER_MEAN:
+        if program.reducer.kind == LOG_SUM or program.reducer == Reducer():
+            raise NoContractionError("its terms are logarithms")
+        if not program.reducer.is_a_power_sum:
             raise NoContractionError("the aggregator is no p-mean")
         if whole_p is None:
             raise NoContractionError(f"p is not a whole number from 1 to {MAX_P}")

@@ -17,7 +17,7 @@ from torch import Tensor
 from fastfuzzy._backends import selection
 from fastfuzzy._base import caches
 from fastfuzzy._base.modes import Signature
-from fastfuzzy._compile import guards, routines, stacking
+from fastfuzzy._compile import guards, routines, sizes
 from fastfuzzy._compile.instructions import ClauseQuantifier, OwnCall, Routine, Stage
 from fastfuzzy._compile.routines import Subject
 from fastfuzzy._ir.gradient import inert_inputs
@@ -34,6 +34,7 @@ from fastfuzzy._runtime.stepwise import Stepwise
 _SMALL_GRID = 2**14
 # Each launch of these is an autograd node. So one rule's backward leaves the other rules alone.
 _APART = (labels.Least, labels.Several)
+_WHOLE = (labels.Total, labels.Logarithm)  # these are losses, and have many launches
 
 
 class Application(NamedTuple):
@@ -123,14 +124,14 @@ def signature_of(tensors: Sequence[Tensor]) -> Signature:
 
 def size_class(signature: Signature) -> tuple[Any, ...]:
     """The orders of magnitude of the sizes and strides, and which sizes are equal."""
-    sizes: list[int] = []
+    lengths: list[int] = []
     strides: list[int] = []
     kinds = []
     for shape, own_strides, dtype, device, needs_grad in signature:
-        sizes += shape
+        lengths += shape
         strides += own_strides
         kinds.append((len(shape), dtype, device, needs_grad))
-    return *kinds, *map(sizes.index, sizes), *map(int.bit_length, sizes + strides)
+    return *kinds, *map(lengths.index, lengths), *map(int.bit_length, lengths + strides)
 
 
 _executables: caches.Table[Executable] = caches.Table(2**14)
@@ -191,13 +192,12 @@ def _template(
         is_recordable &= not (work.with_state or any(spec.is_state for spec in program.inputs))
         candidates = [(usual, math.inf)]
     else:
-        has_rules = routines.has_rules(work.node)
-        shapes = stacking.rough([s for s, *_ in signature], device) if has_rules else None
+        shapes = sizes.rough(work.node, [shape for shape, *_ in signature], device)
         usual = routines.routine_for(work, guards.listing_on(device), shapes)
         is_recordable &= not _runs_apart(work)
         candidates = [(usual, math.inf)]
         has_guards = any(not dtype.is_floating_point for _, _, dtype, _, _ in signature)
-        if is_recordable and has_guards and isinstance(work.node.label, labels.Total):
+        if is_recordable and has_guards and isinstance(work.node.label, _WHOLE):
             candidates.append((routines.routine_for(work, guards.SMALL, shapes), _SMALL_GRID))
     for routine, most_guarded in candidates if is_recordable else ():
         with contextlib.suppress(UnrecordableError):
@@ -207,7 +207,7 @@ def _template(
     kinds = {type(each) for each in usual.instructions}
     # With no tape a trail is no quicker than autograd. It gives a theory its one node.
     needs_a_trail = isinstance(work, Application) or (
-        (isinstance(work.node.label, labels.Total) or ClauseQuantifier in kinds)
+        (isinstance(work.node.label, _WHOLE) or ClauseQuantifier in kinds)
         and not _runs_apart(work)
         and backend.kernels is not None
         and OwnCall not in kinds

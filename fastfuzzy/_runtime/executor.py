@@ -10,7 +10,7 @@ from fastfuzzy._backends import reference, selection
 from fastfuzzy._backends.selection import requested
 from fastfuzzy._base import modes
 from fastfuzzy._base.torch_internals import has_saved_tensor_hooks, is_eager, is_plain
-from fastfuzzy._compile import guards, routines
+from fastfuzzy._compile import guards, routines, sizes
 from fastfuzzy._compile.instructions import Routine
 from fastfuzzy._compile.routines import Subject
 from fastfuzzy._ir.program import Program
@@ -81,12 +81,20 @@ def evaluate(
     if is_eager() and all(map(is_plain, tensors)):
         found = executable(subject, signature_of(tensors), parameters, requested())
         return run(found, *tensors), found.template.routine
-    routine = routines.routine_for(subject, listing_for(tensors, device), None)
+    routine = routine_for(subject, tensors, device)
     stepwise = Stepwise(device, apply, None, subject.strategy)
     return routine.run(stepwise, [*tensors, *parameters]), routine
 
 
-def listing_for(tensors: Sequence[Tensor], device: torch.device) -> guards.Listing:
+def routine_for(subject: Subject, tensors: Sequence[Tensor], device: torch.device) -> Routine:
+    """For a route on which each launch stands alone, and so no rules are stacked."""
+    node, shapes = subject.node, None
+    if node.may_eliminate and not node.has_rules and modes.can_plan(tensors):
+        shapes = sizes.rough(node, [tensor.shape for tensor in tensors], device)
+    return routines.routine_for(subject, _listing_for(tensors, device), shapes)
+
+
+def _listing_for(tensors: Sequence[Tensor], device: torch.device) -> guards.Listing:
     """Where tuples cannot be listed, a relation becomes its dense mask."""
     if not modes.suits_the_operator(tensors):
         if not modes.can_plan(tensors):

@@ -10,10 +10,18 @@ from torch import Tensor
 from fastfuzzy._backends import reference, selection
 from fastfuzzy._base import modes
 from fastfuzzy._base.protocols import Sharded
-from fastfuzzy._compile.instructions import ClauseQuantifier, OwnCall, ShardedStage, Stage, Values
+from fastfuzzy._compile.instructions import (
+    ClauseFold,
+    ClauseQuantifier,
+    Counter,
+    OwnCall,
+    ShardedStage,
+    Stage,
+    Values,
+)
 from fastfuzzy._ir.program import Program
 from fastfuzzy._plan import planner
-from fastfuzzy._runtime import operators, strategies
+from fastfuzzy._runtime import clause_fold, counting, operators, strategies
 from fastfuzzy._runtime.machines import OnTensors
 from fastfuzzy._sparse import algebra, programs
 
@@ -61,6 +69,15 @@ class Stepwise(OnTensors):
 
     def clause_quantifier(self, work: ClauseQuantifier, operands: Values) -> Values:
         return work.in_two_stages(self, operands)
+
+    def counter(self, work: Counter, operands: Values) -> Values:
+        return counting.run(work, operands, self._request)
+
+    def clause_fold(self, work: ClauseFold, operands: Values) -> Values:
+        def apply(program: Program, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+            return self.apply(program, tensors, 1.0, self._request)
+
+        return [clause_fold.run(work, operands, apply)]
 
     def sharded_stage(self, work: ShardedStage, operands: Values) -> Values:
         (tensors, p), program = work.stage.apart(operands), work.stage.program

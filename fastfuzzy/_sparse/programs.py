@@ -15,6 +15,7 @@ from fastfuzzy._ir.domain import Domain, Expression
 from fastfuzzy._ir.moments import MIN_KERNEL_P, Exponent, Moments
 from fastfuzzy._ir.program import (
     EXP_OF_MEAN,
+    LOG_SUM,
     MINIMUM,
     NO_PEAK,
     PEAK,
@@ -69,6 +70,8 @@ def _sum_pass(program: Program, is_scaled: bool, dtype: torch.dtype) -> Program:
         sums = [b("power", one, value, m, b("p"), reducer.eps, 0), one]
     elif reducer.kind == EXP_OF_MEAN:
         sums = [value, one]
+    elif reducer.kind == LOG_SUM:
+        sums = [b("ratio", value, m), one]
     else:
         rivals = (m, value) if reducer.kind == MINIMUM else (value, m)
         sums = [b("gate", w, *rivals, 1.0, 1) for w in (b("add", value, b.scaled(m, -1)), one)]
@@ -97,8 +100,8 @@ def reduce_in_passes(
     If autograd records the passes, the state is differentiable.
     """
     reducer, dtype = program.reducer, program.dtype
-    number = float(p.detach() if isinstance(p, Tensor) else p) if program.reads_p else 1.0
     is_mean = reducer.kind == POWER_MEAN
+    number = float(p.detach() if isinstance(p, Tensor) else p) if is_mean else 1.0
     if (
         is_mean
         and not is_recorded
@@ -114,7 +117,7 @@ def reduce_in_passes(
         m = torch.zeros_like(s)
     else:
         sign = -1 if reducer.kind == MINIMUM or number < 0 else 1
-        peak = run(_peak_pass(program, sign, summed_in), tensors, 1.0)[0].detach()
+        peak = run(_peak_pass(program, sign, summed_in), tensors, 1.0 if is_mean else p)[0].detach()
         m = torch.where(peak > NO_PEAK, sign * peak, 0.0)
         s, n = run(_sum_pass(program, True, summed_in), [*tensors, m], p)
     p, total = moments.bounded(p), Moments(m, s.to(dtype), n.to(dtype))

@@ -24,6 +24,7 @@ start: formula (_DOT | _SEMICOLON)?
     | sum (EQUAL | LESS | COMPARE) sum -> comparison
     | NOT literal -> negation
     | (FORALL | EXISTS) [options] variables [_WHERE formula] (_COLON | _DOT) formula -> quantifier
+    | COUNT bracketed variables [_WHERE formula] (_COLON | _DOT) formula -> count
 ?sum: product | sum (PLUS | MINUS) product -> arithmetic
 ?product: factor | product TIMES factor -> arithmetic
 ?factor: NAME -> name
@@ -33,10 +34,12 @@ start: formula (_DOT | _SEMICOLON)?
     | _OPEN formula _CLOSE
 
 options: _OPEN_BRACKET option (_COMMA option)* _CLOSE_BRACKET
+?bracketed: _OPEN_BRACKET sum _CLOSE_BRACKET
 option: [NAME EQUAL] sum
 variables: variable (_COMMA variable)*
 variable: NAME [LESS sum]
 
+%declare COUNT
 %declare NUMBER {" ".join(sorted({*KEYWORDS.values(), *[kind for kind, _ in MARKS.values()]}))}
 """
 
@@ -139,6 +142,15 @@ class Builder:
             None if weights is None else _weights(weights),
         )
         return _over([each for each in (*limits, weights, guard, body) if each is not None], tree)
+
+    def count(self, children: list[Any]) -> _Part:
+        word, number, *others = children
+        tree, depth = self.quantifier([word, None, *others])
+        assert isinstance(tree, syntax.Quantifier)
+        if isinstance(number.tree, _Number) and not number.tree.digits.isdigit():
+            raise Mistake(number.tree.at, f"{word.value} counts to a whole number.")
+        counting = tree._replace(keyword=word.value, number=_term(number))
+        return _Part(counting, max(depth, number.depth + 1))
 
     def option(self, children: list[Any]) -> _Option:
         key, value = children[0], children[-1]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fastfuzzy._text.messages import LINE_BREAKS, Mistake, is_invisible, quoted
 from fastfuzzy._text.spellings import (
     ADVICE,
+    COUNTS,
     KEYWORDS,
     LOOKALIKES,
     MARKS,
@@ -56,7 +57,10 @@ def tokens_of(text: str) -> list[Token]:
     last = tokens[-1].end if tokens else 0
     tokens.append(Token(END, "", last, last))
     for index, token in enumerate(tokens):
-        if token.type == "NAME" and token.value.lower() in KEYWORDS:
+        count = COUNTS.get(token.value.lower().replace("_", "")) if token.type == "NAME" else None
+        if count and tokens[index + 1].type == "_OPEN_BRACKET":
+            tokens[index] = token._replace(type="COUNT", value=count)
+        elif token.type == "NAME" and token.value.lower() in KEYWORDS:
             follows_an_operand = index > 0 and tokens[index - 1].type in OPERAND_ENDS
             if _is_keyword(token, follows_an_operand, tokens[index + 1]):
                 tokens[index] = token._replace(type=KEYWORDS[token.value.lower()])

@@ -57,6 +57,8 @@ def _is_negative(tree: syntax.Arithmetic) -> bool:
 def _head(tree: syntax.Quantifier) -> str:
     word = "forall" if tree.is_universal else "exists"
     options = [] if tree.keyword is None else [tree.keyword]
+    if tree.number is not None:
+        word, options = options[0], [text_of(tree.number)]
     if isinstance(tree.p, syntax.Name):
         options.append(f"p={tree.p.name}")
     elif tree.p is not None:

@@ -1,5 +1,7 @@
 """How each token of a rule may be spelled, and what to write in place of what may not."""
 
+from fastfuzzy._logic.labels import COMPARISONS_OF_COUNTS
+
 # By the token's name in the grammar. Tokens that share a name differ in their first spelling.
 _MARKS = [
     ("FORALL", "∀"),
@@ -44,7 +46,9 @@ KEYWORDS = {
     "or": "OR",
     "where": "_WHERE",
 }
-QUANTIFIERS = {"FORALL", "EXISTS"}
+# These are keywords only before a bracket, where no name can stand. Case and "_" are free.
+COUNTS = {word.replace("_", ""): word for word in COMPARISONS_OF_COUNTS}
+QUANTIFIERS = {"FORALL", "EXISTS", "COUNT"}
 OPERAND_ENDS = {"NAME", "NUMBER", "_CLOSE"}
 
 # What keyboards and word processors put in the place of an ASCII character.

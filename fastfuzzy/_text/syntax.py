@@ -55,11 +55,12 @@ class Quantifier(NamedTuple):
     is_universal: bool
     variables: tuple[Variable, ...]
     p: float | Name | None
-    keyword: str | None  # of a family in _logic/aggregators.py
+    keyword: str | None  # of a family in _logic/aggregators.py, or the word that counts
     guard: "Proposition | None"
     body: "Proposition"
     at: int
     weights: "Proposition | None" = None
+    number: "Term | None" = None  # that it counts to
 
 
 Term = Integer | Name | Application | Arithmetic

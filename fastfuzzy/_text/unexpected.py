@@ -1,12 +1,13 @@
 """The words for a token that the grammar does not take: what was expected, and the likely fix."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
 
 from fastfuzzy._text.lexer import END, UNKNOWN, Token
 from fastfuzzy._text.messages import Mistake, quoted, suggestion
-from fastfuzzy._text.spellings import ADVICE, KEYWORDS, MARKS, OPERAND_ENDS, QUANTIFIERS
+from fastfuzzy._text.spellings import ADVICE, COUNTS, KEYWORDS, MARKS, OPERAND_ENDS, QUANTIFIERS
 
 # What a token stands in.
 _RULE, _GROUP, _ARGUMENTS, _OPTIONS, _VARIABLES, _GUARD = range(6)
@@ -49,6 +50,10 @@ def mistake(text: str, tokens: Sequence[Token], index: int) -> Mistake:
     advice = _advice(place, previous, token)
     if token.type == "_COLON" and _has_a_dotted_name(tokens[:index]):
         advice = _NO_DOTS  # the dot of `forall t < data.n:` was taken for the colon
+    if count := _meant_count(tokens[: index + 1]):
+        advice = f"A count is written '{count}[1] x: A(x)'."
+    if (previous.type, text[token.at : token.end]) == ("EXISTS", "!"):
+        advice = "Write 'exactly[1] x:'."
     halves = [text[each.at : each.end] for each in (previous, token)]
     if all(halves) and "".join(halves) in MARKS:
         advice = f"Write {quoted(''.join(halves))} with no space."
@@ -79,6 +84,13 @@ def _escaped_latex(text: str, tokens: Sequence[Token]) -> Mistake | None:
             command = repr(match.group())[1:-1].replace("x0c", "f").replace("x0b", "v")
             return Mistake(token.at, f"{quoted(command)} is LaTeX. {ADVICE[command]}")
     return None
+
+
+def _meant_count(tokens: Sequence[Token]) -> str | None:
+    """A word that counts, a few tokens back, as in `at most 2 x` or `exactly[k=1] x`."""
+    words = [token.value.lower().replace("_", "") for token in tokens[-5:]]
+    joined = [first + second for first, second in itertools.pairwise(words)]
+    return next((COUNTS[word] for word in (*words, *joined) if word in COUNTS), None)
 
 
 def _has_a_dotted_name(tokens: Sequence[Token]) -> bool:

@@ -24,7 +24,7 @@ from fastfuzzy._runtime import recomputation
 from fastfuzzy._theory import book as books
 from fastfuzzy._theory import calls, grounding
 from fastfuzzy._theory.book import Book
-from fastfuzzy._theory.inputs import FormulaEntry, Inputs, Packer
+from fastfuzzy._theory.inputs import LOGARITHM, FormulaEntry, Inputs, Packer, Setting
 
 
 class _Setting(NamedTuple):
@@ -56,6 +56,15 @@ def run(book: Book, inputs: Inputs, symbols: Mapping[str, Any]) -> list[Tensor]:
     nodes = [each.node for each in inputs.structure if isinstance(each, FormulaEntry)]
     dtype = promoted([each.dtype for each in (*given, *nodes) if isinstance(each, (Tensor, Node))])
     dtype = torch.get_default_dtype() if dtype == torch.bool else dtype
+    return _called(book, inputs, dtype)
+
+
+def logarithm(book: Book, inputs: Inputs, dtype: torch.dtype) -> Tensor:
+    """For inputs that ask for it."""
+    return _called(book, inputs, dtype)[0]
+
+
+def _called(book: Book, inputs: Inputs, dtype: torch.dtype) -> list[Tensor]:
     name = _name_for(book, inputs, arithmetic_dtype(dtype))
     tensors = [
         each.to(arithmetic_dtype(each.dtype)) if each.is_floating_point() else each
@@ -129,11 +138,16 @@ def _results(
     book, structure, parameters, request, dtype, count = _settings[name]
     with selection.use_backend(request) if request else contextlib.nullcontext():
         inputs = Inputs(structure, tensors[:count], tuple(integers), parameters)
-        (value, loss, stored), order = calls.run(
-            book, grounding.addressed(book, inputs), has_passed
-        )
-    assert order is not None
-    return [each.to(dtype) for each in (value, loss, calls.in_order(stored, order))]
+        has_passed = has_passed or _is_a_logarithm(structure)
+        results, order = calls.run(book, grounding.addressed(book, inputs), has_passed)
+    if order is not None:
+        value, loss, stored = results
+        results = value, loss, calls.in_order(stored, order)
+    return [each.to(dtype) for each in results]
+
+
+def _is_a_logarithm(structure: tuple[Any, ...]) -> bool:
+    return any(isinstance(each, Setting) and each.name == LOGARITHM for each in structure)
 
 
 @torch.library.custom_op("fastfuzzy::needed_rows", mutates_args=(), tags=modes.NOT_FOR_GRAPHS)
@@ -170,7 +184,7 @@ def _theory(name: str, tensors: list[Tensor], integers: list[int]) -> list[Tenso
 @_theory.register_fake
 def _fake_results(name: str, tensors: list[Tensor], _: list[int]) -> list[Tensor]:
     setting = _settings[name]
-    shapes = (), (), (len(setting.book.rules),)
+    shapes = [()] if _is_a_logarithm(setting.structure) else [(), (), (len(setting.book.rules),)]
     return [tensors[0].new_empty(shape, dtype=setting.dtype) for shape in shapes]
 
 

@@ -84,6 +84,8 @@ class HeldSymbols(torch.nn.Module):
                 sized_by[bindings[0]] = own_extents
         # Its terms were checked once, when it was made, so what they depend on must never change.
         has_terms = any(isinstance(each.label, (labels.Lookup, labels.Arithmetic)) for each in form)
+        exponents = {e.bindings[0] for e in form if isinstance(e.label, labels.Quantified)}
+        tables = {e.bindings[0] for e in form if isinstance(e.label, labels.Atom)}
         slots = []
         for number, binding in enumerate(formula.bindings):
             key = prefix if number == len(formula.bindings) - 1 else f"{prefix}:{number}"
@@ -93,6 +95,8 @@ class HeldSymbols(torch.nn.Module):
                 slot.update(kind="operator", value=value.operator)
             elif not isinstance(value, Tensor) or number in extents:
                 pass
+            elif binding.source is None and number not in tables and not value.dim():
+                pass  # a parameter that was a number
             elif has_terms and not value.is_floating_point():
                 slot.update(value=value if number in sized_by else value.clone())
             elif number in sized_by:
@@ -100,8 +104,8 @@ class HeldSymbols(torch.nn.Module):
                 slot.update(kind="tuples", key=key, sizes=sizes)
             else:
                 hold(self, key, value if binding.source is None else binding.source)
-                kind = "table" if binding.source is None else "exponent"
-                slot.update(kind=kind, key=key, value=None)
+                kind = "exponent" if number in exponents else "scalar"
+                slot.update(kind="table" if binding.source is None else kind, key=key, value=None)
             slots.append(slot)
         return _Formula(formula.node, slots)
 
@@ -115,6 +119,8 @@ class HeldSymbols(torch.nn.Module):
                     value = Own(value)
                 elif kind == "table":
                     value = getattr(self, slot["key"])
+                elif kind == "scalar":
+                    value = _checks.scalar_for(getattr(self, slot["key"]), bindings[0].value.device)
                 elif kind == "exponent":
                     value = _checks.exponent_for(
                         getattr(self, slot["key"]), bindings[0].value.device

@@ -46,6 +46,11 @@ class Inputs(NamedTuple):
             or any(node.is_sharded for node in nodes)
         )
 
+    def for_the_logarithm(self, book: Book) -> "Inputs":
+        first = len(book.symbols) + len(book.exponents) + 1  # of the settings
+        structure = *self.structure[:first], Setting(LOGARITHM, None), *self.structure[first:]
+        return Inputs(structure, self.tensors, self.integers, self.parameters)
+
     def ranges(self) -> list[tuple[int, ...]]:
         """The values of the tensors that give a range."""
         read = [self.tensors[each.position] for each in self.structure if type(each) is _InARange]
@@ -66,7 +71,7 @@ class FormulaEntry(NamedTuple):
 class PredicateEntry(NamedTuple):
     table: int
     domains: int  # how many
-    logits: bool
+    logits: bool | str
 
 
 class Addresses:
@@ -98,6 +103,7 @@ class Setting(NamedTuple):
     entry: Any
 
 
+LOGARITHM = "logarithm"  # a setting with no entry. The one result is then `log_value`
 # The aggregator of the rules, for a p that is a number. Its shift is `_checks.default_eps()`.
 USUAL_MEAN = "usual mean"
 
@@ -177,7 +183,8 @@ class Packer:
 
     def logic(self, logic: logics.Logic) -> tuple[Any, ...]:
         meanings, own = logics.meanings_of(logic)
-        self.parameters += [Own(operator) for operator in own]
+        for each in own:
+            self.value(each if isinstance(each, Own) else _checks.scalar_for(each, self.device))
         return meanings
 
 
@@ -208,13 +215,19 @@ class Unpacked:
             "exists": Choice(aggregators.PMEAN.member(2.0, eps), two),
         }
         self.meanings: tuple[Any, ...] = ()
-        self.operators: Sequence[Binding] = ()  # those of the logic that are the user's own
+        self.operators: Sequence[Binding] = ()  # what the logic binds
+        self.wants_the_logarithm = False
         self.weights: Binding | None = None
         addresses: Sequence[Addresses] = ()
         for name, entry in entries:
             if name == "logic":
-                own = [each for each in entry if isinstance(each, labels.OwnConnected)]
-                self.meanings, self.operators = entry, [self._next(PARAMETER) for _ in own]
+                kinds = [PARAMETER if isinstance(m, labels.OwnConnected) else TENSOR for m in entry]
+                slots = [
+                    k for k, m in zip(kinds, entry, strict=True) for _ in range(labels.slots_of(m))
+                ]
+                self.meanings, self.operators = entry, [self._next(kind) for kind in slots]
+            elif name == LOGARITHM:
+                self.wants_the_logarithm = True
             elif name == "weights":
                 self.weights = self._next(entry)
             elif name == "results":

@@ -3,7 +3,7 @@
 So each term gets a hidden variable, which one more guard ties to its value.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fastfuzzy._formula import bound, relations
 from fastfuzzy._formula.bound import Binding, Bound
@@ -15,7 +15,11 @@ from fastfuzzy._theory.terms import Argument, Line
 
 
 def of_rows(
-    scope: Scope, values: Binding, tuples: Bound, further: Sequence[Argument], in_range: bool
+    scope: Scope,
+    values: Binding,
+    tuples: Bound,
+    further: Sequence[Argument],
+    read: Callable[[Sequence[Argument]], Bound],
 ) -> Bound:
     """A model's result, at the rows that a relation names and at these further arguments."""
     ties, arguments = {}, [_whole(labels.ROW)]
@@ -26,7 +30,7 @@ def of_rows(
             arguments.append(_whole(name))
         else:
             arguments.append(argument)
-    truths = terms.of_tensor(scope, values, arguments, in_range)
+    truths = read(arguments)
     return relations.picked(truths, (labels.ROW, *ties), [tuples, *ties.values()])
 
 

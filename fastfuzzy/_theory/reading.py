@@ -227,7 +227,10 @@ class _Reader:
         scope, choice = self._scope, self._choice(tree)
         outer = scope.variables, scope.faults, self._frame
         own = self._sizes(tree)
-        scope.variables, frame = {**scope.variables, **own}, _Frame(choice.aggregator is not None)
+        scope.variables, frame = (
+            {**scope.variables, **own},
+            _Frame(choice.aggregator is not None and choice.counting is None),
+        )
         self._frame = frame
         conjuncts, faults = self._guard(tree.guard)
         if scope.world.awaits_models:
@@ -290,6 +293,12 @@ class _Reader:
 
     def _choice(self, tree: syntax.Quantifier) -> Choice:
         eps, device = _checks.default_eps(), self._scope.world.device
+        if tree.number is not None:
+            number = terms.number_of(self._scope, tree.number)
+            try:
+                return quantifiers.of_counting(str(tree.keyword), number)
+            except ValueError as error:
+                raise self._scope.error(tree.number.at, str(error)) from None
         if tree.keyword is not None:
             (family,) = [f for f in aggregators.FAMILIES.values() if f.keyword == tree.keyword]
             shift = eps if "stable" in family.parameters else 0.0

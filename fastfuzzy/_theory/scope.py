@@ -36,7 +36,7 @@ class Computed(NamedTuple):
 
     sizes: tuple[int, ...]
     values: Binding
-    logits: bool
+    logits: bool | str
     axes: Axes | None
     addresses: Mapping[Place, tuple[Address, Binding | None]]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastfuzzy._base import modes
 from fastfuzzy._compile.routines import Subject
-from fastfuzzy._formula import bound, evaluate, logics, quantifiers
+from fastfuzzy._formula import bound, evaluate, logarithm, logics, quantifiers
 from fastfuzzy._formula.bound import Binding, Bound
 from fastfuzzy._formula.weights import check_weights
 from fastfuzzy._ir.program import widest_dtype
@@ -48,8 +48,11 @@ class Rules:
         weights: Any = given.weights or numbers
         if weights is not None and given.total.aggregator is None:
             raise ValueError("weights need one of the stock aggregators, not one of your own")
-        if numbers is not None and not quantifiers.takes_numbers(given.total):
+        takes_numbers = quantifiers.takes_numbers(given.total) and not given.wants_the_logarithm
+        if numbers is not None and not takes_numbers:
             weights = Binding(constant(numbers, widest_dtype(given.device), given.device))
+        if given.wants_the_logarithm:
+            return logarithm.of_rules(bound.over(labels.Several(), rules), given.total, weights)
         faults = [
             fault.anywhere if checking == Checking.HOPEFUL else fault.formula
             for fault in (self.faults if checking != Checking.NONE else ())

@@ -89,7 +89,9 @@ def number_of(scope: Scope, tree: syntax.Term) -> int:
     if isinstance(tree, syntax.Arithmetic):
         return _computed(scope, tree, number_of(scope, tree.left), number_of(scope, tree.right))
     if tree.name in scope.variables or tree.name not in scope.world.symbols:
-        problem = f"a range cannot depend on the variable {tree.name!r}. Use `where` for that"
+        problem = (
+            f"a range or a count cannot depend on the variable {tree.name!r}. Use `where` for that"
+        )
         raise scope.error(tree.at, problem)
     symbol, shape = _function(scope, tree), scope.shape_of(tree)
     if isinstance(symbol, int):
@@ -218,7 +220,9 @@ def _substituted(scope: Scope, formula: Bound, arguments: Sequence[Argument]) ->
     for part in post_order(root := bound.taken_apart(formula), operands):
         own = [by_name[name] for name in part.bound.sizes]
         if operands(part):
-            found[part] = bound.over(part.label, [found[child] for child in part.children])
+            found[part] = bound.over(
+                part.label, [found[child] for child in part.children], part.own
+            )
         elif isinstance(part.label, labels.Count):
             found[part] = as_term(scope, own[0])
         else:

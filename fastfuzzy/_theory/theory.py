@@ -11,18 +11,20 @@ from torch.compiler import is_dynamo_compiling
 from fastfuzzy import _checks, fuzzy_ops
 from fastfuzzy._base.exponents import NUMBERS
 from fastfuzzy._base.protocols import HasValue
+from fastfuzzy._base.torch_internals import versions_of
 from fastfuzzy._compile.instructions import RuleOrder
 from fastfuzzy._formula import logics, quantifiers, tables
 from fastfuzzy._formula.api import Formula
 from fastfuzzy._formula.weights import Weights
 from fastfuzzy._text import printer
-from fastfuzzy._theory import calls, compiled, grounding
+from fastfuzzy._theory import calls, compiled, grounding, logarithm
 from fastfuzzy._theory.book import Book, book_of
 from fastfuzzy._theory.held import HeldSymbols, hold
 from fastfuzzy._theory.inputs import TENSOR, USUAL_MEAN, Inputs, Packer, Setting, Unpacked
 from fastfuzzy._theory.soundness import sound_formula
 from fastfuzzy._theory.statement import Rules
 from fastfuzzy._theory.symbols import by_normal_name
+from fastfuzzy._traced.operators import is_traced
 
 
 # To find unused parameters, DDP looks for a module's outputs in the fields of a dataclass.
@@ -30,7 +32,7 @@ from fastfuzzy._theory.symbols import by_normal_name
 class Evaluation(HasValue):
     """What a theory gives for one call's symbols."""
 
-    __slots__ = ("_book", "_inputs", "_order", "_results")
+    __slots__ = ("_book", "_inputs", "_logarithm", "_order", "_results", "_versions")
     _results: Sequence[Tensor]
 
     def __init__(
@@ -42,6 +44,8 @@ class Evaluation(HasValue):
     ) -> None:
         """With no order, the last result holds the rules' truths in the book's."""
         self._book, self._inputs, self._results, self._order = book, inputs, results, order
+        self._logarithm: Tensor | None = None
+        self._versions = None if is_dynamo_compiling() else versions_of(inputs[1])
 
     @property
     def value(self) -> Tensor:
@@ -52,6 +56,23 @@ class Evaluation(HasValue):
     def loss(self) -> Tensor:
         """1 - `value`, but accurate where that rounds to 0."""
         return self._results[1]
+
+    @property
+    def log_value(self) -> Tensor:
+        """The logarithm of `value`, which keeps its digits and its gradient where that underflows.
+
+        It is computed at the first read, with gradients if the call had them, and kept.
+        """
+        if self._logarithm is None:
+            inputs = Inputs(*self._inputs)
+            if self._versions is not None and self._versions != versions_of(inputs.tensors):
+                raise RuntimeError(
+                    "a symbol was changed in place after the theory was called. Read `.log_value` "
+                    "first, or use a clone"
+                )
+            with torch.set_grad_enabled(self.value.requires_grad):
+                self._logarithm = logarithm.of(self._book, inputs, self._results)
+        return self._logarithm
 
     @property
     def truths(self) -> dict[Any, Tensor]:
@@ -144,8 +165,10 @@ class Theory(torch.nn.Module):
         for name, operator in {**self._settings, **(vars(logic) if logic else {})}.items():
             if isinstance(operator, torch.nn.Module):
                 self.add_module(f"of_{name}", operator)
-            elif isinstance(p := getattr(operator, "p", None), torch.nn.Parameter):
-                self.register_parameter(f"p_of_{name}", p)
+                continue
+            for own in operator._parameters if is_traced(operator) else ("p",):
+                if isinstance(value := getattr(operator, own, None), torch.nn.Parameter):
+                    self.register_parameter(f"{own}_of_{name}", value)
 
     def _open_book(self) -> Book:
         weights, numbers = self._weights, None

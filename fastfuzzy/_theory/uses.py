@@ -51,6 +51,8 @@ def uses_in(tree: Term | Proposition) -> list[Use]:
                 found.append(Use(part.p.name, part.p.at, is_exponent=True))
             if isinstance(part.weights, (Name, Application)):
                 weights.append(part.weights.at)
+            if part.number is not None:
+                visit(part.number, bound, True, True)
             bound = {*bound, *[variable.name for variable in part.variables]}
             for variable in part.variables:
                 if variable.limit is not None:

@@ -297,7 +297,9 @@ def test_a_wrong_operator_for_a_role_is_refused(options, message):
 
 def test_other_mistakes_are_refused_at_the_call():
     a = ff.atom(torch.rand(3), "x")
-    with pytest.raises(ValueError, match=r"no logic 'goedel'.*product, lukasiewicz, godel"):
+    with pytest.raises(
+        ValueError, match=r"no logic 'goedel'.*product, probability, lukasiewicz, godel"
+    ):
         a.under("goedel")
     with pytest.raises(TypeError, match="a Logic or the name of one"):
         a.under(ops.AndMin())

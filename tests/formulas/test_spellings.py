@@ -94,7 +94,7 @@ def test_explain_offers_only_remedies_that_work():
     chain = chain_of(["w x", "y z", "x y"])
     assert "side by side" in (text := ff.explain(ff.forall("x y", chain, math.inf)))
     assert "stable=False" not in text
-    where = ff.atom(torch.rand(4, 4) < 0.5, "x y")
+    where = ff.relation((torch.rand(4, 4) < 0.5).nonzero().T, "x y", 4)
     text = ff.explain(ff.exists("x y", chain_of(["w x", "x y", "y z"]), math.inf, where))
     assert "Its guard has the variables that would go first" in text
 

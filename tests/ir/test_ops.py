@@ -60,9 +60,12 @@ def test_device_maths_and_partials_agree_with_autograd(backend, name, flag):
         uniform(backend, *(3, 5)[-len(spec.axes) :], dtype=torch.float64, low=0.1)
         for spec in program.inputs
     ]
+    if name in ("log_or", "log_not"):
+        for tensor in tensors:
+            tensor.detach().log_()
     if name == "select":
         tensors[0].detach()[::2] = 0
-    if len(tensors) > 1:  # a tie, and a sum of 1
+    if len(tensors) > 1 and name != "log_or":  # a tie, and a sum of 1
         tensors[-2].detach()[..., :2] = 0.25
         tensors[-1].detach()[0, :2] = backend.tensor([0.25, 0.75], requires_grad=False)
     p = backend.tensor(2.5, torch.float64)

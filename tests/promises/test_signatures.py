@@ -91,4 +91,5 @@ def test_members_of_an_ltn_object():
 
 def test_members_of_a_theorys_result():
     result = ff.Theory(["A"])(A=torch.tensor(0.5))
-    assert {name for name in dir(result) if name[0] != "_"} == {"value", "loss", "truths", "rules"}
+    public = {name for name in dir(result) if name[0] != "_"}
+    assert public == {"value", "loss", "log_value", "truths", "rules"}

@@ -38,7 +38,7 @@ def pairs(size):
 
 def endless_backward():
     x = torch.full((1, 1), 0.5).expand(2**22, 2**22)
-    program = _functional._connective_program("and", 0.0, x.dtype, 2, 0)
+    program = _functional._connective_program("and", (0.0,), x.dtype, (2, 0))
     derived = gradient(Derivation(program, (False, True), False, (True,)))
     executor.apply(derived, [x, x[0, 0], x])
 

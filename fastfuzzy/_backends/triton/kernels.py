@@ -273,15 +273,17 @@ def fold_kernel(
     row_count, col_count, row_tiles, col_tiles, splits, tiles_per_split,
     p_pointer, p: tl.float64, eps: tl.float64,
     term_eps: tl.float64, complemented, empty: tl.float32,
-    sign: tl.float32, offset: tl.float64, EXTREME: tl.constexpr,
+    sign: tl.float32, offset: tl.float64, EXTREME: tl.constexpr, LOGS: tl.constexpr,
     BODY: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr,
     COLS: tl.constexpr, ACROSS: tl.constexpr, PACK: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
-    """As `pmean_kernel`, for the reducers that need no rescaling.
+    """As `pmean_kernel`, for the reducers that take one sweep.
 
-    An EXTREME is the maximum, or for a sign of -1 the minimum. The other is the exp of a mean.
+    An EXTREME is the maximum, or for a sign of -1 the minimum, and counts its ties. The log of a
+    sum of LOGS is one whose lesser values count too, each by its share. The other is the exp of a
+    mean.
     """
-    eps = tl.full((), eps, tl.float64)
+    p, eps = exponent_of(p_pointer, p), tl.full((), eps, tl.float64)
     ALONG: tl.constexpr = 0 if ACROSS else 1
     START: tl.constexpr = float("-inf") if EXTREME else 0.0
     row_tile, split, tile, end = _share(
@@ -301,27 +303,32 @@ def fold_kernel(
             if BODY is None:
                 part_m, part_s, weight = tiles
                 value = part_m if EXTREME else part_s
+                weight = part_s if LOGS else weight
             else:
                 value, counted = BODY(tiles, p, eps, DTYPE)
                 weight = (counted & cols[1]).to(DTYPE)
             value = tl.where(weight == 0, START, value * sign if EXTREME else value)
-            values, counts = _merged(values, counts, value, weight, EXTREME)
+            values, counts = _merged(values, counts, value, weight, EXTREME, LOGS)
             tile += 1
         if EXTREME:
             nans = tl.sum(tl.where(values != values, values, 0), ALONG, keep_dims=True)
             found = tl.max(values, ALONG, keep_dims=True) + nans
-            counts = tl.where(values < found, 0, counts)
+            counts = _counted(values, counts, found, LOGS)
         else:
             found = tl.sum(values, ALONG, keep_dims=True)
         found_count = tl.sum(counts, ALONG, keep_dims=True).to(tl.float64)
-        total, count = _merged(total, count, found.to(tl.float64), found_count, EXTREME)
+        total, count = _merged(total, count, found.to(tl.float64), found_count, EXTREME, LOGS)
 
     n, nothing = count.to(DTYPE), tl.zeros(count.shape, DTYPE)
     if EXTREME:
         m, s = tl.where(n == 0, 0, total.to(DTYPE) * sign), nothing
     else:
         m, s = nothing, total.to(DTYPE)
-    if splits == 1:
+    if LOGS:
+        s, n = n, nothing
+        if splits == 1:
+            _store_result(outputs, rows, split, m + tl.log(s), ACROSS)
+    elif splits == 1:
         root = m if EXTREME else tl.exp(maths.divide(s, n))
         result = tl.where(complemented != 0, 1 - root, root)
         if EXTREME:
@@ -332,9 +339,19 @@ def fold_kernel(
 
 
 @triton.jit
-def _merged(value, count, other, other_count, EXTREME: tl.constexpr):
-    if EXTREME:
+def _counted(value, count, top, LOGS: tl.constexpr):
+    """What is left of a value's count beside the top."""
+    return count * maths.lesser_share(value, top) if LOGS else tl.where(value < top, 0, count)
+
+
+@triton.jit
+def _merged(value, count, other, other_count, EXTREME: tl.constexpr, LOGS: tl.constexpr):
+    if LOGS:
+        leads = value < other
+        lesser = tl.where(leads, count, other_count) * maths.lesser_share(value, other)
+        return maths.maximum(value, other), tl.where(leads, other_count, count) + lesser
+    elif EXTREME:
         top = maths.maximum(value, other)
-        return top, tl.where(value < top, 0, count) + tl.where(other < top, 0, other_count)
+        return top, _counted(value, count, top, False) + _counted(other, other_count, top, False)
     else:
         return value + other, count + other_count

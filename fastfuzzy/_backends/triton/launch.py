@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fastfuzzy._backends import blocks, sparse
 from fastfuzzy._backends.clauses import ClauseJob
+from fastfuzzy._backends.counts import CountJob, Tables
 from fastfuzzy._backends.interface import Job, Launch
-from fastfuzzy._backends.triton import clause_launch, dense_launch, sections
+from fastfuzzy._backends.triton import clause_launch, counts, dense_launch, sections
 from fastfuzzy._backends.triton.sparse_launch import SweepLaunch
 from fastfuzzy._ir.program import Program
 
@@ -78,3 +79,11 @@ class TritonKernels:
     ) -> Tensor:
         with _on_the_device_of(table):
             return clause_launch.gradient(job, table, mask, state, incoming)
+
+    def count_events(self, job: CountJob, tables: Tables) -> Tensor:
+        with _on_the_device_of(tables.truths):
+            return counts.count(job, tables)
+
+    def count_gradients(self, job: CountJob, tables: Tables, incoming: Tensor) -> list[Tensor]:
+        with _on_the_device_of(tables.truths):
+            return counts.gradients(job, tables, incoming)

@@ -67,11 +67,13 @@ def pull(w, u, shift, sign):
 # A compiled `tl.minimum` or `tl.maximum` would drop a NaN.
 @triton.jit
 def minimum(u, v):
+    u, v = tl.broadcast(u, v)  # the interpreter cannot join a scalar's test to a tile's
     return tl.where((v < u) | (v != v), v, u)
 
 
 @triton.jit
 def maximum(u, v):
+    u, v = tl.broadcast(u, v)
     return tl.where((v > u) | (v != v), v, u)
 
 
@@ -119,8 +121,15 @@ def sigmoid(z):
 
 
 @triton.jit
+def log1p(x):
+    """For x up to 1. It adds back what rounding took from the sum."""
+    rounded = 1 + x
+    return tl.log(rounded) + (x - (rounded - 1))
+
+
+@triton.jit
 def log_sigmoid(z):
-    return tl.where(z > 0, 0, z) - tl.log(1 + tl.exp(-tl.abs(z)))
+    return tl.where(z > 0, 0, z) - log1p(tl.exp(-tl.abs(z)))
 
 
 @triton.jit
@@ -138,6 +147,50 @@ def not_exp(x):
     is_near = (tl.abs(x) < 0.5) & (power != 1)
     correction = tl.where(is_near, divide(x, tl.log(tl.where(is_near, power, 2))), 1)
     return tl.where(power == 1, 0 - x, (1 - power) * correction)
+
+
+@triton.jit
+def lesser_share(x, y):
+    """The smaller of two numbers over the larger, from their logarithms. Equal ones give 1."""
+    return tl.exp(tl.where(x == y, 0, -tl.abs(x - y)))
+
+
+@triton.jit
+def log_add(x, y):
+    return tl.maximum(x, y) + log1p(lesser_share(x, y))
+
+
+@triton.jit
+def log_or(x, y):
+    not_x, not_y = not_exp(x), not_exp(y)
+    falsity = not_x * not_y
+    excess = tl.where(falsity < 0.5, -falsity, lesser_share(x, y) * tl.where(x > y, not_x, not_y))
+    return tl.where(falsity < 0.5, 0, tl.maximum(x, y)) + log1p(excess)
+
+
+@triton.jit
+def log_not(x):
+    truth = tl.exp(x)
+    rounded = 1 - truth
+    falsity = tl.where(truth < 0.5, rounded, tl.where(x > 0, 0, not_exp(x)))
+    return tl.log(falsity) + tl.where(truth < 0.5, (1 - rounded) - truth, 0)
+
+
+@triton.jit
+def ratio(x, y):
+    LARGEST_GAP: tl.constexpr = 700 if x.dtype == tl.float64 else 80
+    gap = x - y
+    quotient = tl.exp(tl.where(gap > LARGEST_GAP, LARGEST_GAP, gap))
+    return tl.where(tl.abs(y) == float("inf"), 0, quotient)
+
+
+@triton.jit
+def any_power(x, exponent, ORDER: tl.constexpr):
+    x, exponent = tl.broadcast(x, exponent)
+    result = tl.where(exponent == 0, 1, careful_power(x, tl.abs(x) == 1, exponent))
+    if ORDER > 0:
+        result = tl.where((x == 0) & (exponent < 0), 0, result)
+    return result
 
 
 @triton.jit
@@ -202,18 +255,18 @@ def power(t, m, exponent):
     divisor = tl.where(m == 0, 1, m)
     # The inverse of a subnormal number overflows.
     boost = tl.where(divisor < 2.0**-100, 2.0**64, 1.0).to(m.dtype)
-    ratio = t * boost * _inverse(divisor * boost)
+    base = t * boost * _inverse(divisor * boost)
     if exponent == 1:
-        result = ratio
+        result = base
     elif exponent == 2:
-        result = ratio * ratio
+        result = base * base
     elif _is_multiplied_out(exponent):
-        result = whole_power(ratio, exponent.to(tl.int32))
+        result = whole_power(base, exponent.to(tl.int32))
     # A smaller exponent would show a subnormal ratio, and a larger one the logarithm's error.
     elif (exponent >= 0.25) & (exponent < 12) & (exponent != tl.floor(exponent)):
-        result = rough_power(ratio, exponent)
+        result = rough_power(base, exponent)
     else:
-        result = careful_power(ratio, tl.abs(t) - divisor == 0, exponent)
+        result = careful_power(base, tl.abs(t) - divisor == 0, exponent)
     return result
 
 

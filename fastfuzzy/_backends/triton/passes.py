@@ -11,7 +11,7 @@ from fastfuzzy._backends.grid import Grid, Strides
 from fastfuzzy._backends.triton import kernels, maths, tiling
 from fastfuzzy._backends.triton.access import BIAS, disguised
 from fastfuzzy._backends.triton.starter import Starter, register_limit
-from fastfuzzy._ir.program import EXP_OF_MEAN, MINIMUM, PLANES, POWER_MEAN, SUM, Reducer
+from fastfuzzy._ir.program import EXP_OF_MEAN, LOG_SUM, MINIMUM, PLANES, POWER_MEAN, SUM, Reducer
 
 LARGEST_AREA = 2048
 _SHORT_BODY, _LONG_BODY = 16, 40  # in steps
@@ -118,6 +118,7 @@ def arguments_of(reducer: Reducer) -> dict[str, Any]:
     if reducer.kind != POWER_MEAN:
         sign = -1.0 if reducer.kind == MINIMUM else 1.0
         named.update(sign=sign, offset=reducer.offset, EXTREME=reducer.kind != EXP_OF_MEAN)
+        named.update(LOGS=reducer.kind == LOG_SUM)
     return named
 
 

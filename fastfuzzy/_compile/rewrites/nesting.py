@@ -16,7 +16,7 @@ from fastfuzzy._logic.aggregators import Aggregator
 
 _POLYNOMIAL = (
     *(connectives.NOT, connectives.AND, connectives.OR),
-    *(connectives.REICHENBACH, connectives.EQUIV, connectives.SIGMOID),
+    *(connectives.REICHENBACH, connectives.EQUIV, connectives.SIGMOID, connectives.EXP),
 )
 
 
@@ -36,7 +36,7 @@ def dense_variables_inside(writer: Writer, whole: Quantifier) -> int | None:
     if writer.may_hold_nan(whole.body):  # only the tuples hide it from an inner quantifier
         inner_guards += [each for each in outer_guards if not _selects(writer, each, on_tuples)]
     bound = tuple([name for name in whole.bound if name in outer])
-    _, of_errors, eps = whole.aggregator
+    _, of_errors, eps, _ = whole.aggregator
     if bound and not eps:  # a row of zeros would have no gradient
         writer.notes.append(
             f"The quantifier over {', '.join(whole.bound)} cannot be contracted, since its "

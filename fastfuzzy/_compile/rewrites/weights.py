@@ -1,11 +1,9 @@
 """A quantifier with weights, as plain sums."""
 
 from fastfuzzy._base.graphs import post_order
-from fastfuzzy._compile.rewrites.writer import Quantifier, Writer
+from fastfuzzy._compile.rewrites.writer import FAR, Quantifier, Writer
 from fastfuzzy._ir.program import EXP_OF_MEAN, MAXIMUM, POWER_MEAN
 from fastfuzzy._logic.aggregators import Aggregator
-
-_FAR = 2**60  # from any term. `torch.compile(dynamic=True)` would make a symbol of a float
 
 
 def hidden(writer: Writer, body: int, weights: int) -> int:
@@ -23,14 +21,18 @@ def hidden(writer: Writer, body: int, weights: int) -> int:
     return found[body]
 
 
+def sound(writer: Writer, weights: int) -> int:
+    """A weight of 0 passes no gradient, as a guard would not. A negative one gives NaN."""
+    zero = writer.number(0)
+    is_sound = writer.is_above(weights, zero, or_equal=True)
+    return writer.op("divide", writer.where_above(weights, weights, zero), is_sound)
+
+
 def as_sums(writer: Writer, whole: Quantifier) -> int | None:
     if whole.weights is None:
         return None
-    op, zero = writer.op, writer.number(0)
+    op, weight = writer.op, sound(writer, whole.weights)
     term = writer.negation(hidden(writer, whole.body, whole.weights), whole.aggregator.of_errors)
-    # A weight of 0 passes no gradient, as a guard would not. A negative one gives NaN.
-    is_sound = writer.where_above(writer.number(1), whole.weights, zero, or_equal=True)
-    weight = op("divide", writer.where_above(whole.weights, whole.weights, zero), is_sound)
     root_of = {POWER_MEAN: _power_mean, EXP_OF_MEAN: _geometric_mean}
     root, total = root_of.get(whole.aggregator.reducer, _extreme)(writer, whole, term, weight)
     root = op("add", root, writer.times(op("detach", total), 0))  # so does a sum that overflows
@@ -56,7 +58,7 @@ def _geometric_mean(writer: Writer, whole: Quantifier, term: int, weight: int) -
     term = op("select", weight, term, writer.number(1))
     # With no shift a term may be 0. Its infinite logarithm must meet no gradient.
     is_positive = op("lo", term, eps)
-    logarithm = op("select", is_positive, op("log", term, eps), writer.number(-_FAR))
+    logarithm = op("select", is_positive, op("log", term, eps), writer.number(-FAR))
     logarithms, total = writer.sums(
         (op("multiply", weight, logarithm), weight), whole.bound, whole.guards
     )
@@ -65,9 +67,9 @@ def _geometric_mean(writer: Writer, whole: Quantifier, term: int, weight: int) -
 
 def _extreme(writer: Writer, whole: Quantifier, term: int, weight: int) -> tuple[int, int]:
     """Only whether a weight is 0 matters."""
-    op, (reducer, _, eps) = writer.op, whole.aggregator
+    op, (reducer, _, eps, _) = writer.op, whole.aggregator
     weight = op("detach", weight)
-    counted = op("select", weight, term, writer.number(-_FAR if reducer == MAXIMUM else _FAR))
+    counted = op("select", weight, term, writer.number(-FAR if reducer == MAXIMUM else FAR))
     plain = Aggregator(reducer, False, eps)
     root = writer.quantified(
         Quantifier(False, whole.bound, plain, counted, None, whole.guards, (), ())

@@ -1,0 +1,1 @@
+"""Connectives that are written as functions, and traced into ops."""

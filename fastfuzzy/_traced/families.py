@@ -1,0 +1,39 @@
+"""The functions behind the parametric connectives of `fuzzy_ops`.
+
+None overflows for a large parameter, leaves [0, 1], or has an infinite slope at a corner.
+"""
+
+import torch
+from torch import Tensor
+
+
+def or_yager(u: Tensor, v: Tensor, p: Tensor) -> Tensor:
+    largest = torch.maximum(u, v).clamp_min(1e-30).detach()  # so that no power underflows
+    norm = largest * ((u / largest) ** p + (v / largest) ** p) ** (1 / p)
+    return torch.minimum(norm, torch.ones_like(norm))
+
+
+def and_yager(u: Tensor, v: Tensor, p: Tensor) -> Tensor:
+    return 1 - or_yager(1 - u, 1 - v, p)
+
+
+def _share(part: Tensor, rest: Tensor, if_neither: float) -> Tensor:
+    whole = part + rest
+    return torch.where(whole == 0, if_neither, part / torch.where(whole == 0, 1.0, whole))
+
+
+def and_hamacher(u: Tensor, v: Tensor, gamma: Tensor) -> Tensor:
+    return _share(u * v, u * (1 - v) + (1 - u) * (v + gamma * (1 - v)), 0.0)
+
+
+def or_hamacher(u: Tensor, v: Tensor, gamma: Tensor) -> Tensor:
+    return _share((1 - u) * v + u * (1 - v + gamma * v), (1 - u) * (1 - v), 1.0)
+
+
+def implies_sigmoidal(u: Tensor, v: Tensor, s: Tensor) -> Tensor:
+    def rise(truth: Tensor) -> Tensor:
+        """In proportion to how far the sigmoid has risen from its value at 0."""
+        return torch.sigmoid(s * (truth - 0.5)) * -torch.expm1(-s * truth)
+
+    rising, remaining = rise((1 - u) + u * v), rise(u * (1 - v))
+    return rising / (rising + remaining)
