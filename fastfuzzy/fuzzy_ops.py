@@ -233,7 +233,7 @@ class _Parametric(_Described, Binary):
 
     def __init_subclass__(cls, **traced: Any) -> None:
         if traced:  # a user's subclass inherits these
-            cls._shifts, cls._least = traced.pop("shifts"), traced.pop("least")
+            cls._shifts = traced.pop("shifts")
             made = _connective(**traced)
             cls._role, cls._parameters, cls._trace = made._role, made._parameters, made._trace
             cls._title, cls._shown = cls.__name__, (*made._parameters, "stable")
@@ -246,34 +246,32 @@ class _Parametric(_Described, Binary):
 
 
 class _Yager(_Parametric):
+    _range = 0.05, 1e6
+
     def __init__(self, p: float | Tensor = 2, stable: bool = True) -> None:
         self.p, self.stable = self._checked("p", p), stable
 
 
-class AndYager(
-    _Yager, function=families.and_yager, role="and", p=2, least=0.05, shifts=(DOWN, DOWN)
-):
+class AndYager(_Yager, function=families.and_yager, role="and", p=2, shifts=(DOWN, DOWN)):
     """max(0, 1 - ((1 - x)^p + (1 - y)^p)^(1/p)), of hi(x) and hi(y)."""
 
 
-class OrYager(_Yager, function=families.or_yager, role="or", p=2, least=0.05, shifts=(UP, UP)):
+class OrYager(_Yager, function=families.or_yager, role="or", p=2, shifts=(UP, UP)):
     """min(1, (x^p + y^p)^(1/p)), of lo(x) and lo(y)."""
 
 
 class _Hamacher(_Parametric):
+    _range = 0, 1e6
+
     def __init__(self, gamma: float | Tensor = 0, stable: bool = True) -> None:
         self.gamma, self.stable = self._checked("gamma", gamma), stable
 
 
-class AndHamacher(
-    _Hamacher, function=families.and_hamacher, role="and", gamma=0, least=0, shifts=(UP, UP)
-):
+class AndHamacher(_Hamacher, function=families.and_hamacher, role="and", gamma=0, shifts=(UP, UP)):
     """xy / (gamma + (1 - gamma)(x + y - xy)), of lo(x) and lo(y)."""
 
 
-class OrHamacher(
-    _Hamacher, function=families.or_hamacher, role="or", gamma=0, least=0, shifts=(DOWN, DOWN)
-):
+class OrHamacher(_Hamacher, function=families.or_hamacher, role="or", gamma=0, shifts=(DOWN, DOWN)):
     """1 - the Hamacher t-norm of 1 - hi(x) and 1 - hi(y)."""
 
 
@@ -282,10 +280,11 @@ class ImpliesSigmoidal(
     function=families.implies_sigmoidal,
     role="implies",
     s=9,
-    least=1e-6,
     shifts=(UP, DOWN),
 ):
     """A sigmoid of Reichenbach's implication with the slope s, which still runs from 0 to 1."""
+
+    _range = 1e-6, 1e6
 
     def __init__(self, s: float | Tensor = 9, stable: bool = True) -> None:
         self.s, self.stable = self._checked("s", s), stable

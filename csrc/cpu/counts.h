@@ -4,64 +4,82 @@
 // Every term is positive, so the truth and the falsity both keep their digits.
 #pragma once
 
+#include <array>
+
+#include "cpu/count_table.h"
 #include "cpu/kernels.h"
 #include "cpu/logarithms.h"
 #include "cpu/walk.h"
 
 namespace fastfuzzy {
 
-template <class T, bool kInLogs>
+// The tables hold Stored, and the tallies T.
+template <class Stored, class T, bool kInLogs>
 class Counter {
   using V = Vec<T>;
-  static constexpr int kWidth = kLanes<T>;
   // Backward keeps the tally before each block of events, and those within one block.
   static constexpr Index kBlock = 256;
   static constexpr T kNever = kInLogs ? -std::numeric_limits<T>::infinity() : 0;
   static constexpr T kAlways = kInLogs ? 0 : 1;
+  using Table = CountTable<Stored, T>;
 
  public:
-  Counter(const Counts& counts, const CountOperands& operands, Team& team)
+  Counter(const Counts& counts, const Grid& grid, const Operands& operands, Team& team)
       : counts_(counts),
-        operands_(operands),
         team_(team),
         places_(counts.number + 2),
-        blocks_(ceil_div(counts.events, kBlock)),
-        truths_(std::min(counts.events, kBlock)),
+        events_(grid.count(grid.kept, grid.rank())),
+        blocks_(ceil_div(events_, kBlock)),
+        truths_(std::min(events_, kBlock)),
         falsities_(truths_.size()),
         tally_(places_) {
-    if (!operands.by_truths.data) return;
+    int next = kMask + 1;
+    const auto take = [&](bool is_present) {
+      return is_present ? Table(grid, operands, next++) : Table();
+    };
+    if (operands[kMask].data) mask_ = {grid, operands, kMask};
+    outputs_ = {take(true), take(!counts.is_gradient() || counts.has_falsities)};
+    tables_ = {take(true), take(counts.has_falsities)};
+    incoming_ = {take(counts.by_truth), take(counts.by_falsity)};
+    if (!counts.is_gradient()) return;
     starts_.resize(blocks_ * places_);
     history_.resize((truths_.size() + 1) * places_);
     pulled_.resize(places_);
   }
 
-  // For a vector's worth of rows. Lanes past the last row repeat it.
-  FF_FLATTEN void operator()(Index first_row) {
-    find_rows(first_row);
+  // For a vector's worth of rows.
+  FF_FLATTEN void operator()(Index first_row, int rows) {
+    if (mask_) mask_.move_to(first_row, rows);
+    for (auto* pair : {&outputs_, &tables_, &incoming_}) {
+      for (Table& table : *pair) {
+        if (table) table.move_to(first_row, rows);
+      }
+    }
     std::fill(tally_.begin(), tally_.end(), splat<V>(kNever));
     tally_[0] = splat<V>(kAlways);
-    if (operands_.by_truths.data) return differentiate(first_row);
+    if (counts_.is_gradient()) return differentiate();
     for (Index block = 0; block < blocks_; ++block) tally_up(block);
-    T* results = static_cast<T*>(operands_.results.data) + first_row;
-    for (const bool side : {true, false}) {
+    for (const Side side : {kTruth, kFalsity}) {
       const V result = smaller(total(tally_.data(), side), splat<V>(kAlways));
-      std::memcpy(results + !side * counts_.rows(), &result, live_ * sizeof(T));
+      outputs_[side].write(0, 1, &result);
     }
   }
 
  private:
+  enum Side { kTruth, kFalsity };
+
   static FF_INLINE V both(V a, V b) { return kInLogs ? a + b : a * b; }
   static FF_INLINE V either(V a, V b) { return kInLogs ? log_add(a, b) : a + b; }
 
-  bool holds_at(int count) const {
-    if (count == counts_.number) return counts_.holds_at;
-    return count < counts_.number ? counts_.holds_below : counts_.holds_above;
+  Side side_of(int count) const {
+    const bool elsewhere = count < counts_.number ? counts_.holds_below : counts_.holds_above;
+    return (count == counts_.number ? counts_.holds_at : elsewhere) ? kTruth : kFalsity;
   }
 
-  V total(const V* tally, bool side) const {
+  V total(const V* tally, Side side) const {
     V sum = splat<V>(kNever);
     for (int count = 0; count < places_; ++count) {
-      if (holds_at(count) == side) sum = either(sum, tally[count]);
+      if (side_of(count) == side) sum = either(sum, tally[count]);
     }
     return sum;
   }
@@ -83,7 +101,7 @@ class Counter {
     }
   }
 
-  void differentiate(Index first_row) {
+  void differentiate() {
     for (Index block = 0; block < blocks_; ++block) {
       std::copy(tally_.begin(), tally_.end(), &starts_[block * places_]);
       if (block + 1 < blocks_) tally_up(block);
@@ -95,7 +113,7 @@ class Counter {
       for (int event = 0; event < length; ++event) {
         advance(before(event), truths_[event], falsities_[event], before(event + 1));
       }
-      if (block + 1 == blocks_) seed(before(length), first_row);
+      if (block + 1 == blocks_) seed(before(length));
       for (int event = length - 1; event >= 0; --event) {
         retreat(before(event), before(event + 1), truths_[event], falsities_[event]);
       }
@@ -103,14 +121,13 @@ class Counter {
     }
   }
 
-  void seed(const V* tally, Index first_row) {
-    const T* incoming = static_cast<const T*>(operands_.results.data) + first_row;
-    for (const bool side : {true, false}) {
+  void seed(const V* tally) {
+    for (const Side side : {kTruth, kFalsity}) {
       V gradient{};
-      std::memcpy(&gradient, incoming + !side * counts_.rows(), live_ * sizeof(T));
+      if (incoming_[side]) incoming_[side].read(0, 1, &gradient);
       const V sum = total(tally, side);
       for (int count = 0; count < places_; ++count) {
-        if (holds_at(count) != side) continue;
+        if (side_of(count) != side) continue;
         pulled_[count] = kInLogs ? gradient * ratio(tally[count], sum) : gradient;
       }
     }
@@ -133,102 +150,82 @@ class Counter {
       }
     }
     if constexpr (kInLogs) pulled_[more] *= ratio(before[more], after[more]);
-    truth = operands_.falsities.data ? by_truth : by_truth - by_falsity;
+    truth = counts_.has_falsities ? by_truth : by_truth - by_falsity;
     falsity = by_falsity;
-  }
-
-  void find_rows(Index first_row) {
-    live_ = static_cast<int>(std::min<Index>(kWidth, counts_.rows() - first_row));
-    Index outer = first_row / counts_.inner, inner = first_row % counts_.inner;
-    are_adjacent_ = inner + kWidth <= counts_.inner;
-    for (int lane = 0; lane < kWidth; ++lane) {
-      offsets_[lane] = outer * counts_.events * counts_.inner + inner;
-      if (lane + 1 < live_ && ++inner == counts_.inner) ++outer, inner = 0;
-    }
   }
 
   // Returns the block's length. An event that the mask leaves out never holds.
   int read(Index block) {
     if (++reads_ % 64 == 0) team_.check();
-    const int length = static_cast<int>(std::min(kBlock, counts_.events - block * kBlock));
-    gather(operands_.truths, block, length, truths_.data());
-    if (operands_.falsities.data) {
-      gather(operands_.falsities, block, length, falsities_.data());
+    const int length = static_cast<int>(std::min(kBlock, events_ - block * kBlock));
+    tables_[kTruth].read(block * kBlock, length, truths_.data());
+    if (counts_.has_falsities) {
+      tables_[kFalsity].read(block * kBlock, length, falsities_.data());
     } else {
       for (int event = 0; event < length; ++event) falsities_[event] = T(1) - truths_[event];
     }
-    set_where_masked(block, length, kNever, kAlways);
+    if (mask_) {
+      flags_.resize(length);
+      mask_.read(block * kBlock, length, flags_.data());
+      set_where_masked(kNever, kAlways);
+    }
     return length;
   }
 
   void write(Index block, int length) {
-    set_where_masked(block, length, 0, 0);
-    scatter(truths_.data(), block, length, operands_.by_truths);
-    if (operands_.falsities.data) scatter(falsities_.data(), block, length, operands_.by_falsities);
+    set_where_masked(0, 0);
+    outputs_[kTruth].write(block * kBlock, length, truths_.data());
+    if (counts_.has_falsities) outputs_[kFalsity].write(block * kBlock, length, falsities_.data());
   }
 
-  void set_where_masked(Index block, int length, T truth, T falsity) {
-    if (!operands_.mask.data) return;
-    const std::uint8_t* flags = start_of<std::uint8_t>(operands_.mask, block);
-    for (int event = 0; event < length; ++event, flags += counts_.inner) {
-      std::uint8_t own[kWidth];
-      for (int lane = 0; lane < kWidth; ++lane) own[lane] = flags[offsets_[lane]];
-      const auto counts = kept<T>(own, splat<V>(T(1))) != T(0);
-      truths_[event] = counts ? truths_[event] : splat<V>(truth);
-      falsities_[event] = counts ? falsities_[event] : splat<V>(falsity);
-    }
-  }
-
-  template <class Stored>
-  Stored* start_of(const Operand& table, Index block) const {
-    return static_cast<Stored*>(table.data) + block * kBlock * counts_.inner;
-  }
-
-  void gather(const Operand& table, Index block, int length, V* target) const {
-    const T* values = start_of<T>(table, block);
-    for (int event = 0; event < length; ++event, values += counts_.inner) {
-      V vector{};
-      if (are_adjacent_) {
-        vector = load(values + offsets_[0]);
-      } else {
-#pragma GCC unroll 16
-        for (int lane = 0; lane < kWidth; ++lane) vector[lane] = values[offsets_[lane]];
-      }
-      target[event] = vector;
-    }
-  }
-
-  void scatter(const V* source, Index block, int length, const Operand& table) const {
-    T* values = start_of<T>(table, block);
-    for (int event = 0; event < length; ++event, values += counts_.inner) {
-      if (are_adjacent_) {
-        store(values + offsets_[0], source[event]);
-      } else {
-        for (int lane = 0; lane < live_; ++lane) values[offsets_[lane]] = source[event][lane];
-      }
+  void set_where_masked(T truth, T falsity) {
+    for (std::size_t event = 0; event < flags_.size(); ++event) {
+      truths_[event] = flags_[event] != T(0) ? truths_[event] : splat<V>(truth);
+      falsities_[event] = flags_[event] != T(0) ? falsities_[event] : splat<V>(falsity);
     }
   }
 
   const Counts counts_;
-  const CountOperands operands_;
   Team& team_;
   const int places_;  // of a tally
-  const Index blocks_;
-  std::vector<V> truths_, falsities_, tally_, starts_, history_, pulled_;
-  Index offsets_[kWidth];  // of each lane's first event
-  int live_ = 0;
-  bool are_adjacent_ = false;
+  const Index events_, blocks_;
+  CountTable<std::uint8_t, T> mask_;
+  std::array<Table, 2> outputs_, tables_, incoming_;  // by side
+  std::vector<V> truths_, falsities_, tally_, flags_, starts_, history_, pulled_;
   unsigned reads_ = 0;
 };
 
-template <class T, bool kInLogs>
-void run_counts_in(const Counts& counts, const CountOperands& operands, Team& team) {
-  const Index vectors = ceil_div(counts.rows(), kLanes<T>);
-  const Index work = counts.rows() * counts.events * (counts.number + 2);
-  parallel_ranges(vectors, work, team, [&](Index begin, Index end) {
-    Counter<T, kInLogs> counter(counts, operands, team);
-    for (Index vector = begin; vector < end; ++vector) counter(vector * kLanes<T>);
-  });
+template <class Stored, class T, bool kInLogs>
+class CountKernel : public Kernel {
+ public:
+  CountKernel(const Counts& counts, const Grid& grid) : counts_(counts), grid_(grid) {}
+
+  void run(const Operands& operands, double, Team& team) const override {
+    constexpr Index kWidth = kLanes<T>;
+    const Index rows = grid_.rows(), work = grid_.elements() * (counts_.number + 2);
+    parallel_ranges(ceil_div(rows, kWidth), work, team, [&](Index begin, Index end) {
+      Counter<Stored, T, kInLogs> counter(counts_, grid_, operands, team);
+      for (Index row = begin * kWidth; row < end * kWidth; row += kWidth) {
+        counter(row, static_cast<int>(std::min(kWidth, rows - row)));
+      }
+    });
+  }
+
+ private:
+  Counts counts_;
+  Grid grid_;
+};
+
+template <class Stored>
+std::unique_ptr<Kernel> count_kernel(const Program& program, const Grid& grid) {
+  constexpr Index kMostInFloat = 32;  // events, each of which rounds the whole tally
+  const auto in = [&](auto arithmetic) -> std::unique_ptr<Kernel> {
+    using T = decltype(arithmetic);
+    const Counts& counts = *program.counts;
+    if (counts.in_logs) return std::make_unique<CountKernel<Stored, T, true>>(counts, grid);
+    return std::make_unique<CountKernel<Stored, T, false>>(counts, grid);
+  };
+  return grid.count(grid.kept, grid.rank()) > kMostInFloat ? in(double{}) : in(Stored{});
 }
 
 }  // namespace fastfuzzy

@@ -361,15 +361,20 @@ class Interpreter {
 
   FF_FLATTEN FF_NOINLINE void pow(const Instruction& line, T order, int length, T* out) const {
     const auto bases = lanes(line.sources[0]), exponents = lanes(line.sources[1]);
-    const auto map = [&](auto raise) {
-      map_vectors(out, length, [=](int i) {
-        const V x = bases(i), exponent = exponents(i) - order, power = raise(x, exponent);
-        return order > 0 ? ((x == T(0)) & (exponent < T(0)) ? V{} : power) : power;
+    if (!line.sources[1].uniform) {
+      return map_vectors(out, length, [=](int i) {
+        const V x = bases(i), exponent = exponents(i) - order;
+        const auto is_at_a_pole = (x == T(0)) & (exponent * order < T(0));
+        return is_at_a_pole ? V{} : any_power(x, exponent);
       });
-    };
-    if (!line.sources[1].uniform) return map([](V x, V y) { return any_power(x, y); });
-    with_any_power(exponents(0)[0] - order,
-                   [&](auto raise) { map([=](V x, V) { return raise(x); }); });
+    }
+    const T exponent = exponents(0)[0] - order;
+    with_any_power(exponent, [&](auto raise) {
+      if (!(exponent * order < 0)) {
+        return map_vectors(out, length, [=](int i) { return raise(bases(i)); });
+      }
+      map_vectors(out, length, [=](int i) { return bases(i) == T(0) ? V{} : raise(bases(i)); });
+    });
   }
 
   // Calls `body` with a reader of m as a divisor. One m for the whole run is inverted just once.

@@ -46,11 +46,6 @@ void run_clauses(const Clauses& clauses, const ClauseOperands& operands, Team& t
   (in_double ? KernelsIn<double>::clauses : KernelsIn<float>::clauses)(clauses, operands, team);
 }
 
-void run_counts(const Counts& counts, const CountOperands& operands, Team& team) {
-  const bool in_double = operands.truths.dtype == DType::kFloat64;
-  (in_double ? KernelsIn<double>::counts : KernelsIn<float>::counts)(counts, operands, team);
-}
-
 bool in_unit_range(const Operand& values, Index count, Team& team) {
   if (values.dtype == DType::kFloat64) {
     return has_bits_within(values.data, count, bit_cast<std::uint64_t>(1.0), team);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "cpu/conditions.h"
 #include "cpu/team.h"
@@ -69,6 +70,16 @@ struct Reducer {
   bool has_state() const { return kind != kSum; }
 };
 
+// The Tally of fastfuzzy/_ir/program.py, and which operands it has.
+struct Counts {
+  int number;
+  bool holds_below, holds_at, holds_above, in_logs;
+  bool has_falsities;
+  bool by_truth, by_falsity;  // the gradients that come in, if it is a gradient
+
+  bool is_gradient() const { return by_truth || by_falsity; }
+};
+
 // Its operands are the mask, the reducer's state, the outputs, and then one for each load.
 // The conditions' steps come first, and so do the operands that they read.
 struct Program {
@@ -77,6 +88,7 @@ struct Program {
   Reducer reducer;
   bool in_double;
   bool keeps_ties;  // swapped operands must round alike
+  std::optional<Counts> counts;
 
   int first_output() const { return reducer.has_state() ? kResult : kMask + 1; }
   int first_load() const { return first_output() + static_cast<int>(outputs.size()); }
@@ -182,21 +194,6 @@ struct ClauseOperands {
   Operand mask, table, state, results, gradient;
 };
 
-// How many of each row's events hold. fastfuzzy/_backends/counts.py has the same CountJob.
-struct Counts {
-  Index outer, events, inner;  // the shape of the tables, which are contiguous
-  int number;
-  bool holds_below, holds_at, holds_above;
-  bool in_logs;
-
-  Index rows() const { return outer * inner; }
-};
-
-// With gradients to fill, `results` holds the gradient that comes in for them.
-struct CountOperands {
-  Operand truths, falsities, mask, results, by_truths, by_falsities;
-};
-
 // Each arithmetic is compiled in a file of its own, so that two cores can share the build.
 template <class T>
 struct KernelsIn {
@@ -204,13 +201,11 @@ struct KernelsIn {
   static std::unique_ptr<SparseKernel> sparse(const Program& program, const Sweep& sweep);
   static std::unique_ptr<PanelKernel> panels(const Program& program, const Panels& panels);
   static void clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team);
-  static void counts(const Counts& counts, const CountOperands& operands, Team& team);
 };
 
 std::unique_ptr<SparseKernel> prepare(const Program& program, const Sweep& sweep);
 std::unique_ptr<PanelKernel> prepare(const Program& program, const Panels& panels);
 void run_clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team);
-void run_counts(const Counts& counts, const CountOperands& operands, Team& team);
 std::unique_ptr<Kernel> prepare(const Program& program, const Grid& grid);
 bool in_unit_range(const Operand& contiguous, Index count, Team& team);
 

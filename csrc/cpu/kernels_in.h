@@ -14,6 +14,7 @@ namespace fastfuzzy {
 
 template <class T>
 std::unique_ptr<Kernel> KernelsIn<T>::dense(const Program& program, const Grid& grid) {
+  if (program.counts) return count_kernel<T>(program, grid);
   switch (program.reducer.kind) {
     case Reducer::kPowerMean:
       return std::make_unique<PMeanKernel<T>>(program, grid);
@@ -43,11 +44,6 @@ std::unique_ptr<PanelKernel> KernelsIn<T>::panels(const Program& program, const 
 template <class T>
 void KernelsIn<T>::clauses(const Clauses& clauses, const ClauseOperands& operands, Team& team) {
   run_clauses_in<T>(clauses, operands, team);
-}
-
-template <class T>
-void KernelsIn<T>::counts(const Counts& counts, const CountOperands& operands, Team& team) {
-  (counts.in_logs ? run_counts_in<T, true> : run_counts_in<T, false>)(counts, operands, team);
 }
 
 }  // namespace fastfuzzy

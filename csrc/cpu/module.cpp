@@ -1,5 +1,4 @@
 // The binding of fastfuzzy._cpu, and of its twins for wider instruction sets.
-#include <array>
 #include <map>
 #include <string>
 
@@ -88,9 +87,13 @@ Reducer to_reducer(const PyReducer& given) {
 
 using PyStep = std::tuple<std::string, std::vector<int>, std::vector<double>>;
 
+using PyCounts = std::tuple<int, bool, bool, bool, bool, bool, bool, bool>;
+
 Program to_program(const std::vector<PyStep>& steps, std::vector<int> outputs,
-                   const PyReducer& reducer, bool in_double, bool keeps_ties) {
-  Program program{{}, std::move(outputs), to_reducer(reducer), in_double, keeps_ties};
+                   const PyReducer& reducer, bool in_double, bool keeps_ties,
+                   const std::optional<PyCounts>& counts) {
+  Program program{{}, std::move(outputs), to_reducer(reducer), in_double, keeps_ties, {}};
+  if (counts) program.counts = std::apply([](auto... each) { return Counts{each...}; }, *counts);
   for (const auto& [name, arguments, parameters] : steps) {
     const auto found = kOps.find(name);
     if (found == kOps.end() || found->second.arguments != arguments.size() ||
@@ -247,11 +250,6 @@ class PanelLauncher {
   std::unique_ptr<PanelKernel> kernel_;
 };
 
-template <class Code>
-Operand operand(py::handle tensor, Code dtype) {
-  return {tensor.is_none() ? nullptr : address_of(tensor), static_cast<DType>(dtype)};
-}
-
 // The mask and the gradient may be None.
 void launch_clauses(const PySegments& segments, int logic, double literal_eps, bool has_falsities,
                     bool of_truths, const PyReducer& reducer, double p, Index groups,
@@ -271,25 +269,14 @@ void launch_clauses(const PySegments& segments, int logic, double literal_eps, b
                         width,
                         mask_shape.first,
                         mask_shape.second};
+  const auto operand = [](py::handle tensor, auto code) {
+    return Operand{tensor.is_none() ? nullptr : address_of(tensor), static_cast<DType>(code)};
+  };
   const ClauseOperands operands{operand(mask, DType::kBool), operand(table, dtype),
                                 operand(state, dtype), operand(results, dtype),
                                 operand(gradient, dtype)};
   with_team(threads, rows * clauses.segments.tuples,
             [&](Team& team) { run_clauses(clauses, operands, team); });
-}
-
-// The falsities, the mask and the gradients may be None.
-void launch_counts(std::array<Index, 3> shape, int number, std::array<bool, 3> holds, bool in_logs,
-                   int dtype, py::handle truths, py::handle falsities, py::handle mask,
-                   py::handle results, py::handle by_truths, py::handle by_falsities, int threads) {
-  const auto [outer, events, inner] = shape;
-  const auto [below, at, above] = holds;
-  const Counts counts{outer, events, inner, number, below, at, above, in_logs};
-  const CountOperands operands{operand(truths, dtype),      operand(falsities, dtype),
-                               operand(mask, DType::kBool), operand(results, dtype),
-                               operand(by_truths, dtype),   operand(by_falsities, dtype)};
-  with_team(threads, counts.rows() * events,
-            [&](Team& team) { run_counts(counts, operands, team); });
 }
 
 bool lies_in_unit_range(std::uintptr_t address, int dtype, Index count, int threads) {
@@ -318,7 +305,6 @@ PYBIND11_MODULE(FF_MODULE, module) {
       .def("launch", &PanelLauncher::launch);
   bind_tapes(module);
   module.def("run_clauses", &launch_clauses);
-  module.def("run_counts", &launch_counts);
   module.def("in_unit_range", &lies_in_unit_range);
 #ifdef _OPENMP
   module.attr("threaded") = true;

@@ -15,7 +15,7 @@ from fastfuzzy._backends import reference
 from fastfuzzy._backends.interface import Job, Launch
 from fastfuzzy._ir import moments
 from fastfuzzy._ir.moments import Exponent, Moments
-from fastfuzzy._ir.program import PLANES, Program, Shape, widest_dtype
+from fastfuzzy._ir.program import PLANES, TALLY, Program, Shape, widest_dtype
 
 # Values alive at once. The CPU gains from its cache, and other devices from fewer launches.
 _CPU_VALUES, _DEVICE_VALUES = 2**20, 2**24
@@ -31,6 +31,8 @@ def points_per_block(program: Program, device: torch.device) -> int:
 
 def prepare(job: Job) -> Launch:
     """The grid may be empty."""
+    if job.program.reducer.kind == TALLY:
+        return functools.partial(_at_once, job)
     if job.program.domain is not None:
         return functools.partial(_scatter, job, job.program.domain.axes)
     return functools.partial(_reduce if job.program.reducer.has_state else _sum, job)
@@ -106,6 +108,14 @@ def _scatter(job: Job, sparse: tuple[int, ...], tensors: Sequence[Tensor], p: Ex
     per_tuple = math.prod([size for axis, size in enumerate(job.sizes) if axis not in sparse])
     block = max(1, points_per_block(job.program, job.device) // max(1, per_tuple))
     found = reference.Scatter(job.program, tensors[: len(job.inputs)]).outputs(p, block)
+    for output, values in zip(job.outputs, found, strict=True):
+        tensors[output.tensor].copy_(values)
+
+
+@torch.no_grad()
+def _at_once(job: Job, tensors: Sequence[Tensor], p: Exponent) -> None:
+    """A tally's tables are as large as its grid, so blocks would save nothing."""
+    found = reference.run(job.program, tensors[: len(job.inputs)], p)
     for output, values in zip(job.outputs, found, strict=True):
         tensors[output.tensor].copy_(values)
 

@@ -10,13 +10,12 @@ from torch import Tensor
 
 from fastfuzzy._backends import native, panels, sparse
 from fastfuzzy._backends.clauses import CLAUSE, ClauseJob
-from fastfuzzy._backends.counts import CountJob, Tables
 from fastfuzzy._backends.interface import Job, Launch, Operand
 from fastfuzzy._backends.native import DTYPE_CODES
 from fastfuzzy._base import caches
 from fastfuzzy._base.modes import Signature
 from fastfuzzy._ir.conditions import inlined
-from fastfuzzy._ir.program import PEAK, PLANES, SUM, Axes, Program, Reducer
+from fastfuzzy._ir.program import PEAK, PLANES, SUM, TALLY, Axes, Program, Reducer
 from fastfuzzy._sparse.tuples import Ordering
 
 MODULES = {"portable": "_cpu", "avx2": "_cpu_avx2", "avx512": "_cpu_avx512"}
@@ -48,7 +47,7 @@ def _segments(ordering: Ordering) -> tuple[int, int, int, int]:
 
 
 def _reducer(reducer: Reducer) -> tuple[Any, ...]:
-    kind = SUM if reducer.kind == PEAK else reducer.kind
+    kind = SUM if reducer.kind in (PEAK, TALLY) else reducer.kind
     return kind, reducer.eps, reducer.offset, reducer.complemented, reducer.empty_result
 
 
@@ -71,8 +70,21 @@ def _translated(module: Any, program: Program) -> Any:
     ]
     in_double = program.dtype == torch.float64
     return module.Program(
-        halved, results, _reducer(program.reducer), in_double, _keeps_ties(program)
+        halved,
+        results,
+        _reducer(program.reducer),
+        in_double,
+        _keeps_ties(program),
+        _counts(program),
     )
+
+
+def _counts(program: Program) -> tuple[Any, ...] | None:
+    """The fields of Counts in csrc/cpu/kernels.h."""
+    if program.reducer.kind != TALLY:
+        return None
+    given = (False, False) if program.derivation is None else program.derivation.given
+    return *program.reducer.tally, len(program.origin.steps) > 1, *given
 
 
 def _operands(job: Job) -> list[Operand | None]:
@@ -201,22 +213,6 @@ class CpuKernels:
             *(*table.shape, DTYPE_CODES[table.dtype], (1, 1) if mask is None else mask.shape),
             *(mask, table, *others, torch.get_num_threads()),
         )
-
-    def count_events(self, job: CountJob, tables: Tables) -> Tensor:
-        outer, _, inner = tables.truths.shape
-        self._run_counts(
-            job, tables, results := tables.truths.new_empty(2, outer, inner), None, None
-        )
-        return results
-
-    def count_gradients(self, job: CountJob, tables: Tables, incoming: Tensor) -> list[Tensor]:
-        found = [None if side is None else torch.empty_like(side) for side in tables[:2]]
-        self._run_counts(job, tables, incoming, *found)
-        return [each for each in found if each is not None]
-
-    def _run_counts(self, job: CountJob, tables: Tables, *others: Tensor | None) -> None:
-        shape, dtype = tables.truths.shape, DTYPE_CODES[tables.truths.dtype]
-        self._module.run_counts(shape, *job, dtype, *tables, *others, torch.get_num_threads())
 
     def in_unit_range(self, values: Tensor) -> bool:
         """For a contiguous tensor of floats."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends.grid import Grid, Strides, make_grid
-from fastfuzzy._ir.program import MAX_STREAMED_GROUNDINGS, Program, Shape, Step
+from fastfuzzy._ir.program import MAX_STREAMED_GROUNDINGS, TALLY, Program, Shape, Step
 
 # Given the inputs, the outputs and the state in one list, and p. It fills the outputs and state.
 # p is a tensor only where it lies on a GPU.
@@ -60,9 +60,11 @@ class Job(NamedTuple):
 
     @property
     def along_rows(self) -> tuple[int, ...] | None:
-        """The axes over which a state is, or was, reduced. None if there is no state."""
+        """The axes over which a state or a tally is, or was, reduced. None if there is neither."""
         program = self.program
         rows = [spec.axes for spec in program.inputs if spec.is_state]
+        if program.reducer.kind == TALLY:
+            rows.append(program.origin.outputs[0].axes)
         if program.reducer.has_state:
             rows.append(program.outputs[0].axes)
         return program.lacking(rows[0]) if rows else None

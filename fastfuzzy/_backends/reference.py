@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fastfuzzy._backends import products, sparse
-from fastfuzzy._ir import conditions, domain, moments
+from fastfuzzy._ir import conditions, domain, moments, tallies
+from fastfuzzy._ir.builder import pruned
 from fastfuzzy._ir.moments import Exponent, Moments
 from fastfuzzy._ir.ops import OPS, lo
 from fastfuzzy._ir.program import (
@@ -20,11 +21,13 @@ from fastfuzzy._ir.program import (
     PEAK,
     PLANES,
     POWER_MEAN,
+    TALLY,
     Axes,
     Input,
     Output,
     Program,
     Shape,
+    Tally,
     widest_dtype,
 )
 from fastfuzzy._sparse import programs
@@ -170,6 +173,8 @@ def run(
         return found if with_state else found[:1]
     if program.domain is not None:
         return Scatter(program, tensors).outputs(p, None)
+    if program.reducer.kind == TALLY:
+        return _tally(program, tensors)
     if products.terms_of(program):
         return products.run(program, tensors)
     inputs, p = on_the_grid(program, tensors), moments.bounded(p)
@@ -181,7 +186,7 @@ def run(
 
     def delivered(value: Tensor, output: Output) -> Tensor:
         is_whole = output.axes == _in_order(output.axes) and not program.lacking(output.axes)
-        is_plain_store = output.gradient_of is None and is_whole
+        is_plain_store = output.gradient_of is None and is_whole and _fills(program, output)
         # Comparing symbolic sizes would tie a graph to the outcome, so a store does without them.
         if mask is not None or not is_plain_store:
             sizes = program.sizes(shapes)
@@ -196,6 +201,45 @@ def run(
         return value.to(output.dtype, copy=is_an_input)
 
     return [delivered(*pair) for pair in zip(values, program.outputs, strict=True)]
+
+
+def _fills(program: Program, output: Output) -> bool:
+    """Whether its value has all its axes. A traced function may ignore an operand."""
+    steps, _ = pruned(program.steps, [output.value])
+    tested = [program.conditions[int(s.parameters[0])] for s in steps if s.op == "holds"]
+    read = {axis for n in conditions.inputs_of(steps, *tested) for axis in program.inputs[n].axes}
+    return all(axis in read for axis in output.axes if axis is not None)
+
+
+def _tally(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if program.derivation is not None:
+        return _pulled_back(program, tensors)
+    sizes, kept = program.sizes([tensor.shape for tensor in tensors]), program.outputs[0].axes
+    over = program.lacking(kept)
+    shape = [math.prod([sizes[a] for a in over]), *[sizes[a] for a in kept if a is not None]]
+    grids = [planes[0].expand(sizes) for planes in on_the_grid(program, tensors)]
+    tables = [grid.permute(*over, *kept).reshape(shape) for grid in grids]
+    mask = None if program.mask is None else tables.pop(program.mask)
+    if shape[0] > tallies.MOST_IN_FLOAT32:
+        tables = [t.to(torch.promote_types(t.dtype, widest_dtype(t.device))) for t in tables]
+    truths, falsities = tables if len(tables) > 1 else (tables[0], 1 - tables[0])
+    found = tallies.sides(Tally(*program.reducer.tally), truths, falsities, mask)
+    return [side.to(program.dtype) for side in found]
+
+
+def _pulled_back(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A gradient that has no steps of its own."""
+    assert program.derivation is not None
+    source, _, _, given = program.derivation
+    inputs, incoming = [*tensors[: len(source.inputs)]], [*tensors[len(source.inputs) :]]
+    numbers = [output.gradient_of for output in program.outputs]
+
+    def results(*varied: Tensor) -> list[Tensor]:
+        operands = {**dict(enumerate(inputs)), **dict(zip(numbers, varied, strict=True))}
+        found = run(source, [*operands.values()], 1.0)
+        return [each for each, comes in zip(found, given, strict=True) if comes]
+
+    return [*torch.func.vjp(results, *[inputs[n or 0] for n in numbers])[1](incoming)]
 
 
 class Scatter:

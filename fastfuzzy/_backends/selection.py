@@ -14,7 +14,7 @@ from fastfuzzy._backends.cpu import CpuKernels
 from fastfuzzy._backends.cuda import CudaKernels
 from fastfuzzy._backends.interface import Kernels
 from fastfuzzy._base import caches
-from fastfuzzy._ir.program import MAX_AXES, Program
+from fastfuzzy._ir.program import MAX_AXES, TALLY, Program
 
 NAMES = ("reference", "cpu", "cuda", "triton")
 # A launch through CUDA C++ takes the host a third of the time of one through Triton.
@@ -159,6 +159,9 @@ def serving(request: str, device: torch.device, program: Program, p_kind: str) -
     )
     if (p_kind == UNSERVED_P and program.reads_p) or program.rank > MAX_AXES or widens:
         return REFERENCE
+    differentiated = program.derivation and program.derivation.program
+    if program.reducer.kind == TALLY and differentiated and differentiated.derivation:
+        return REFERENCE  # the kernels have only its first gradient
     if backend.kernels and backend.kernels.accepts(program, p_kind == UNREAD_P):
         return backend
     if backend.name != "cuda":

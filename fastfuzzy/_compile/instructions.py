@@ -15,7 +15,7 @@ from fastfuzzy._ir.domain import Names
 from fastfuzzy._ir.program import Axes, Program
 from fastfuzzy._ir.transforms import batched
 from fastfuzzy._logic import windows
-from fastfuzzy._logic.labels import Connected, Counting
+from fastfuzzy._logic.labels import Connected
 from fastfuzzy._logic.windows import Cut, Window
 
 _MOST_JOINED = 2**12  # values of one operand, past which the copy costs more than a launch
@@ -29,7 +29,6 @@ class Machine(Protocol):
     def stage(self, stage: "Stage", operands: Values) -> Values: ...
     def clause_quantifier(self, work: "ClauseQuantifier", operands: Values) -> Values: ...
     def sharded_stage(self, work: "ShardedStage", operands: Values) -> Values: ...
-    def counter(self, work: "Counter", operands: Values) -> Values: ...
     def clause_fold(self, work: "ClauseFold", operands: Values) -> Values: ...
     def own_call(self, call: "OwnCall", operands: Values) -> Values: ...
     def view(self, tensor: Any, window: Window, lengths: Lengths) -> Any: ...
@@ -111,20 +110,6 @@ class Stages(NamedTuple):
         row = [Cut(dim) for dim in range(results.dim() - 1)]
         members = range(len(operands) // width)
         return [machine.view(results, (Cut(None, n, is_whole=False), *row), {}) for n in members]
-
-
-class Counter(NamedTuple):
-    """The probability of a count, and of any other. It makes both, over the free variables."""
-
-    sources: Sources  # the truths, then any falsities, and then any mask
-    axes: tuple[Axes, ...]  # of each
-    variables: Names  # the grid's: the free ones, and then the bound
-    free: int  # how many
-    counting: Counting
-    has_mask: bool
-
-    def run(self, machine: Machine, *operands: Any) -> Values:
-        return machine.counter(self, operands)
 
 
 class ClauseFold(NamedTuple):
@@ -278,7 +263,6 @@ class Verify(NamedTuple):
 Instruction = (
     Stage
     | Stages
-    | Counter
     | ClauseFold
     | ClauseQuantifier
     | ShardedStage

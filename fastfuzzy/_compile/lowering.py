@@ -12,7 +12,6 @@ from fastfuzzy._compile.instructions import (
     ClauseFold,
     ClauseQuantifier,
     Conversion,
-    Counter,
     Instruction,
     Join,
     OwnCall,
@@ -36,9 +35,11 @@ from fastfuzzy._ir.program import (
     MINIMUM,
     PEAK,
     POWER_MEAN,
+    TALLY,
     Output,
     Program,
     Reducer,
+    Tally,
     Value,
     arithmetic_dtype,
 )
@@ -367,9 +368,12 @@ class Lowering:
         label, (body, *guards), _, free = self.form[place]
         assert isinstance(label, labels.Quantified)
         assert label.counting is not None
-        side, masks = label.counting.logarithm, [self._dense_guard(place) for _ in guards]
-        variables = (*free, *label.bound)
-        if side is None and (not masks or self._is_leaf(body)):
+        comparison, number, _, _, side = label.counting
+        masks, variables = [self._dense_guard(place) for _ in guards], (*free, *label.bound)
+        is_whole = len(self.form[body].variables) == len(variables)
+        if side is None and is_whole and self._is_leaf(body):
+            tables = [self.operands.leaf(body, self.arithmetic)]
+        elif side is None and not masks:
             tables = self.sides(body)
         else:  # under the mask, so that no gradient meets a NaN that it hides
             grid = Grid(variables)
@@ -379,17 +383,16 @@ class Lowering:
             else:
                 both = [self.truth(grid, each) for each in self.form[body].children]
                 tables = self.store(grid, both, variables, self.arithmetic)
-        operands = [*tables, *masks]
-        work = Counter(
-            tuple([each.source for each in operands]),
-            tuple([tuple(map(variables.index, each.names)) for each in operands]),
-            variables,
-            len(free),
-            labels.Counting(*label.counting[:2], logarithm=None if side is None else 0),
-            len(masks) > 0,
+        grid = Grid(variables)
+        loads = [grid.load(table) for table in tables]
+        grid.mask = grid.number_of(masks[0]) if masks else None
+        holds = comparison == labels.AT_MOST, True, comparison == labels.AT_LEAST
+        reducer = Reducer(TALLY, tally=(*Tally(number, *holds, side is not None),))
+        stage = self.stage(
+            grid, [loads[0], loads[-1]], free, self.arithmetic, reducer, (), label.bound
         )
-        first, in_range = self.operands.add(work, 2), tables[0].in_range
-        found = [Operand(first + n, free, self.arithmetic, in_range) for n in (0, 1)]
+        first = self.operands.add(stage, 2)
+        found = [self._operand_of(stage, first + n) for n in (0, 1)]
         return found if side is None else [found[side]]
 
     def _joined(self, place: int) -> Operand:

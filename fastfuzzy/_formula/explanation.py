@@ -13,7 +13,6 @@ from fastfuzzy._compile import plumbing
 from fastfuzzy._compile.instructions import (
     ClauseFold,
     ClauseQuantifier,
-    Counter,
     Lengths,
     OwnCall,
     ShardedStage,
@@ -29,9 +28,11 @@ from fastfuzzy._ir.program import (
     PLANES,
     POWER_MEAN,
     SUM,
+    TALLY,
     Axes,
     Reducer,
     Shape,
+    Tally,
 )
 from fastfuzzy._logic.windows import Window, is_turning
 from fastfuzzy._plan import costs, planner
@@ -170,18 +171,6 @@ class _Description(OnTensors):
         ]
         return [_stand_in(kernel.result_shape)]
 
-    def counter(self, work: Counter, operands: Values) -> Values:
-        sizes = _sizes_on(work.axes, operands)
-        comparison, number, *_ = work.counting
-        cost = costs.of_counting(math.prod(sizes), number, self.device)
-        self.lines += [
-            f"Count of {comparison.replace('_', ' ')} {number} over "
-            + ", ".join(work.variables[work.free :]),
-            _grid(work.variables, sizes),
-            f"  plan: one pass with a tally for each row, {self._count(cost)}",
-        ]
-        return [_stand_in(sizes[: work.free]) for _ in range(2)]
-
     def clause_fold(self, work: ClauseFold, operands: Values) -> Values:
         tuples, table, *_ = operands
         shape, literals = [*table.shape], tuples.shape[1]
@@ -315,6 +304,8 @@ def _heading(stage: Stage, p: float | Tensor) -> str:
         guarded = f", guarded over ({', '.join(names[axis] for axis in axes if axis is not None)})"
     elif program.guard is not None:
         guarded = ", guarded by a condition that the kernel computes"
+    if kind == TALLY:
+        return f"A tally up to {Tally(*program.reducer.tally).number} over {bound}{guarded}"
     if kind == LOG_SUM or (stage.is_planned and program.reducer == Reducer()):
         return f"A pass in logarithms that finds the {kind} over {bound}{guarded}"
     if not stage.is_planned:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastfuzzy._base import caches
 from fastfuzzy._ir.builder import pruned
-from fastfuzzy._ir.program import Condition, Program, Step, Value
+from fastfuzzy._ir.program import TALLY, Condition, Program, Step, Value
 
 _INTEGER, _TRUTH = torch.int64, torch.bool
 _MIRRORED = {">": "<", ">=": "<="}
@@ -84,6 +84,8 @@ class Inlined(NamedTuple):
 @caches.memo
 def inlined(program: Program, outputs: tuple[int, ...] | None = None) -> Inlined:
     """Just what these outputs need, or all of them."""
+    if program.reducer.kind == TALLY:
+        return Inlined(program.steps, [output.value for output in program.outputs])
     crisp: dict[Step, Value] = {}
     integers: set[Value] = set()
 

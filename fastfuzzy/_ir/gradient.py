@@ -17,12 +17,14 @@ from fastfuzzy._ir.program import (
     MINIMUM,
     PLANES,
     POWER_MEAN,
+    TALLY,
     TOTAL,
     Derivation,
     Input,
     Output,
     Program,
     Reducer,
+    Step,
     Value,
 )
 
@@ -150,10 +152,29 @@ def _incoming_shares(b: Builder, program: Program, given: tuple[bool, ...]) -> l
     return _REDUCER_SHARES[program.reducer.kind](b, program.reducer, result.value, row)
 
 
+def _of_a_tally(derivation: Derivation) -> Program:
+    """No step can say it, so it is a tally too. It has an output for each input of floats."""
+    program = derivation.program
+    outputs = [
+        output for output, comes in zip(program.outputs, derivation.given, strict=True) if comes
+    ]
+    inputs = (*program.inputs, *[Input(output.axes, output.dtype) for output in outputs])
+    loaded = [number for number in range(len(inputs)) if number != program.mask]
+    steps = tuple([Step("load", (), (number, 0)) for number in loaded])
+    gradients = [
+        Output(value, inputs[number].axes, inputs[number].dtype, number)
+        for value, number in enumerate(loaded[: len(program.steps)])
+    ]
+    fields = inputs, steps, tuple(gradients), program.reducer, program.mask, derivation
+    return Program(program.rank, program.dtype, *fields)
+
+
 @caches.memo
 def gradient(derivation: Derivation) -> Program:
     """There is an output for each wanted input that is read, and last one for p if it is."""
     program, wanted, p_wanted, given = derivation
+    if program.reducer.kind == TALLY:
+        return _of_a_tally(derivation)
     b = Builder(program.inputs, program.steps)
     seeds = _incoming_shares(b, program, given)
     inputs = {

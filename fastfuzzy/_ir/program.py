@@ -5,7 +5,7 @@ It holds no sizes, no strides and no value of p, so one program serves every cal
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,7 @@ SCALE, TOTAL, COUNT = PLANES = (0, 1, 2)
 SUM, POWER_MEAN, MAXIMUM, MINIMUM = "sum", "power mean", "maximum", "minimum"
 EXP_OF_MEAN = "exp of the mean"
 LOG_SUM = "log of the sum"  # of the numbers whose logarithms the values are
+TALLY = "tally"
 PEAK = "peak"  # the largest value, with no state and no gradient. Only a sparse domain has it
 NO_PEAK = -(2.0**127)  # of a row with no points
 
@@ -62,6 +63,20 @@ class Output(NamedTuple):
     gradient_of: int | None = None  # an input, whose shape it then has
 
 
+class Tally(NamedTuple):
+    """The probability that so many of a row's independent events hold, and of any other count.
+
+    Those are its two outputs. Its steps only load the events' truths, and then any falsities that
+    are not 1 minus those. Both have all the axes.
+    """
+
+    number: int
+    holds_below: bool
+    holds_at: bool
+    holds_above: bool
+    in_logs: bool  # the inputs and the outputs
+
+
 class Reducer(NamedTuple):
     """A sum takes any number of outputs. The others take one, and reduce it to R.
 
@@ -74,10 +89,11 @@ class Reducer(NamedTuple):
     complemented: bool = False  # the result is 1 - R
     empty: float | None = None  # the result for a row with no points, unless that is NaN
     shifts_down: bool = False  # an extreme's shift is hi, not lo
+    tally: tuple[Any, ...] = ()  # the fields of one. Its gradients have this reducer too
 
     @property
     def has_state(self) -> bool:
-        return self.kind not in (SUM, PEAK)
+        return self.kind not in (SUM, PEAK, TALLY)
 
     @property
     def empty_result(self) -> float:
@@ -126,12 +142,18 @@ class Program:
     @property
     def work(self) -> int:
         """The steps that cost something at each point."""
-        return sum(step.op != "not" for step in self.steps) + self.crisp_work
+        counts = Tally(*self.reducer.tally).number + 2 if self.reducer.tally else 0
+        return sum(step.op != "not" for step in self.steps) + self.crisp_work + 2 * counts
 
     @property
     def crisp_work(self) -> int:
         """The conditions' share of that."""
         return sum(len(condition) for condition in self.conditions)
+
+    @property
+    def origin(self) -> "Program":
+        """The one that is no gradient."""
+        return self if self.derivation is None else self.derivation.program.origin
 
     @property
     def is_guarded(self) -> bool:

@@ -10,7 +10,18 @@ from fastfuzzy._base import caches
 from fastfuzzy._ir.builder import Builder, pruned
 from fastfuzzy._ir.conditions import inputs_of
 from fastfuzzy._ir.domain import Domain
-from fastfuzzy._ir.program import Axes, Input, Output, Program, Reducer, Step, Value
+from fastfuzzy._ir.gradient import gradient
+from fastfuzzy._ir.program import (
+    TALLY,
+    Axes,
+    Derivation,
+    Input,
+    Output,
+    Program,
+    Reducer,
+    Step,
+    Value,
+)
 
 AxisSet = frozenset[int]
 
@@ -21,6 +32,9 @@ def batched(program: Program, shared: frozenset[int] = frozenset()) -> Program:
 
     In a state it comes after the planes.
     """
+
+    if program.reducer.kind == TALLY and program.derivation is not None:
+        return gradient(Derivation(batched(program.derivation.program), *program.derivation[1:]))
 
     def widened(axes: Axes) -> Axes:
         return (0, *[None if axis is None else axis + 1 for axis in axes])

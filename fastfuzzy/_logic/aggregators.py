@@ -94,7 +94,7 @@ def reduction(b: Builder, truth: Value, aggregator: Aggregator, empty: float | N
 
 def negated(reducer: Reducer) -> Reducer:
     """One whose result is 1 - this one's."""
-    kind, eps, complemented, empty, shifts_down = reducer
+    kind, eps, complemented, empty, shifts_down, _ = reducer
     return Reducer(kind, eps, not complemented, None if empty is None else 1 - empty, shifts_down)
 
 

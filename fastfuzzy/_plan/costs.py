@@ -12,7 +12,6 @@ from fastfuzzy._plan import planner, rates
 from fastfuzzy._plan.planner import Plan, points_of
 
 _LITERAL_STEPS, _CLAUSE_STEPS = 2, 4  # in the kernel for clauses, on each row
-_TALLY_STEPS = 3  # for each count at each event
 _FORWARD_SHARE = 0.3  # of a pass's time
 
 
@@ -37,12 +36,6 @@ def of_clauses(
     rate = rates.of(device, program.dtype)
     steps = rows * (literals * _LITERAL_STEPS + clauses * _CLAUSE_STEPS)
     return Cost(2 * rate.call + steps * rate.streamed_step, rows * columns * program.dtype.itemsize)
-
-
-def of_counting(events: int, number: int, device: torch.device) -> Cost:
-    rate = rates.of(device, torch.float32)
-    seconds = 2 * rate.call + events * (number + 2) * _TALLY_STEPS * rate.streamed_step
-    return Cost(seconds).plus(of_values(events, torch.float32.itemsize, device))
 
 
 def of_stage(

@@ -14,7 +14,7 @@ from fastfuzzy._base import caches, modes
 from fastfuzzy._base.exponents import exponent
 from fastfuzzy._base.modes import Signature
 from fastfuzzy._ir.moments import MIN_KERNEL_P
-from fastfuzzy._ir.program import Program
+from fastfuzzy._ir.program import TALLY, Program
 from fastfuzzy._plan import layout
 from fastfuzzy._plan.layout import Layout
 from fastfuzzy._runtime.on_panels import OnPanels, Totals
@@ -73,6 +73,7 @@ class Prepared:
         stored = max([math.prod(tensor.shape) for tensor in tensors])
         # Where blocks would save no memory, autograd differentiates the reference.
         is_large = points > max(stored, blocks.points_per_block(program, job.device))
+        is_large &= program.reducer.kind != TALLY
         self.is_fused = kernels is not None or is_large or program.domain is not None
 
     def run_adding(

@@ -13,7 +13,6 @@ from fastfuzzy._base.protocols import Sharded
 from fastfuzzy._compile.instructions import (
     ClauseFold,
     ClauseQuantifier,
-    Counter,
     OwnCall,
     ShardedStage,
     Stage,
@@ -21,7 +20,7 @@ from fastfuzzy._compile.instructions import (
 )
 from fastfuzzy._ir.program import Program
 from fastfuzzy._plan import planner
-from fastfuzzy._runtime import clause_fold, counting, operators, strategies
+from fastfuzzy._runtime import clause_fold, operators, strategies
 from fastfuzzy._runtime.machines import OnTensors
 from fastfuzzy._sparse import algebra, programs
 
@@ -69,9 +68,6 @@ class Stepwise(OnTensors):
 
     def clause_quantifier(self, work: ClauseQuantifier, operands: Values) -> Values:
         return work.in_two_stages(self, operands)
-
-    def counter(self, work: Counter, operands: Values) -> Values:
-        return counting.run(work, operands, self._request)
 
     def clause_fold(self, work: ClauseFold, operands: Values) -> Values:
         def apply(program: Program, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -15,7 +15,6 @@ from fastfuzzy._backends import reference
 from fastfuzzy._compile.instructions import (
     ClauseFold,
     ClauseQuantifier,
-    Counter,
     Lengths,
     OwnCall,
     ShardedStage,
@@ -211,9 +210,6 @@ class Trail:
         self._note(functools.partial(_of_clauses, kernel), [table], [value], kept, True)
         dtype = program.outputs[0].dtype
         return [value if dtype == value.dtype else self.convert(value, dtype)]
-
-    def counter(self, work: Counter, operands: Values) -> Values:
-        return self.compute_learnt(lambda *given: self._stepwise.counter(work, given), operands)
 
     def clause_fold(self, work: ClauseFold, operands: Values) -> Values:
         return self.compute_learnt(lambda *given: self._stepwise.clause_fold(work, given), operands)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 
 def or_yager(u: Tensor, v: Tensor, p: Tensor) -> Tensor:
-    largest = torch.maximum(u, v).clamp_min(1e-30).detach()  # so that no power underflows
-    norm = largest * ((u / largest) ** p + (v / largest) ** p) ** (1 / p)
+    largest = torch.maximum(u, v).detach() + 1e-30  # so that no power underflows
+    scale = 1 / largest
+    norm = largest * ((u * scale) ** p + (v * scale) ** p) ** (1 / p)
     return torch.minimum(norm, torch.ones_like(norm))
 
 

@@ -26,7 +26,7 @@ class Traced:
     _parameters: tuple[str, ...]
     _trace: tuple[Any, ...]  # the fields of a Trace
     _title: str
-    _least = -math.inf  # of each parameter
+    _range = -math.inf, math.inf  # of each parameter
 
     def _meaning(self, stable: bool | None = None, is_settled: bool = False) -> Connected:
         return Connected(connectives.traced(self._role), self._trace, is_settled)
@@ -46,11 +46,10 @@ class Traced:
             number = value.item()
         elif isinstance(value, bool) or not isinstance(value, (int, float, Real)):
             raise TypeError(f"{name} must be a number or a tensor, not {type(value).__name__}")
-        if modes.seems_eager() and not (math.isfinite(number) and number >= self._least):
-            bound = f" from {self._least:g} up" if math.isfinite(self._least) else ""
-            raise ValueError(
-                f"{name} of {self._title} must be a finite number{bound}, not {number}"
-            )
+        least, most = self._range
+        if modes.seems_eager() and not (math.isfinite(number) and least <= number <= most):
+            allowed = f"from {least:g} to {most:g}" if math.isfinite(least) else "finite"
+            raise ValueError(f"{name} of {self._title} must be {allowed}, not {number}")
         return value
 
     def __repr__(self) -> str:

@@ -47,7 +47,7 @@ def test_exactly_one_of_the_worked_example(backend, logic, expected):
     assert rule.loss.item() == pytest.approx(1 - expected, abs=1e-6)
     assert rule.log_value.item() == pytest.approx(math.log(expected), abs=1e-6)
     if backend.name in ("cpu", "triton") and expected == 0.674:
-        assert backend.calls["counts"] == 3
+        assert sum(program.reducer.kind == "tally" for program in backend.programs) == 3
 
 
 @pytest.mark.parametrize(

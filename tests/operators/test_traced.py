@@ -92,9 +92,7 @@ def test_other_mistakes_are_named():
         ff.connective(torch.mul, "xor")
     with pytest.raises(TypeError, match="or_op must be"):
         ff.Logic(or_op=ops.AndYager())
-    with pytest.raises(
-        ValueError, match=r"p of AndYager must be a finite number from 0\.05 up, not 0"
-    ):
+    with pytest.raises(ValueError, match=r"p of AndYager must be from 0\.05 to 1e\+06, not 0"):
         ops.AndYager(0)
     with pytest.raises(ValueError, match="one real number"):
         ops.AndHamacher(torch.ones(2))

@@ -57,15 +57,15 @@ class Backend:
         return CountedTape(self._kernels.new_tape(), self)
 
     def __getattr__(self, name):
-        """It has the methods for clauses, counts and panels only if its kernels do."""
-        if not any(word in name for word in ("clause", "count_", "panels")):
+        """It has the methods for clauses and for panels only if its kernels do."""
+        if name not in ("takes_clauses", "reduce_clauses", "clause_gradient", "prepare_panels"):
             raise AttributeError(name)
         method = getattr(self._kernels, name)
         if name == "prepare_panels":
             return self._prepare_panels
 
         def counted(*arguments):
-            self.calls["clauses" if "clause" in name else "counts"] += 1
+            self.calls["clauses"] += 1
             return method(*arguments)
 
         return method if name == "takes_clauses" else counted

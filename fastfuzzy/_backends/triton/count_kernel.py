@@ -1,11 +1,15 @@
-"""The device code of counts.py. A tile has a row for each row, and a column for each count."""
+"""The device code of counts.py. A tile has a row for each row, and a column for each count.
+
+An operand is (pointer, strides), or () if it is absent. The inputs are the mask, the truths, the
+falsities, and the gradients that come in for the two results.
+"""
 
 import triton
 import triton.language as tl
 
-from fastfuzzy._backends.triton import maths
+from fastfuzzy._backends.triton import access, maths
 
-_SIZES = ["row_count", "events", "inner", "number", "holds"]
+_SIZES = ["row_count", "events", "number", "holds"]
 
 
 @triton.jit
@@ -33,16 +37,34 @@ def _moved(tile, counts, BY: tl.constexpr, filling):
 
 
 @triton.jit
-def _event(tables, offsets, is_live, LOGS: tl.constexpr):
+def _offset(index, sizes, strides, FIRST: tl.constexpr, END: tl.constexpr):
+    """Of a flat index over these axes."""
+    offset = index * 0
+    for axis in tl.static_range(END - 1, FIRST, -1):
+        size = access.revealed(sizes[axis], 1, tl.int64)
+        offset += index % size * access.revealed(strides[axis], 1, tl.int64)
+        index //= size
+    return offset + index * access.revealed(strides[FIRST], 1, tl.int64)
+
+
+@triton.jit
+def _at(operand, sizes, rows, event, KEPT: tl.constexpr):
+    pointer, strides = operand
+    of_rows = _offset(rows, sizes, strides, 0, KEPT)
+    return pointer + of_rows + _offset(event, sizes, strides, KEPT, len(sizes))
+
+
+@triton.jit
+def _event(inputs, sizes, rows, event, is_live, KEPT, LOGS: tl.constexpr, DTYPE: tl.constexpr):
     """Its truth and its falsity, and whether it counts. One that does not never holds."""
-    truths, falsities, mask = tables
-    if mask is not None:
-        is_live &= tl.load(mask + offsets, is_live, other=0) != 0
-    truth = tl.load(truths + offsets, is_live, other=_never(LOGS))
-    if falsities is None:
-        return truth, 1 - truth, is_live
+    if len(inputs[0]) > 0:
+        is_live &= tl.load(_at(inputs[0], sizes, rows, event, KEPT), is_live, other=0) != 0
+    truth = tl.load(_at(inputs[1], sizes, rows, event, KEPT), is_live, other=_never(LOGS))
+    if len(inputs[2]) > 0:
+        falsity = tl.load(_at(inputs[2], sizes, rows, event, KEPT), is_live, other=_always(LOGS))
     else:
-        return truth, tl.load(falsities + offsets, is_live, other=_always(LOGS)), is_live
+        falsity = 1 - truth.to(DTYPE)
+    return truth.to(DTYPE), falsity.to(DTYPE), is_live
 
 
 @triton.jit
@@ -65,67 +87,63 @@ def _total(tally, is_taken, LOGS: tl.constexpr):
 
 
 @triton.jit
-def _start(tile, sizes, LOGS, DTYPE, ROWS, PLACES):
-    """The rows, their first events, the counts, those that make it true, and the first tally."""
-    events, inner, number, holds = sizes
-    rows = tile * ROWS + tl.arange(0, ROWS)[:, None]
+def _start(tile, number, holds, LOGS, DTYPE, ROWS, PLACES):
+    """The rows, the counts, those that make it true, and the tally of no events."""
     counts = tl.arange(0, PLACES)[None, :]
     bit = (counts >= number).to(tl.int32) + (counts > number).to(tl.int32)
     tally = tl.zeros((ROWS, PLACES), DTYPE) + tl.where(counts == 0, _always(LOGS), _never(LOGS))
-    offsets = rows // inner * events * inner + rows % inner
-    return rows, offsets, counts, (holds >> bit) & 1 != 0, tally
+    return tile * ROWS + tl.arange(0, ROWS)[:, None], counts, (holds >> bit) & 1 != 0, tally
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def forward(
-    results, truths, falsities, mask, row_count, events, inner, number, holds,
-    LOGS: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr, PLACES: tl.constexpr,
+    inputs, outputs, sizes, row_count, events, number, holds, p_pointer, p: tl.float64,
+    KEPT: tl.constexpr, LOGS: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr,
+    PLACES: tl.constexpr,
 ):  # fmt: skip
-    tile, sizes = tl.program_id(0).to(tl.int64), (events, inner, number, holds)
-    rows, offsets, counts, is_true, tally = _start(tile, sizes, LOGS, DTYPE, ROWS, PLACES)
-    event = tl.zeros((), tl.int64)
+    tile, event = tl.program_id(0).to(tl.int64), tl.zeros((), tl.int64)
+    rows, counts, is_true, tally = _start(tile, number, holds, LOGS, DTYPE, ROWS, PLACES)
+    is_live = rows < row_count
     while event < events:
-        truth, falsity, _counts = _event(
-            (truths, falsities, mask), offsets + event * inner, rows < row_count, LOGS
-        )
+        truth, falsity, _counts = _event(inputs, sizes, rows, event, is_live, KEPT, LOGS, DTYPE)
         _stays, _rises, tally = _ways(tally, truth, falsity, counts, number, LOGS)
         event += 1
     for side in tl.static_range(2):
         total = _total(tally, is_true != (side == 1), LOGS)
         total = tl.where(total > _always(LOGS), _always(LOGS), total)
-        tl.store(results + side * row_count + rows, total, rows < row_count)
+        tl.store(_at(outputs[side], sizes, rows, event, KEPT), total, is_live)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def backward(
-    incoming, history, by_truths, by_falsities,
-    truths, falsities, mask, row_count, events, inner, number, holds,
-    LOGS: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr, PLACES: tl.constexpr,
+    inputs, outputs, sizes, row_count, events, number, holds, p_pointer, p: tl.float64,
+    KEPT: tl.constexpr, LOGS: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr,
+    PLACES: tl.constexpr,
 ):  # fmt: skip
-    """A block has its own part of the history, for the tally before each event of a tile."""
-    tile, sizes = tl.program_id(0).to(tl.int64), (events, inner, number, holds)
-    tables = truths, falsities, mask
-    history += tile * events * (ROWS * PLACES)
+    """The last output is a history, where a block keeps the tally before each event of its tile."""
+    tile = tl.program_id(0).to(tl.int64)
+    history = outputs[2][0] + tile * events * (ROWS * PLACES)
     history += tl.arange(0, ROWS)[:, None] * PLACES + tl.arange(0, PLACES)[None, :]
     while tile * ROWS < row_count:
-        rows, offsets, counts, is_true, tally = _start(tile, sizes, LOGS, DTYPE, ROWS, PLACES)
+        rows, counts, is_true, tally = _start(tile, number, holds, LOGS, DTYPE, ROWS, PLACES)
         is_live, event = rows < row_count, tl.zeros((), tl.int64)
         while event < events:
             tl.store(history + event * (ROWS * PLACES), tally)
-            truth, falsity, _counts = _event(tables, offsets + event * inner, is_live, LOGS)
+            truth, falsity, _counts = _event(inputs, sizes, rows, event, is_live, KEPT, LOGS, DTYPE)
             _stays, _rises, tally = _ways(tally, truth, falsity, counts, number, LOGS)
             event += 1
         tl.debug_barrier()  # another thread may read what this one stored
-        of_truth = tl.load(incoming + rows, is_live, other=0)
-        pulled = tl.where(is_true, of_truth, tl.load(incoming + row_count + rows, is_live, other=0))
-        if LOGS:
-            totals = tl.where(is_true, _total(tally, is_true, LOGS), _total(tally, ~is_true, LOGS))
-            pulled *= maths.ratio(tally, totals)
+        pulled = tl.zeros((ROWS, PLACES), DTYPE)
+        for side in tl.static_range(2):
+            if len(inputs[3 + side]) > 0:
+                share = tl.load(_at(inputs[3 + side], sizes, rows, event, KEPT), is_live, other=0)
+                is_taken = is_true != (side == 1)
+                gain = maths.ratio(tally, _total(tally, is_taken, LOGS)) if LOGS else 1
+                pulled += tl.where(is_taken, share.to(DTYPE) * gain, 0)
         while event > 0:
             event -= 1
-            at = offsets + event * inner
             before = tl.load(history + event * (ROWS * PLACES))
-            truth, falsity, is_counted = _event(tables, at, is_live, LOGS)
+            truth, falsity, counted = _event(inputs, sizes, rows, event, is_live, KEPT, LOGS, DTYPE)
             if LOGS:
                 stays, rises, after = _ways(before, truth, falsity, counts, number, LOGS)
                 of_staying = pulled * maths.ratio(stays, after)
@@ -135,12 +153,13 @@ def backward(
                 above = tl.where(counts <= number, _moved(pulled, counts, -1, 0.0), 0)
                 of_staying, of_rising = pulled * before, above * before
                 pulled = tl.where(counts <= number, pulled * falsity + above * truth, pulled)
-            by_truth = tl.sum(of_rising, 1, keep_dims=True)
+            by_truth = tl.where(counted, tl.sum(of_rising, 1, keep_dims=True), 0)
             by_falsity = tl.sum(tl.where(counts <= number, of_staying, 0), 1, keep_dims=True)
-            if falsities is None:
-                by_truth -= by_falsity
+            by_falsity = tl.where(counted, by_falsity, 0)
+            if len(inputs[2]) > 0:
+                tl.store(_at(outputs[1], sizes, rows, event, KEPT), by_falsity, is_live)
             else:
-                tl.store(by_falsities + at, tl.where(is_counted, by_falsity, 0), is_live)
-            tl.store(by_truths + at, tl.where(is_counted, by_truth, 0), is_live)
+                by_truth -= by_falsity
+            tl.store(_at(outputs[0], sizes, rows, event, KEPT), by_truth, is_live)
         tl.debug_barrier()
         tile += tl.num_programs(0)

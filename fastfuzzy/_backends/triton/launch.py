@@ -8,11 +8,10 @@ from torch import Tensor
 
 from fastfuzzy._backends import blocks, sparse
 from fastfuzzy._backends.clauses import ClauseJob
-from fastfuzzy._backends.counts import CountJob, Tables
 from fastfuzzy._backends.interface import Job, Launch
 from fastfuzzy._backends.triton import clause_launch, counts, dense_launch, sections
 from fastfuzzy._backends.triton.sparse_launch import SweepLaunch
-from fastfuzzy._ir.program import Program
+from fastfuzzy._ir.program import TALLY, Program
 
 # In one kernel. Triton's time to compile grows faster than the square of the loads and stores,
 # and backward keeps a register for each step. Longer bodies are cut into sections.
@@ -22,16 +21,13 @@ _MAX_UNCUT_STEPS = 128
 MAX_CRISP_STEPS = 128  # of conditions, whose truths take few registers
 
 
-def _origin(program: Program) -> Program:
-    return program if program.derivation is None else _origin(program.derivation.program)
-
-
 def _fuzzy_steps(program: Program) -> int:
-    origin = _origin(program)
-    return origin.work - origin.crisp_work
+    return program.origin.work - program.origin.crisp_work
 
 
 def _dense(job: Job) -> Launch:
+    if job.program.reducer.kind == TALLY:
+        return counts.prepare(job)
     if (steps := _fuzzy_steps(job.program)) <= MAX_STEPS:
         return dense_launch.prepare(job)
     if sections.fit_in_memory(job):
@@ -51,7 +47,7 @@ class TritonKernels:
 
     def accepts(self, program: Program, p_on_device: bool) -> bool:
         can_run = program.domain is None or _fuzzy_steps(program) <= MAX_STEPS
-        return can_run and _origin(program).crisp_work <= MAX_CRISP_STEPS
+        return can_run and program.origin.crisp_work <= MAX_CRISP_STEPS
 
     def prepare(self, job: Job) -> Launch:
         start = _dense(job) if job.program.domain is None else sparse.prepare(job, SweepLaunch)
@@ -79,11 +75,3 @@ class TritonKernels:
     ) -> Tensor:
         with _on_the_device_of(table):
             return clause_launch.gradient(job, table, mask, state, incoming)
-
-    def count_events(self, job: CountJob, tables: Tables) -> Tensor:
-        with _on_the_device_of(tables.truths):
-            return counts.count(job, tables)
-
-    def count_gradients(self, job: CountJob, tables: Tables, incoming: Tensor) -> list[Tensor]:
-        with _on_the_device_of(tables.truths):
-            return counts.gradients(job, tables, incoming)
