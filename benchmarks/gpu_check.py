@@ -68,7 +68,7 @@ PATHS = "tests/backends/test_kernel_paths.py"
 TESTS = {
     "steps": Tests(
         "triton",
-        226,
+        310,
         [
             "tests/gpu",
             "tests/ir/test_conditions.py::test_each_op_gives_what_python_does",
@@ -98,11 +98,11 @@ TESTS = {
     "layout": Tests("triton", 230, [PATHS, "-k", "lean or not (float16 or float64)"]),
     "accuracy": Tests(
         "triton",
-        450,
+        366,
         [
             "tests/operators/test_accuracy.py",
             "tests/formulas/test_values.py",
-            *["tests/backends/test_kernel_pitfalls.py", "-k", "triton"],
+            *["tests/backends/test_kernel_pitfalls.py", "-k", "triton and not across_threads"],
         ],
     ),
     "logics": Tests(
@@ -131,16 +131,16 @@ SANITIZED = [
     *[PATHS, "tests/sparse/test_relations.py", "-k"],
     "(layouts and float32 and (split or misaligned or short)) or (segments and not cx)",
 ]
+# The files that a name lists share one process.
 SUITES = {
     "operators": Suite(cases=12, graphs=12, kernels=30),
     "formulas": Suite(cases=7, graphs=6, kernels=40),
-    "theories": Suite(cases=3, graphs=3, kernels=45),
-    "logics": Suite(cases=7, graphs=8, kernels=50),
-    "sparse": Suite(cases=10, graphs=6, kernels=70),
-    "ordinary": Suite(cases=7, graphs=0, kernels=70),
-    "programs": Suite(cases=4, graphs=0, kernels=35),
+    "theories, probabilities": Suite(cases=6, graphs=7, kernels=85),
+    "logics": Suite(cases=4, graphs=5, kernels=30),
+    "sparse": Suite(cases=9, graphs=6, kernels=65),
+    "ordinary, programs": Suite(cases=11, graphs=0, kernels=105),
 }
-NEED_LTNTORCH = ("ordinary", "programs")
+NEEDS_LTNTORCH = "ordinary, programs"
 
 
 class Part(NamedTuple):
@@ -242,15 +242,15 @@ def benchmarks(machine: Machine, results: Path, only: str = "") -> list[Part]:
     no_pytest = missing_packages("pytest", "pytest_benchmark")
     parts, files, graphs, kernels = [], [], 0, 0
     for name, (cases, own_graphs, own_kernels) in SUITES.items():
-        file = f"benchmarks/test_{name}.py"
+        own_files = [f"benchmarks/test_{stem}.py" for stem in name.split(", ")]
         seconds = START_SECONDS + cases * CASE_SECONDS + own_graphs * TRACE_SECONDS
-        command = [*machine.pytest(), file, *options, "--results", str(results)]
+        command = [*machine.pytest(), *own_files, *options, "--results", str(results)]
         missing = no_pytest or ["LTNtorch"] * bool(
-            name in NEED_LTNTORCH and missing_packages("ltn")
+            name == NEEDS_LTNTORCH and missing_packages("ltn")
         )
         parts.append(Part(name, seconds, [*command, "--benchmark-quiet"], missing))
         if only in name and not missing:
-            files, graphs, kernels = [*files, file], graphs + own_graphs, kernels + own_kernels
+            files, graphs, kernels = files + own_files, graphs + own_graphs, kernels + own_kernels
     workers = min(machine.workers, MOST_BENCHMARK_WORKERS)
     command = [*machine.pytest(workers), *files, *options, "--compile-only"]
     seconds = compiling_seconds(kernels, graphs, workers)

@@ -16,7 +16,7 @@ OURS, LTNTORCH = "fastfuzzy", "LTNtorch"
 # Our own code in another form, or the memory's speed: yardsticks, which nobody could use instead.
 YARDSTICKS = {"floor", "copy", "single operators", "streamed p-mean", "all true", "eager"}
 YARDSTICKS |= {"Clauses", "a known size", "with a stored mask"}
-YARDSTICKS |= {"the plain form", "nested by hand", "one mask"}
+YARDSTICKS |= {"the plain form", "nested by hand", "one mask", "its value"}
 RIVALS = {"algebra by hand": "by hand", "compiled with clamp": "torch.compile of clamp"}
 VERSIONS = {
     OURS: "Default patch",
@@ -198,6 +198,8 @@ def blocks_of(rows: list[Row]) -> dict[str, str]:
         "yardsticks": _yardsticks(outcomes, "theories"),
         "hierarchies": _against_the_best(outcomes, ("hierarchies", "spellings")),
         "spellings": _yardsticks(outcomes, "spellings"),
+        "probabilities": _against_the_best(outcomes, ("probabilities",)),
+        "logarithms": _yardsticks(outcomes, "probabilities"),
         "losses": _losses(outcomes),
     }
     return {"machine": f"{hardware}; {versions}.", **steps, **tables, **others}

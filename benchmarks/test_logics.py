@@ -19,6 +19,7 @@ LOGICS = {
     "Goguen": ("AndProd", "ImpliesGoguen"),
 }
 AGGREGATORS = {"minimum": "AggregMin", "geometric": "AggregGeometricMean"}
+on_the_cpu = pytest.mark.only_on("cpu")
 
 
 def race(
@@ -49,8 +50,10 @@ def functions_of(shape: rules.Shape, ltn: Any) -> dict[str, Callable[..., Tensor
     return {**found, COMPILED: rules.on_the_grid(shape, 2, plain)}
 
 
-@pytest.mark.parametrize("size", [256, pytest.param(700, marks=pytest.mark.only_on("cpu"))])
-@pytest.mark.parametrize("logic", LOGICS)
+@pytest.mark.parametrize("size", [256, pytest.param(700, marks=on_the_cpu)])
+@pytest.mark.parametrize(
+    "logic", ["Łukasiewicz", "Gödel", pytest.param("Goguen", marks=on_the_cpu)]
+)
 def test_logic(logic: str, size: int, setting: Setting, measure: Measure) -> None:
     shape = dataclasses.replace(rules.TRANSITIVE, logic=LOGICS[logic])
     functions = functions_of(shape, harness.ltn_on(setting.device))
@@ -61,7 +64,7 @@ def test_logic(logic: str, size: int, setting: Setting, measure: Measure) -> Non
     race(f"{logic}, {size}", size, functions, targets, setting, measure)
 
 
-@pytest.mark.parametrize("logic", ["Łukasiewicz", "product"])
+@pytest.mark.parametrize("logic", [pytest.param("Łukasiewicz", marks=on_the_cpu), "product"])
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
 def test_quantifier(aggregator: str, logic: str, setting: Setting, measure: Measure) -> None:
     """The p-mean has the same body and p = 2, or 2.5 where 2 would be contracted."""
@@ -72,7 +75,7 @@ def test_quantifier(aggregator: str, logic: str, setting: Setting, measure: Meas
     race(f"{logic}, 256, {aggregator} ∀", 256, functions, {STREAMED: 0.667}, setting, measure)
 
 
-@pytest.mark.only_on("cpu")
+@on_the_cpu
 @pytest.mark.parametrize(("name", "size"), [("2^24", 2**24), ("64", 64)])
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
 def test_alone(aggregator: str, name: str, size: int, setting: Setting, measure: Measure) -> None:

@@ -14,10 +14,14 @@ from benchmarks.harness import COMPILED, OURS, PLAIN, Contender, Measure, Settin
 from benchmarks.plain import hi, lo
 from examples.long_sums import addition, totals_of
 
-pytestmark = pytest.mark.only_on("cpu")
 ops = ff.fuzzy_ops
 NESTED, VALUE = "nested by hand", "its value"
 Rule = Callable[..., Tensor]
+
+
+def first_on_any_device(first: tuple[object, ...], *others: tuple[object, ...]) -> list[object]:
+    """A GPU's nine minutes have room for the first case only."""
+    return [first, *[pytest.param(*case, marks=pytest.mark.only_on("cpu")) for case in others]]
 
 
 def contenders_of(
@@ -40,14 +44,16 @@ def nested_addition(digits: int) -> str:
     return f"forall[prod] i: {text}"
 
 
-@pytest.mark.parametrize(("digits", "batch"), [(15, 32), (4, 32), (15, 512), (50, 32)], ids=str)
+@pytest.mark.parametrize(
+    ("digits", "batch"), first_on_any_device((15, 32), (4, 32), (15, 512), (50, 32)), ids=str
+)
 def test_carry_chain(digits: int, batch: int, setting: Setting, measure: Measure) -> None:
     """The rival finds all the columns at once, and rescales the carry in place of logarithms."""
     digits = setting.size(digits, 2)
-    total = totals_of(torch.randint(10, (batch, 2, digits)))
-    pair_sums = (torch.arange(10)[:, None] + torch.arange(10)).flatten()
+    total = totals_of(torch.randint(10, (batch, 2, digits))).to(setting.device)
+    pair_sums = (torch.arange(10)[:, None] + torch.arange(10)).flatten().to(setting.device)
     by_sum = torch.nn.functional.one_hot(pair_sums + 1, 21).float()  # from -1 to 19
-    needed = torch.tensor([1, 11, 0, 10])  # for each carry in and out
+    needed = torch.tensor([1, 11, 0, 10], device=setting.device)  # for each carry in and out
 
     def by_hand(logits: Tensor) -> Tensor:
         first, second = logits.softmax(-1).unbind(1)
@@ -71,7 +77,7 @@ def test_carry_chain(digits: int, batch: int, setting: Setting, measure: Measure
         COMPILED: harness.compiled(by_hand),
     }
     rules[NESTED] = as_a_theory(nested_addition(digits))
-    logits = torch.randn(batch, 2, digits, 10)
+    logits = torch.randn(batch, 2, digits, 10, device=setting.device)
     assert rules[OURS](logits).item() == pytest.approx(by_hand(logits).item(), rel=1e-5)
     contenders = contenders_of(rules, {PLAIN: 3, COMPILED: 1}, logits)
     measure(f"the carry chain of {digits} digits, batch of {batch}", contenders)
@@ -82,6 +88,7 @@ def transitivity(table: Tensor, p: float = 2) -> ff.Formula:
     return ff.forall("x y z", (r & r("y z")).implies(r("x z")), p)
 
 
+@pytest.mark.only_on("cpu")
 @pytest.mark.parametrize(("size", "p"), [(256, 2), (256, 2.5), (32, 2)], ids=str)
 def test_log_value(size: int, p: float, setting: Setting, measure: Measure) -> None:
     rules = {
@@ -94,6 +101,7 @@ def test_log_value(size: int, p: float, setting: Setting, measure: Measure) -> N
     )
 
 
+@pytest.mark.only_on("cpu")
 @pytest.mark.parametrize("rows", [64, 16_384])
 def test_logltn(rows: int, setting: Setting, measure: Measure) -> None:
     logs = torch.nn.functional.logsigmoid
@@ -127,13 +135,13 @@ T_NORMS = {"Yager": (ops.AndYager, yager), "Hamacher": (ops.AndHamacher, hamache
 
 @pytest.mark.parametrize(
     ("name", "parameter", "size"),
-    [
+    first_on_any_device(
         ("Yager", 2, 256),
         ("Yager", 2, 700),
         ("Yager", 2.5, 256),
         ("Yager", 2, 32),
         ("Hamacher", 0.5, 256),
-    ],
+    ),
     ids=str,
 )
 def test_parametric_transitivity(
@@ -151,7 +159,7 @@ def test_parametric_transitivity(
         OURS: lambda t: transitivity(t).under(logic).value,
         COMPILED: harness.compiled(by_hand),
     }
-    table = torch.rand(size := setting.size(size, 8), size)
+    table = torch.rand(size := setting.size(size, 8), size, device=setting.device)
     corner = table[:8, :8]
     assert rules[OURS](corner).item() == pytest.approx(by_hand(corner).item(), abs=1e-5)
     contenders = contenders_of(rules, {COMPILED: 2}, table)
@@ -171,7 +179,9 @@ def exactly_one_by_odds(truths: Tensor) -> Tensor:
     return falsities.log().sum(-1).exp() * (truths / falsities).sum(-1)
 
 
-@pytest.mark.parametrize(("boards", "kinds"), [(256, 4), (256, 1), (16, 4), (4096, 4)], ids=str)
+@pytest.mark.parametrize(
+    ("boards", "kinds"), first_on_any_device((256, 1), (256, 4), (16, 4), (4096, 4)), ids=str
+)
 def test_sudoku(boards: int, kinds: int, setting: Setting, measure: Measure) -> None:
     """A row is (band, r) and a column (stack, c). The kinds are cells, rows, columns and boxes."""
     axes = ["b", "band", "r", "stack", "c", "d"]
@@ -195,7 +205,7 @@ def test_sudoku(boards: int, kinds: int, setting: Setting, measure: Measure) -> 
     for suffix, count in (("", exactly_one), (", by odds", exactly_one_by_odds)):
         rules[PLAIN + suffix] = rival = functools.partial(by_hand, count)
         rules[COMPILED + suffix] = harness.compiled(rival)
-    has = torch.randn(setting.size(boards, 2), 3, 3, 3, 3, 9).softmax(-1)
+    has = torch.randn(setting.size(boards, 2), 3, 3, 3, 3, 9, device=setting.device).softmax(-1)
     assert rules[OURS](has).item() == pytest.approx(rules[PLAIN](has).item(), abs=1e-5)
     what = "cells" if kinds == 1 else "cells, rows, columns and boxes"
     contenders = contenders_of(rules, dict.fromkeys([*rules][1:], 2), has)

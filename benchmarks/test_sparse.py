@@ -231,7 +231,7 @@ def test_knowledge_base(setting: Setting, measure: Measure) -> None:
     race(measure, case, {OURS: ours, LTNTORCH: theirs}, table, 15)
 
 
-@pytest.mark.parametrize("p", [2, 2.5])
+@pytest.mark.parametrize("p", [pytest.param(2, marks=on_the_cpu), 2.5])
 @pytest.mark.parametrize("pattern", ["at random", pytest.param("in a band", marks=on_the_cpu)])
 def test_dense_guard(pattern: str, p: float, setting: Setting, measure: Measure) -> None:
     places = torch.arange(nodes := setting.size(2000, 12), device=setting.device)

@@ -114,7 +114,8 @@ def test_a_row_just_under_2_to_the_31_is_covered_with_wide_indices(report):
 
 @pytest.mark.parametrize("capability", ["7.0", "7.5"])
 def test_older_cards_get_kernels(capability):
-    targets = on_a_stub(capability, "formula", "wide whole bfloat16", "columns float16", "clauses")
+    cases = ["formula", "wide whole bfloat16", "columns float16", "clauses", "one of nine"]
+    targets = on_a_stub(capability, *cases)
     assert set(targets) == {"sm" + capability.replace(".", "")}
 
 

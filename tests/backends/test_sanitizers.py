@@ -22,6 +22,7 @@ pytestmark = [
 
 ROOT = Path(__file__).parents[2]
 PATHS = "tests/backends/test_kernel_paths.py"
+COUNTING = "tests/formulas/test_counting.py"
 SPARSE_AND_FOLDS = [
     "tests/sparse/test_relations.py::test_lines_chunks_and_segments_in_float32",
     "tests/sparse/test_relations.py::test_half_types",
@@ -29,6 +30,9 @@ SPARSE_AND_FOLDS = [
     "tests/sparse/test_clause_kernels.py::test_guards",
     "tests/sparse/test_clause_kernels.py::test_some_of_the_rows_variables_stay_free",
     "tests/sparse/test_panels.py",
+    f"{COUNTING}::test_any_axes_may_be_counted",
+    f"{COUNTING}::test_two_derivatives_through_a_body_and_a_guard",
+    f"{COUNTING}::test_a_long_row_is_binomial_in_logarithms_where_its_value_underflows",
     "tests/operators/test_limits.py::test_layouts_and_splits",
     "tests/ir/test_conditions.py::test_each_op_gives_what_python_does",
     "tests/ir/test_conditions.py::test_long_ragged_and_tiled_runs",

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fastfuzzy as ff
@@ -72,6 +73,22 @@ def test_torchrun_trains_on_the_same_objective(run_example):
     assert "ranks: 2" in sharded
     assert len(curves[0]) == 12
     assert curves[0] == pytest.approx(curves[1], abs=2e-4)
+
+
+@pytest.mark.slow
+def test_digits_are_learnt_from_long_sums(run_example):
+    pytest.importorskip("sklearn")
+    assert figure("Sums right:", run_example("long_sums.py", "--digits=2", "--epochs=40")) >= 60
+
+
+def test_long_sums_read_a_file_and_may_leave_its_test_set_alone(run_example, tmp_path):
+    pytest.importorskip("sklearn")
+    images, labels = np.zeros((360, 28, 28), np.uint8), np.arange(360, dtype=np.uint8) % 10
+    file = tmp_path / "digits.npz"
+    np.savez(file, x_train=images, y_train=labels, x_test=images[:100], y_test=labels[:100])
+    arguments = "long_sums.py", str(file), "--digits=15", "--epochs=2"
+    assert "of 3," in run_example(*arguments)
+    assert "of 2," in run_example(*arguments, "--validate")
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
-from tests.promises import write_format_2, write_format_4, write_predicates
+from tests.promises import write_format_2, write_format_4, write_predicates, write_probabilities
 from tests.promises.write_format_1 import FOLDER, result_of
 
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
@@ -87,3 +87,14 @@ def test_format_4_with_predicates_and_values():
         torch.testing.assert_close(truth, anew["formula"].value)
     link = loaded["link"]
     assert ff.exists("x y", link, p=1, where=link).value.item() == pytest.approx(0.5, abs=1e-4)
+
+
+def test_format_4_with_probabilities_and_traced_connectives():
+    loaded = torch.load(write_probabilities.FILE, weights_only=False)
+    anew, restored = write_probabilities.objects(), write_probabilities.objects(3.0)["theory"]
+    restored.load_state_dict(loaded["state"])
+    for theory in (loaded["theory"], restored):
+        torch.testing.assert_close(theory().truths[0], anew["formulas"]["traced"].value)
+    for name, formula in anew["formulas"].items():
+        assert str(loaded["formulas"][name]) == str(formula)
+        torch.testing.assert_close(loaded["formulas"][name].log_value, formula.log_value)

@@ -106,12 +106,26 @@ def with_conditions(quantifier, guard, size=256):
     return evaluate.value_of(rule._bound, "streaming"), table
 
 
+def counted(k, events, side, dtype=torch.float32, masked=False):
+    table = values(4096, events, dtype=dtype)
+    guard = ff.atom(torch.empty(events, dtype=torch.bool), "d") if masked else None
+    return getattr(ff.exactly(k, "d", ff.atom(table, "x d", logits=True), guard), side), table
+
+
+def in_logarithms(aggregator, dtype=torch.float32):
+    table = values(256, 256, dtype=dtype)
+    xy = ff.atom(table, "x y", logits="y")
+    rule = ff.exists("y", (xy & ~xy("y z")) | xy("z y"), aggregator=aggregator)
+    return rule.under("probability").log_value, table
+
+
 def alone(aggregator, x, dim):
     return aggregator(x, dim), x
 
 
 MINIMUM, GEOMETRIC = ff.fuzzy_ops.AggregMin(), ff.fuzzy_ops.AggregGeometricMean(stable=False)
 GOGUEN = ff.Logic(and_op=ff.fuzzy_ops.AndProd(False), implies_op=ff.fuzzy_ops.ImpliesGoguen())
+YAGER = ff.Logic(and_op=ff.fuzzy_ops.AndYager(), implies_op=ff.fuzzy_ops.ImpliesSigmoidal())
 SIDE, LONG = 2**13, 2**24
 HALF, BRAIN, DOUBLE = torch.float16, torch.bfloat16, torch.float64
 CASES = {
@@ -141,6 +155,11 @@ CASES = {
     "lukasiewicz": lambda: transitivity(256, 2, logic="lukasiewicz"),
     "godel, minimum": lambda: transitivity(256, 2, logic="godel", aggregator=MINIMUM),
     "goguen, geometric": lambda: transitivity(256, 2, logic=GOGUEN, aggregator=GEOMETRIC),
+    "yager, sigmoidal": lambda: transitivity(256, 2, logic=YAGER),
+    "log-sum": lambda: in_logarithms(ff.fuzzy_ops.AggregSum()),
+    "log-mean float64": lambda: in_logarithms(ff.fuzzy_ops.AggregPMean(stable=False), DOUBLE),
+    "one of nine": lambda: counted(1, 9, "value", BRAIN),
+    "count in logarithms": lambda: counted(100, 5000, "log_value", masked=True),
     "logits float64": lambda: transitivity(12, 2, DOUBLE, logits=True),
     "wide minimum": lambda: alone(MINIMUM, values(SIDE, SIDE), None),
     "wide geometric columns": lambda: alone(GEOMETRIC, values(SIDE, SIDE, dtype=BRAIN), 0),

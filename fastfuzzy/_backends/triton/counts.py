@@ -50,6 +50,7 @@ def prepare(job: Job) -> Launch:
         DTYPE=tl.float64 if is_wide else tl.float32,
         ROWS=rows,
         PLACES=places,
+        enable_fp_fusion=True,
     )
 
     def with_a_history(tensors: Sequence[Tensor], p: float | Tensor) -> None:
