@@ -15,7 +15,7 @@ from benchmarks.plain import hi, lo
 from examples.long_sums import addition, totals_of
 
 ops = ff.fuzzy_ops
-NESTED, VALUE = "nested by hand", "its value"
+NESTED, VALUE, BY_COLUMNS = "nested by hand", "its value", "eager, a column at a time"
 Rule = Callable[..., Tensor]
 
 
@@ -67,6 +67,18 @@ def test_carry_chain(digits: int, batch: int, setting: Setting, measure: Measure
             carry = ((carry / scales[-1])[..., None] * column).sum(1)
         return torch.cat([*scales, carry.gather(1, total[:, -1:])]).log().sum()
 
+    def by_columns(logits: Tensor) -> Tensor:
+        """The rule's own order of work, as one would first write it."""
+        first, second = logits.softmax(-1).unbind(1)
+        carry, scales = torch.eye(2, device=setting.device)[:1], []
+        for k in range(digits):
+            sums = (first[:, k, :, None] * second[:, k, None, :]).flatten(1) @ by_sum
+            column = sums.gather(1, total[:, k, None] + needed).unflatten(1, (2, 2))
+            carry = (carry[..., None] * column).sum(1)
+            scales.append(carry.detach().sum(-1, keepdim=True))
+            carry = carry / scales[-1]
+        return torch.cat([*scales, carry.gather(1, total[:, -1:])]).log().sum()
+
     def as_a_theory(text: str) -> Rule:
         theory = ff.Theory([text], logic="probability", aggregator=ops.AggregProd())
         return lambda z: theory(Digit=ff.atom(z, "i n k d", logits="d"), total=total).log_value
@@ -76,10 +88,11 @@ def test_carry_chain(digits: int, batch: int, setting: Setting, measure: Measure
         PLAIN: by_hand,
         COMPILED: harness.compiled(by_hand),
     }
-    rules[NESTED] = as_a_theory(nested_addition(digits))
+    rules[BY_COLUMNS], rules[NESTED] = by_columns, as_a_theory(nested_addition(digits))
     logits = torch.randn(batch, 2, digits, 10, device=setting.device)
-    assert rules[OURS](logits).item() == pytest.approx(by_hand(logits).item(), rel=1e-5)
-    contenders = contenders_of(rules, {PLAIN: 3, COMPILED: 1}, logits)
+    for rival in (by_hand, by_columns):
+        assert rules[OURS](logits).item() == pytest.approx(rival(logits).item(), rel=1e-5)
+    contenders = contenders_of(rules, {PLAIN: 3, BY_COLUMNS: 3, COMPILED: 1}, logits)
     measure(f"the carry chain of {digits} digits, batch of {batch}", contenders)
 
 

@@ -28,7 +28,8 @@ _MULTIPLYING = (connectives.AND, connectives.OR, connectives.REICHENBACH, connec
 _ADVICE = {
     "vanishing": (
         "Vanishing: {dead:.0%} of the outputs pass no gradient back. Use stable=True, the product "
-        "connectives in place of Łukasiewicz, Gödel or Goguen ones, or fewer conjuncts."
+        "connectives in place of Łukasiewicz, Gödel or Goguen ones, or fewer conjuncts. For a long "
+        "product, minimise a formula's -log_value."
     ),
     "vanishing_with_depth": (
         "Vanishing with depth: the rule multiplies {depth} in a row, and its gradient's entries "
@@ -127,11 +128,11 @@ def diagnose(op: Callable[..., Any] | Formula, *inputs: Any) -> Diagnosis:
 def _depth_figures(formula: Formula, gradient: Tensor, is_dead: bool) -> dict[str, Any]:
     """For the advice, if the formula is deep and much of its gradient has faded."""
     depths: list[float] = []
-    is_shifted = False
+    shifts: list[bool] = []
     for label, children, _, _ in flatten(formula._bound.node):
-        own = 0.0
+        own, is_shifted = 0.0, False
         if isinstance(label, labels.Connected) and label.kind in _MULTIPLYING:
-            own, is_shifted = 1, is_shifted or any(label.parameters)
+            own, is_shifted = 1, any(label.parameters)
         elif isinstance(label, labels.Quantified):
             is_a_product = label.aggregator is not None and label.aggregator.reducer == PRODUCT
             is_a_tally = (
@@ -139,6 +140,7 @@ def _depth_figures(formula: Formula, gradient: Tensor, is_dead: bool) -> dict[st
             )
             own, children = math.inf if is_a_product or is_a_tally else 0, children[:1]
         depths.append(own + max([0.0, *[depths[child] for child in children]]))
+        shifts.append(is_shifted or any(shifts[child] for child in children))
     sizes = gradient.abs()[gradient != 0]
     faded = (sizes < _FADED * sizes.max()).double().mean().item() if sizes.numel() else 0.0
     if depths[-1] < _DEEP or not (is_dead or faded > _VANISHING_SHARE):
@@ -146,7 +148,7 @@ def _depth_figures(formula: Formula, gradient: Tensor, is_dead: bool) -> dict[st
     return {
         "depth": "all its groundings" if math.isinf(depths[-1]) else f"{depths[-1]:.0f} truths",
         "smallest": sizes.min().item() if sizes.numel() else 0.0,
-        "remedy": _IF_SHIFTED if is_shifted else _IF_UNSHIFTED,
+        "remedy": _IF_SHIFTED if shifts[-1] else _IF_UNSHIFTED,
     }
 
 

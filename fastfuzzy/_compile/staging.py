@@ -213,7 +213,8 @@ class Staging:
         if len(own := [name for name in grid.variables if " " not in name]) > MAX_AXES:
             raise ValueError(
                 f"one launch takes at most {MAX_AXES} variables, but this formula needs {len(own)} "
-                f"at once ({listed(own)}). Only a sum or a maximum takes more, a few at a time"
+                f"at once ({listed(own)}). Only one sum or maximum over them all takes "
+                "more, a few at a time"
             )
         sparse = None if grid.tuples is None else self._domain(grid, grid.tuples, names)
         steps, values = pruned(grid.b.steps, values)

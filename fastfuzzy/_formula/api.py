@@ -256,6 +256,8 @@ def atom(
     """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"an atom's name must be a string, not {type(name).__name__}")
+    if logits and not isinstance(logits, str) and logits != 1:
+        raise TypeError(f"logits must be True, False or the softmax's variable, not {logits!r}")
     if log and (logits or (isinstance(tensor, Predicate) and tensor.logits)):
         raise ValueError("an atom holds either logits or logarithms, but both were asked for")
     if isinstance(tensor, Predicate):

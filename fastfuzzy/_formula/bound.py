@@ -40,9 +40,7 @@ class Binding:
 
     def __init__(self, value: Any, name: str | None = None) -> None:
         self.value, self.name = value, name  # the name is to print
-        self.source: Tensor | None = (
-            None  # a tensor p or a scalar is a copy of this, which may move
-        )
+        self.source: Tensor | None = None  # a tensor p or scalar copies this, which may move
         self.layout: tuple[Any, ...] | None = None  # if the user holds the tensor
 
     def watch(self, names: Names, version: int | None) -> None:
@@ -84,9 +82,14 @@ def atom(binding: Binding, names: Names, in_range: bool) -> Bound:
     return Bound(node, (binding,), sizes, tensor.device)
 
 
+def axis_names(count: int) -> Names:
+    """A space keeps them apart from the user's variables."""
+    return tuple([f"axis {number}" for number in range(count)])
+
+
 def softmax(binding: Binding, names: Names, dim: int) -> Bound:
     """A window gives it its names, so that the atoms of one tensor share their softmax."""
-    logits = atom(binding, tuple([f"axis {number}" for number in range(len(names))]), False)
+    logits = atom(binding, axis_names(len(names)), False)
     distinct = tuple(dict.fromkeys(names))
     window = tuple([windows.Cut(distinct.index(name)) for name in names])
     return over(labels.Sliced(distinct, window), [over(labels.Softmax(dim), [logits])])

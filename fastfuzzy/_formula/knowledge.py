@@ -105,12 +105,10 @@ class KnowledgeBase:
         rules = self._with_results()
         choice = quantifiers.of_exponent(True, self._p, rules.device)
         total = quantifiers.total(rules, choice, None, [])
-        _, tensors, parameters, _ = evaluate.task_of(total)
-        may_be_read = rules.device.type == "cpu" and modes.is_eager()
-        if may_be_read and logarithm.is_gentle(total.node, tensors, parameters):
-            (loss,) = self._computed_loss()
-            if logarithm.is_small(loss):
-                return [logarithm.of_loss(loss)]
+        if (
+            found := logarithm.if_plain_will_do(total, lambda: self._computed_loss()[0])
+        ) is not None:
+            return [found]
         weights = None if self._weights is None else Binding(self._weights_now())
         return [evaluate.value_of(logarithm.of_rules(rules, choice, weights))]
 

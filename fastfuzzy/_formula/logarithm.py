@@ -1,6 +1,6 @@
 """A formula's `log_value`: from its loss where that is sure to do, and else in logarithms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,14 +33,21 @@ def of_rules(rules: Bound, choice: Choice, weights: Binding | None) -> Bound:
 
 
 def of(formula: Bound) -> Tensor:
-    """A p-mean is tried in plain arithmetic first, which may be a contraction and far quicker."""
-    if formula.device.type == "cpu" and modes.is_eager() and _traits(formula.node).is_a_mean:
-        _, tensors, parameters, _ = evaluate.task_of(formula)
-        if is_gentle(formula.node, tensors, parameters):
-            loss = evaluate.value_of(bound.negation(formula))
-            if is_small(loss):
-                return of_loss(loss)
+    if modes.is_eager() and _traits(formula.node).is_a_mean:
+        found = if_plain_will_do(formula, lambda: evaluate.value_of(bound.negation(formula)))
+        if found is not None:
+            return found
     return evaluate.value_of(in_logarithms(formula))
+
+
+def if_plain_will_do(formula: Bound, loss_of: Callable[[], Tensor]) -> Tensor | None:
+    """A p-mean is tried in plain arithmetic first, which may be a contraction and far quicker."""
+    if formula.device.type != "cpu" or not modes.is_eager():
+        return None
+    _, tensors, parameters, _ = evaluate.task_of(formula)
+    if is_gentle(formula.node, tensors, parameters) and is_small(loss := loss_of()):
+        return of_loss(loss)
+    return None
 
 
 def is_small(loss: Tensor) -> bool:

@@ -39,8 +39,7 @@ def compute_together(rules: Sequence[Any]) -> None:
         waiting = {member: member._term.formula for member in members if member._term}
         atoms = [[binding.value for binding in rule.bindings[:-1]] for rule in waiting.values()]
         are_plain = all(is_plain(tensor) for tensors in atoms for tensor in tensors)
-        can_stack = are_plain and torch.is_grad_enabled() and not sketch.node.has_parameters
-        if len(waiting) >= _FEWEST_RULES and can_stack:
+        if len(waiting) >= _FEWEST_RULES and torch.is_grad_enabled() and are_plain:
             batch = _Batch(next(iter(waiting.values())), atoms)
             for number, (member, tensors) in enumerate(zip(waiting, atoms, strict=True)):
                 value = _apply((batch, number), *tensors)

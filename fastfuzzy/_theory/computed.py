@@ -39,7 +39,7 @@ def read(scope: Scope, use: syntax.Name | syntax.Application, symbol: Computed) 
         if symbol.logits != SOFTMAX:
             return terms.of_tensor(scope, symbol.values, own, in_range)
         check_classes(len(further), f"the predicate {use.name!r}")
-        axes = tuple([f"axis {number}" for number in range(len(own))])
+        axes = bound.axis_names(len(own))
         return terms.applied(scope, bound.softmax(symbol.values, axes, len(axes) - 1), own)
 
     if symbol.axes is not None:

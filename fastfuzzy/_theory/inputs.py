@@ -47,8 +47,9 @@ class Inputs(NamedTuple):
         )
 
     def for_the_logarithm(self, book: Book) -> "Inputs":
-        first = len(book.symbols) + len(book.exponents) + 1  # of the settings
-        structure = *self.structure[:first], Setting(LOGARITHM, None), *self.structure[first:]
+        before_the_settings = len(book.symbols) + len(book.exponents) + 1
+        given, settings = self.structure[:before_the_settings], self.structure[before_the_settings:]
+        structure = *given, Setting(LOGARITHM, None), *settings
         return Inputs(structure, self.tensors, self.integers, self.parameters)
 
     def ranges(self) -> list[tuple[int, ...]]:
@@ -221,11 +222,12 @@ class Unpacked:
         addresses: Sequence[Addresses] = ()
         for name, entry in entries:
             if name == "logic":
-                kinds = [PARAMETER if isinstance(m, labels.OwnConnected) else TENSOR for m in entry]
-                slots = [
-                    k for k, m in zip(kinds, entry, strict=True) for _ in range(labels.slots_of(m))
+                self.meanings = entry
+                self.operators = [
+                    self._next(PARAMETER if isinstance(meaning, labels.OwnConnected) else TENSOR)
+                    for meaning in entry
+                    for _ in range(labels.slots_of(meaning))
                 ]
-                self.meanings, self.operators = entry, [self._next(kind) for kind in slots]
             elif name == LOGARITHM:
                 self.wants_the_logarithm = True
             elif name == "weights":

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastfuzzy import _checks
-from fastfuzzy._formula import evaluate, predicates, relations
+from fastfuzzy._formula import bound, evaluate, predicates, relations
 from fastfuzzy._formula.api import Formula
 from fastfuzzy._formula.bound import Bound
 from fastfuzzy._ground.predicates import Predicate
@@ -32,7 +32,7 @@ def checked(name: str, given: Any) -> Tensor | int | Bound | Predicate:
     """Of one that is no p."""
     if isinstance(given, Tensor):
         if given.dtype == torch.bool and given.layout != torch.strided:
-            axes = tuple([f"axis {number}" for number in range(given.dim())])
+            axes = bound.axis_names(given.dim())
             return relations.of_sparse_tensor(given, axes, name)
         if given.is_floating_point() or given.is_complex() or given.layout != torch.strided:
             _checks.truth_tensor(given, f"the symbol {name!r}")

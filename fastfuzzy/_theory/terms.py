@@ -203,7 +203,7 @@ def of_tensor(
     names = [argument.name for argument in arguments]
     if None not in names:
         return bound.atom(symbol, tuple([str(name) for name in names]), in_range)
-    axes = tuple([f"axis {number}" for number in range(len(names))])
+    axes = bound.axis_names(len(names))
     return _indexed(scope, bound.atom(symbol, axes, in_range), arguments)
 
 

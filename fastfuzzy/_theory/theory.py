@@ -1,5 +1,6 @@
 """The public face of theories."""
 
+import contextlib
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -64,15 +65,32 @@ class Evaluation(HasValue):
         It is computed at the first read, with gradients if the call had them, and kept.
         """
         if self._logarithm is None:
-            inputs = Inputs(*self._inputs)
-            if self._versions is not None and self._versions != versions_of(inputs.tensors):
+            if self._is_stale():
                 raise RuntimeError(
                     "a symbol was changed in place after the theory was called. Read `.log_value` "
                     "first, or use a clone"
                 )
-            with torch.set_grad_enabled(self.value.requires_grad):
-                self._logarithm = logarithm.of(self._book, inputs, self._results)
+            learns = self.value.requires_grad
+            leaves = learns and not is_dynamo_compiling() and torch.is_inference_mode_enabled()
+            leaving = torch.inference_mode(False) if leaves else contextlib.nullcontext()
+            with leaving, torch.set_grad_enabled(learns):
+                self._logarithm = logarithm.of(self._book, Inputs(*self._inputs), self._results)
         return self._logarithm
+
+    def _is_stale(self) -> bool:
+        return self._versions is not None and self._versions != versions_of(self._inputs[1])
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        slots = {name: getattr(self, name) for name in Evaluation.__slots__}
+        return None, {**slots, "is_stale": self._is_stale()}
+
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        """Copied tensors count their changes anew."""
+        _, slots = state
+        Evaluation.__init__(self, *[slots[n] for n in ("_book", "_inputs", "_results", "_order")])
+        self._logarithm = slots.get("_logarithm")
+        if slots.get("is_stale"):
+            self._versions = []
 
     @property
     def truths(self) -> dict[Any, Tensor]:

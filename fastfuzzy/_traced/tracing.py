@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, NoReturn
 
 from torch import Tensor, fx
@@ -116,12 +117,27 @@ class _Proxy(fx.Proxy):
     def __float__(self) -> NoReturn:
         _refuse("turning a value into a Python number, as `float` and `math` do,")
 
+    def __len__(self) -> NoReturn:
+        _refuse("`len`")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__array"):
+            _refuse("NumPy")
+        return super().__getattr__(name)
+
+    def _in_place(self, _: Any) -> NoReturn:
+        _refuse("a write in place (for `w += u`, write `w = w + u`)")
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __iand__ = __ior__ = _in_place
+
 
 class _Tracer(GraphAppendingTracer):
     def proxy(self, node: fx.Node) -> _Proxy:
         return _Proxy(node, self)
 
     def create_arg(self, given: Any) -> Any:
+        if isinstance(given, Real) and not isinstance(given, int):  # NumPy's too
+            return float(given)
         if not isinstance(given, Tensor):
             return super().create_arg(given)
         if given.requires_grad or given.dim():

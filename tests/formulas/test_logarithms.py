@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -258,4 +259,58 @@ def test_diagnose_names_a_gradient_that_vanishes_with_depth(logic, remedy):
     assert report.vanishing
     assert "Vanishing with depth" in report.advice
     assert remedy in report.advice
+    assert ("shift" in report.advice) == (logic == "product")
     assert "depth" not in ff.diagnose(transitivity(torch.rand(5, 5))).advice
+
+
+@pytest.mark.parametrize("other", [0.05, 0.5])
+def test_the_worst_grounding_of_a_shifted_rule_learns_at_exactly_0(backend, other):
+    truths = torch.tensor([0.0, other], device=backend.device, requires_grad=True)
+    rule = ff.forall("x", ff.atom(truths, "x"))
+    found, expected = (torch.autograd.grad(v, truths) for v in (rule.log_value, rule.value.log()))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+
+
+def test_a_wide_shifted_maximum_has_a_logarithm():
+    names, table = [f"v{k}" for k in range(20)], torch.rand(19, 3, 3, requires_grad=True)
+    body = " & ".join(f"M({k}, v{k}, v{k + 1})" for k in range(19))
+    rule = ff.rule(f"exists[max] {', '.join(names)}: {body}", M=table)
+    found, expected = (
+        [v, *torch.autograd.grad(v, table)] for v in (rule.log_value, rule.value.log())
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_softmax_of_half_logits_rounds_its_gradient_once(dtype):
+    half = torch.randn(50, 7).to(dtype).requires_grad_()
+    found, expected = (
+        torch.autograd.grad(ff.atom(z, "x d", logits="d").log_value.sum(), z)[0]
+        for z in (half, half.float())
+    )
+    torch.testing.assert_close(found, expected.to(dtype), rtol=torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize("logits", [-1, 2, ["d"]], ids=str)
+def test_an_axis_by_number_is_not_taken_for_a_sigmoid(logits):
+    with pytest.raises(TypeError, match="the softmax's variable"):
+        ff.atom(torch.randn(2, 3), "x d", logits=logits)
+
+
+@pytest.mark.parametrize("truth", [0.1, 0.9])
+def test_a_theorys_logarithm_that_is_first_read_in_inference_mode_still_learns(truth):
+    table = torch.full((5,), truth, requires_grad=True)
+    result = ff.Theory(["forall x: A(x)"])(A=table)
+    with torch.inference_mode():
+        float(result.log_value.detach())
+    (gradient,) = torch.autograd.grad(result.log_value, table)
+    torch.testing.assert_close(gradient, torch.full((5,), 0.2 / truth))
+
+
+@pytest.mark.parametrize("twin_of", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copied_result_knows_whether_its_symbols_changed(twin_of):
+    result = ff.Theory(["forall x: A(x)"])(A=(table := torch.full((5,), 0.1)))
+    torch.testing.assert_close(twin_of(result).log_value, result.value.log())
+    table.add_(0.5)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        float(twin_of(result).log_value)

@@ -4,8 +4,10 @@ import copy
 import functools
 import itertools
 import math
+import operator
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as functional
@@ -36,6 +38,7 @@ FUNCTIONS = [
     lambda u, v, w: torch.where((u <= v) & ~(u > 0.5) | (v == 2), 1.0, v / u) + u.where(u != v, w),
     lambda u, v, w: (u >= v).float() * u.detach() * v + torch.sigmoid(w),
     lambda u, v, w: u,
+    lambda u, v, w: u * np.float32(0.5),
 ]
 
 
@@ -65,6 +68,9 @@ def test_a_traced_function_is_the_function(backend, function):
         (lambda u, v: u if u > v else v, "`if`.*torch.where"),
         (lambda u, v: min(u, v), "`min`.*torch.where"),
         (lambda u, v: math.exp(u), "`math`"),
+        (lambda u, v: operator.iadd(u * v, u), "a write in place"),
+        (lambda u, v: np.sqrt(u * v), "NumPy cannot be traced"),
+        (lambda u, v: u / len(v), "`len`"),
         (lambda u, v: u * torch.ones(3), "neither an operand, a parameter nor a constant"),
         (lambda u, v: u * math.inf, "numbers are finite"),
         (lambda u, v: 0.5, "must return what it computes"),

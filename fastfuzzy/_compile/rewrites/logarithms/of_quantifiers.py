@@ -41,6 +41,8 @@ class Aggregation:
         writer = self.writer
         term, sides = writer.negation(self.whole.body, of_errors), self.body.swapped(of_errors)
         if reducer in (MAXIMUM, MINIMUM):
+            if self.whole.is_wide and _is_shifted(writer, self.whole.body):
+                return terms.both_of_plain(writer, self.place)  # only plain truths come apart
             return self._shifted_extreme(sides).swapped(of_errors)
         own, other = map(writer.total, terms.shifted(writer, term, sides, eps))
         mean = {POWER_MEAN: self._power_mean, EXP_OF_MEAN: self._geometric, PRODUCT: self._product}
@@ -180,8 +182,12 @@ class Aggregation:
         return writer.less(self._weighted_log_sum(value), self.op("log", writer.divisor(size), 0.0))
 
     def _refined(self, own: int, other: int) -> int:
-        """A logarithm with all its digits near 0, where the other side knows more."""
-        is_near = self.writer.is_above(own, other)
+        """A logarithm with all its digits near 0, where the other side knows more.
+
+        Where that side is exactly 0, only this one has a gradient.
+        """
+        writer = self.writer
+        is_near = writer.where_above(writer.is_above(own, other), other, writer.number(-FAR))
         return self.op("select", is_near, self.op("log_not", other), own)
 
     def _other_side(self, if_tiny: int, refined: int) -> int:
@@ -193,6 +199,13 @@ class Aggregation:
         is_certain = self.whole.empty_term == side
         if_empty = self.writer.number(0) if is_certain else self.writer.never()
         return self.op("select", size, value, if_empty)
+
+
+def _is_shifted(writer: Writer, place: int) -> bool:
+    while writer.kind(place) == connectives.NOT:
+        (place,) = writer.form[place].children
+    label = writer.form[place].label
+    return isinstance(label, labels.Connected) and not label.is_traced and any(label.parameters)
 
 
 def _reducer_of(writer: Writer, place: int) -> str | None:

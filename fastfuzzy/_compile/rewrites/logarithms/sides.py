@@ -88,10 +88,11 @@ class Logarithms:
         if operands:
             truth, falsity = [self._indexed(place, writer.total(each)) for each in operands[0]]
             return Sides((truth,), (falsity,))
-        falsity_of_plain = terms.of_plain(writer, writer.negation(place))
         if isinstance(label, (labels.Quantified, labels.Clausal)):  # its falsity may know more
-            return Sides(terms.of_plain(writer, place), falsity_of_plain)
-        return Sides((writer.op("log", place, 0.0),), falsity_of_plain)
+            return terms.both_of_plain(writer, place)
+        return Sides(
+            (writer.op("log", place, 0.0),), terms.of_plain(writer, writer.negation(place))
+        )
 
     def _indexed(self, place: int, logarithms: int) -> int:
         """The same window or look-up, on a table of logarithms."""

@@ -28,6 +28,10 @@ def of_plain(writer: Writer, truth: int, eps: float = 0.0) -> Terms:
     return (writer.op("log_of_pair", truth, writer.negation(truth), eps),)
 
 
+def both_of_plain(writer: Writer, truth: int) -> Sides:
+    return Sides(of_plain(writer, truth), of_plain(writer, writer.negation(truth)))
+
+
 def lowered(writer: Writer, terms: Terms, eps: float) -> Terms:
     """log(hi(truth))"""
     return (writer.total([*terms, writer.number(math.log1p(-eps))]),) if eps else terms
