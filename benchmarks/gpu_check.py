@@ -68,7 +68,7 @@ PATHS = "tests/backends/test_kernel_paths.py"
 TESTS = {
     "steps": Tests(
         "triton",
-        310,
+        300,
         [
             "tests/gpu",
             "tests/ir/test_conditions.py::test_each_op_gives_what_python_does",
@@ -87,7 +87,7 @@ TESTS = {
     ),
     "examples": Tests(
         "triton",
-        90,
+        108,
         [
             "tests/operators/test_worked_examples.py",
             "tests/operators/test_ltntorch_faults.py",

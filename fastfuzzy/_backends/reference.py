@@ -214,9 +214,9 @@ def _fills(program: Program, output: Output) -> bool:
 def _tally(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     if program.derivation is not None:
         return _pulled_back(program, tensors)
-    sizes, kept = program.sizes([tensor.shape for tensor in tensors]), program.outputs[0].axes
-    over = program.lacking(kept)
-    shape = [math.prod([sizes[a] for a in over]), *[sizes[a] for a in kept if a is not None]]
+    sizes, axes = program.sizes([tensor.shape for tensor in tensors]), program.outputs[0].axes
+    over, kept = program.lacking(axes), [axis for axis in axes if axis is not None]
+    shape = [math.prod([sizes[axis] for axis in over]), *[sizes[axis] for axis in kept]]
     grids = [planes[0].expand(sizes) for planes in on_the_grid(program, tensors)]
     tables = [grid.permute(*over, *kept).reshape(shape) for grid in grids]
     mask = None if program.mask is None else tables.pop(program.mask)
@@ -232,14 +232,14 @@ def _pulled_back(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     assert program.derivation is not None
     source, _, _, given = program.derivation
     inputs, incoming = [*tensors[: len(source.inputs)]], [*tensors[len(source.inputs) :]]
-    numbers = [output.gradient_of for output in program.outputs]
+    numbers = [out.gradient_of for out in program.outputs if out.gradient_of is not None]
 
     def results(*varied: Tensor) -> list[Tensor]:
         operands = {**dict(enumerate(inputs)), **dict(zip(numbers, varied, strict=True))}
         found = run(source, [*operands.values()], 1.0)
         return [each for each, comes in zip(found, given, strict=True) if comes]
 
-    return [*torch.func.vjp(results, *[inputs[n or 0] for n in numbers])[1](incoming)]
+    return [*torch.func.vjp(results, *[inputs[n] for n in numbers])[1](incoming)]
 
 
 class Scatter:

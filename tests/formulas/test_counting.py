@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
+from tests.support.formulas import on_each_streaming_backend
 
 COUNTS = [ff.exactly, ff.at_least, ff.at_most]
 
@@ -36,6 +37,7 @@ def expected_count(count, k, truths, logic):
     return (least + most - 1).clamp_min(0)
 
 
+@on_each_streaming_backend
 @pytest.mark.may_fall_back
 @pytest.mark.parametrize(
     ("logic", "expected"),
@@ -50,6 +52,7 @@ def test_exactly_one_of_the_worked_example(backend, logic, expected):
         assert sum(program.reducer.kind == "tally" for program in backend.programs) == 3
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize(
     "guard", [None, "mask", pytest.param("relation", marks=pytest.mark.slow_when_interpreted)]
 )
@@ -73,6 +76,7 @@ def test_against_the_definitions(backend, count, logic, k, guard):
     torch.testing.assert_close(ours, theirs)
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("logic", ["godel", "lukasiewicz"])
 def test_truths_that_tie_share_the_gradient(backend, logic):
     table = backend.tensor([0.875, 0.75, 0.75, 0.75, 0.125])
@@ -80,6 +84,7 @@ def test_truths_that_tie_share_the_gradient(backend, logic):
     assert table.grad.tolist() == pytest.approx([int(logic != "godel"), 1 / 3, 1 / 3, 1 / 3, 0])
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("side", ["value", "loss", "log_value"])
 def test_two_derivatives_through_a_body_and_a_guard(backend, side):
     where = ff.atom(torch.tensor([[1, 1, 0], [1, 1, 1]], device=backend.device).bool(), "x y")
@@ -96,6 +101,7 @@ def test_two_derivatives_through_a_body_and_a_guard(backend, side):
     assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("bound", ["a", "b", "c", "a c", "c b", "a b c"])
 def test_any_axes_may_be_counted(backend, bound):
     table = backend.tensor(torch.rand(19, 2, 3).permute(2, 1, 0) / 4)
@@ -107,6 +113,7 @@ def test_any_axes_may_be_counted(backend, bound):
     torch.testing.assert_close(*[torch.autograd.grad(v.sum(), table) for v in (found, expected)])
 
 
+@on_each_streaming_backend
 @pytest.mark.slow_when_interpreted
 def test_a_long_row_is_binomial_in_logarithms_where_its_value_underflows(backend):
     events, k, logits = 600, 7, backend.tensor(torch.zeros(600))
@@ -133,6 +140,7 @@ def test_a_solved_sudoku_is_true_and_a_nearly_solved_one_keeps_its_loss():
     assert theory(Has=confident).loss.item() == pytest.approx(243 * 9 * math.exp(-30), rel=1e-4)
 
 
+@on_each_streaming_backend
 def test_a_nan_that_counts_is_never_dropped(backend):
     atom = ff.atom(backend.tensor([0.9, math.nan, 0.2]), "d", check=False)
     for count, logic in itertools.product(COUNTS, ["product", "godel", "lukasiewicz"]):

@@ -11,6 +11,7 @@ import torch
 import fastfuzzy as ff
 from fastfuzzy._formula import explanation
 from tests.support import additions
+from tests.support.formulas import on_each_streaming_backend
 
 ops = ff.fuzzy_ops
 SUM, MAX = ops.AggregSum(), ops.AggregMax()
@@ -28,6 +29,7 @@ def assert_same_with_gradient(found, expected, leaves, tolerance):
         torch.testing.assert_close(one, other, rtol=0, atol=tolerance * other.abs().max().item())
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("spelling", [additions.flat, additions.nested])
 @pytest.mark.parametrize(("keyword", "reduce"), [("sum", torch.logsumexp), ("max", torch.amax)])
 @pytest.mark.parametrize(
@@ -91,6 +93,7 @@ def random_network(seed, backend, few_values):
     return tables, both(atoms[:5]), both(atoms[5:]), grids[:5], math.prod(grids[5:]).bool(), bound
 
 
+@on_each_streaming_backend
 @pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("kind", ["sum", "max", "shifted max"])
 @pytest.mark.parametrize("seed", range(25))

@@ -9,6 +9,7 @@ import torch
 
 import fastfuzzy as ff
 from tests.support import additions
+from tests.support.formulas import on_each_streaming_backend
 
 ops = ff.fuzzy_ops
 AGGREGATORS = [
@@ -25,6 +26,7 @@ def assert_same(found, expected, leaves, tolerance=1e-5):
         torch.testing.assert_close(one, other, rtol=0, atol=tolerance * other.abs().max().item())
 
 
+@on_each_streaming_backend
 def test_logltn_on_logits_of_scale_30(backend):
     a, b = (
         backend.tensor(30 * torch.randn(40, 5) - 60),
@@ -40,6 +42,7 @@ def test_logltn_on_logits_of_scale_30(backend):
     assert_same(rule.log_value, (((4 * body).logsumexp(1) - math.log(5)) / 4).mean(), [a, b])
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("aggregator", AGGREGATORS, ids=repr)
 @pytest.mark.parametrize("kind", ["plain", "log"])
 def test_a_truth_of_0_gives_minus_infinity_and_zeros(backend, aggregator, kind):
@@ -56,6 +59,7 @@ def test_a_truth_of_0_gives_minus_infinity_and_zeros(backend, aggregator, kind):
     assert rule.log_value[0] == -math.inf
 
 
+@on_each_streaming_backend
 @pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("aggregator", AGGREGATORS, ids=repr)
 @pytest.mark.parametrize("side", ["value", "log_value"])
@@ -72,6 +76,7 @@ def test_two_derivatives(backend, aggregator, side):
     assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("guard", ["mask", "relation"])
 def test_a_learnt_p(backend, guard):
     mask = torch.tensor([[1, 1, 0], [1, 1, 1]], device=backend.device).bool()
@@ -89,6 +94,7 @@ def test_a_learnt_p(backend, guard):
     assert torch.autograd.gradcheck(function, tensors, fast_mode=True)
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("shape", [(1, 100_000), (3000, 7), (5, 1001)], ids=str)
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.slow_when_interpreted
@@ -98,6 +104,7 @@ def test_the_log_of_a_long_sum(backend, shape, dim):
     assert_same(rule.log_value, logs.double().logsumexp(dim), [logs])
 
 
+@on_each_streaming_backend
 def test_a_nan_is_hidden_by_a_guard_and_by_nothing_else(backend):
     logs = backend.tensor([[-1, math.nan, -2], [-1, math.nan, -2]])
     where = ff.atom(torch.tensor([[1, 0, 1], [1, 1, 1]], device=backend.device).bool(), "x y")
@@ -108,6 +115,7 @@ def test_a_nan_is_hidden_by_a_guard_and_by_nothing_else(backend):
         assert torch.autograd.grad(found[0], logs)[0][0].isfinite().all()
 
 
+@on_each_streaming_backend
 def test_a_softmax_falsity_is_the_sum_of_the_other_classes(backend):
     logits = backend.tensor([[40.0, 0, -math.inf], [1000, 800, 800]])
     atom = ff.atom(logits, "x d", logits="d")
@@ -154,6 +162,7 @@ def test_a_predicate_with_a_softmax(as_text, is_sparse):
     assert_same(found, model(*people[pairs]).log_softmax(-1).sum(), [model.weight], 1e-4)
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("logic", ["product", "probability"])
 def test_clauses(backend, logic):
     logits = backend.tensor(30 * torch.randn(6, 4))
@@ -203,6 +212,7 @@ def test_a_theory(aggregator, weights):
     )
 
 
+@on_each_streaming_backend
 def test_a_theory_and_a_knowledge_base_whose_values_underflow(backend):
     logs = backend.tensor([-300.0, -301.0, -250.0])
     atom = ff.atom(logs, "x", log=True)
@@ -263,6 +273,7 @@ def test_diagnose_names_a_gradient_that_vanishes_with_depth(logic, remedy):
     assert "depth" not in ff.diagnose(transitivity(torch.rand(5, 5))).advice
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("other", [0.05, 0.5])
 def test_the_worst_grounding_of_a_shifted_rule_learns_at_exactly_0(backend, other):
     truths = torch.tensor([0.0, other], device=backend.device, requires_grad=True)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastfuzzy as ff
+from tests.support.formulas import on_each_streaming_backend
 
 ops = ff.fuzzy_ops
 MEANINGS = {
@@ -16,6 +17,7 @@ MEANINGS = {
 on_each = pytest.mark.parametrize("kind", MEANINGS)
 
 
+@on_each_streaming_backend
 @on_each
 @pytest.mark.parametrize("is_masked", [False, True])
 def test_values_and_gradients_at_zeros_and_ones(backend, kind, is_masked):
@@ -51,6 +53,7 @@ def test_no_groundings_give_the_neutral_value_under_either_quantifier(kind, quan
     assert rule.value == rule.log_value.exp() == 1 - rule.loss == MEANINGS[kind][0]
 
 
+@on_each_streaming_backend
 def test_a_noisy_or_of_tiny_truths_keeps_its_digits(backend):
     found = ops.AggregProbSum()(backend.tensor([1e-20, 3e-20]))
     assert found.item() == pytest.approx(4e-20, rel=1e-6, abs=0)

@@ -14,6 +14,7 @@ import torch.nn.functional as functional
 
 import fastfuzzy as ff
 from fastfuzzy._compile import routines
+from tests.support.formulas import on_each_streaming_backend
 
 ops = ff.fuzzy_ops
 STOCK = {
@@ -42,6 +43,7 @@ FUNCTIONS = [
 ]
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_a_traced_function_is_the_function(backend, function):
     u, v = [backend.tensor(0.1 + 0.8 * torch.rand(s), torch.float64) for s in ((3, 7), (7,))]
@@ -109,6 +111,7 @@ def test_other_mistakes_are_named():
         operator(0.5, 0.5)
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("stable", [False, True])
 @pytest.mark.parametrize("kind", STOCK)
 def test_corners_have_boolean_values_and_finite_gradients(backend, kind, stable):
@@ -131,6 +134,7 @@ def test_a_large_p_gives_the_minimum():
     torch.testing.assert_close(ops.AndYager(1e6, False)(u, v), u.minimum(v), atol=2e-6, rtol=0)
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("kind", STOCK)
 def test_two_derivatives_in_a_formula_and_by_the_parameter(backend, kind):
     def function(u, v, parameter):
@@ -192,6 +196,7 @@ def test_a_theory_learns_and_stores_its_parameters(is_held):
     assert twin().value == theory().value
 
 
+@on_each_streaming_backend
 @pytest.mark.parametrize("kind", [ops.OrYager, ops.OrHamacher])
 def test_clauses_take_their_literals_from_the_left(backend, kind):
     listed = [[2], [1, -2, 4, -3], [-4, 1], [3, 3, -1], [-2]]
