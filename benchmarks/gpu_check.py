@@ -95,10 +95,10 @@ TESTS = {
             "tests/tools/test_example_devices.py",
         ],
     ),
-    "layout": Tests("triton", 230, [PATHS, "-k", "lean or not (float16 or float64)"]),
+    "layout": Tests("triton", 217, [PATHS, "-k", "lean or not (float16 or float64)"]),
     "accuracy": Tests(
         "triton",
-        366,
+        379,
         [
             "tests/operators/test_accuracy.py",
             "tests/formulas/test_values.py",
@@ -107,7 +107,7 @@ TESTS = {
     ),
     "logics": Tests(
         "triton",
-        358,
+        350,
         [
             *["tests/formulas/test_logics.py", "tests/operators/test_limits.py"],
             *["-k", "triton and not layouts and not drops"],
@@ -115,7 +115,7 @@ TESTS = {
     ),
     "sparse": Tests(
         "triton",
-        270,
+        268,
         [
             "tests/sparse",
             "--ignore=tests/sparse/test_values.py",

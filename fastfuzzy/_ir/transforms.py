@@ -112,6 +112,8 @@ def hoisted(program: Program, long_axes: AxisSet) -> tuple[Part, ...]:
         if value not in taken:
             pair, axes = (value, b.complement(value)), tuple(sorted(small[value]))
             part = _stored(program, b, pair, axes)
+            if not part.operands:  # it is made of constants
+                continue
             in_range = all(program.inputs[number].in_range for number in part.operands)
             if program.guard is not None and not in_range:  # only the grid shows what is hidden
                 continue

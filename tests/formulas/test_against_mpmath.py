@@ -4,9 +4,11 @@ import mpmath
 import pytest
 import torch
 
+from fastfuzzy._plan import planner
 from tests.support import exact
+from tests.support.formulas import on_each_streaming_backend
 
-pytestmark = pytest.mark.may_fall_back  # a negative p has no kernel
+pytestmark = [on_each_streaming_backend, pytest.mark.may_fall_back]  # a negative p has no kernel
 
 
 def logarithm(truth):
@@ -36,6 +38,13 @@ def seeds(count):
     return [
         pytest.param(n, marks=[pytest.mark.slow_when_interpreted] * (n > 5)) for n in range(count)
     ]
+
+
+@pytest.fixture(autouse=True)
+def _half_as_on_a_large_grid(seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr(planner, "_HOISTING_GROUNDINGS", 1)
+        monkeypatch.setattr(planner, "_HOISTING_REPEATS", 2)
 
 
 @pytest.fixture(autouse=True)

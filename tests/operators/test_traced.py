@@ -214,3 +214,18 @@ def test_clauses_take_their_literals_from_the_left(backend, kind):
     found, expected = ff.forall("clause x", clauses).under(logic).value, ff.pmean_error(truths)
     leaves = table, parameter, lam
     torch.testing.assert_close(*[(v, torch.autograd.grad(v, leaves)) for v in (found, expected)])
+
+
+def test_steps_of_constants_alone_stay_in_a_large_grid():
+    table = torch.rand(64, 64)
+    r, halved = (
+        ff.atom(table, "x y"),
+        ff.connective(lambda u, v: u * v / (1 + torch.ones_like(u)), "and"),
+    )
+    rule = ff.forall("x y z", r & r("y z"), aggregator=ops.AggregMax()).under(
+        ff.Logic(and_op=halved)
+    )
+    torch.testing.assert_close(rule.value, (table[..., None] * table).max() / 2)
+    sigmoidal = ff.Logic(implies_op=(implies := ops.ImpliesSigmoidal()))
+    rule = ff.forall("x y z", r.implies(r("y z")), 2.5).under(sigmoidal)
+    torch.testing.assert_close(rule.value, ff.pmean_error(implies(table[..., None], table), 2.5))

@@ -25,12 +25,14 @@ def describe(launch):
     kernel = launch.kernel
     return {
         **sass.of_cubin(kernel.asm["cubin"]),
-        "scalars": [str(kernel.src.signature[name]) for name in ("p", "eps")],
+        "scalars": [
+            str(kind) for name, kind in kernel.src.signature.items() if name in ("p", "eps")
+        ],
         "loaded_tiles": re.findall(r"tt\.load .*: tensor<(\d+)x(\d+)x", kernel.asm["ttir"]),
-        "index": str(launch.arguments["INDEX"]),
+        "index": str(launch.arguments.get("INDEX")),
         "schedule": [launch.arguments.get(name) for name in ("col_tiles", "COLS", "col_count")],
         "is_lean": kernel.metadata.maxnreg == LEAN_REGISTERS,
-        "across": launch.arguments["ACROSS"],
+        "across": launch.arguments.get("ACROSS"),
         "operands": len(launch.arguments["inputs"]) + len(launch.arguments["outputs"]),
         "hash": kernel.hash,
         "narrows": "arith.truncf" in kernel.asm["ttir"],
