@@ -115,6 +115,21 @@ def test_log_value(size: int, p: float, setting: Setting, measure: Measure) -> N
 
 
 @pytest.mark.only_on("cpu")
+def test_log_value_of_a_product(setting: Setting, measure: Measure) -> None:
+    """Its value underflows, so no plain pass will do."""
+
+    def rule(table: Tensor) -> ff.Formula:
+        r = ff.atom(table, "x y")
+        body = (r & r("y z")).implies(r("x z"))
+        return ff.forall("x y z", body, aggregator=ops.AggregProd()).under("probability")
+
+    rules = {OURS: lambda t: rule(t).log_value, VALUE: lambda t: rule(t).value}
+    table = torch.rand(size := setting.size(256, 8), size)
+    case = f"log_value of transitivity, {size}, as a product"
+    measure(case, contenders_of(rules, {VALUE: 0.5}, table))
+
+
+@pytest.mark.only_on("cpu")
 @pytest.mark.parametrize("rows", [64, 16_384])
 def test_logltn(rows: int, setting: Setting, measure: Measure) -> None:
     logs = torch.nn.functional.logsigmoid

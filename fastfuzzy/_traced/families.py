@@ -18,17 +18,15 @@ def and_yager(u: Tensor, v: Tensor, p: Tensor) -> Tensor:
     return 1 - or_yager(1 - u, 1 - v, p)
 
 
-def _share(part: Tensor, rest: Tensor, if_neither: float) -> Tensor:
-    whole = part + rest
-    return torch.where(whole == 0, if_neither, part / torch.where(whole == 0, 1.0, whole))
-
-
 def and_hamacher(u: Tensor, v: Tensor, gamma: Tensor) -> Tensor:
-    return _share(u * v, u * (1 - v) + (1 - u) * (v + gamma * (1 - v)), 0.0)
+    whole = u + (1 - u) * (v + gamma * (1 - v))
+    return u * v / torch.where(whole > 0, whole, 1.0)
 
 
 def or_hamacher(u: Tensor, v: Tensor, gamma: Tensor) -> Tensor:
-    return _share((1 - u) * v + u * (1 - v + gamma * v), (1 - u) * (1 - v), 1.0)
+    shared = u * (1 - v + gamma * v)
+    part, whole = shared + (1 - u) * v, shared + (1 - u)
+    return torch.where(whole > 0, part, 1.0) / torch.where(whole > 0, whole, 1.0)
 
 
 def implies_sigmoidal(u: Tensor, v: Tensor, s: Tensor) -> Tensor:
