@@ -88,11 +88,12 @@ def results_at_each_point(
     mask = None if program.mask is None else inputs[program.mask][0]
     mask = mask if program.guard is None else truths[program.guard]
     values: list[Any] = []
+    # A NaN that the mask hides would reach the other inputs' gradients, as NaN times zero. The
+    # stand-in can make one too, as a logarithm, so all the inputs are hidden if one is.
+    is_safe = all(spec.in_range for spec in program.inputs if spec.dtype.is_floating_point)
 
     def load(number: int, plane: int) -> Tensor:
         loaded = inputs[number][plane].to(program.dtype)
-        # A NaN that the mask hides would reach the other inputs' gradients, as NaN times zero.
-        is_safe = mask is None or program.inputs[number].in_range
         return loaded if mask is None or is_safe else torch.where(mask, loaded, 0.5)
 
     sources: dict[str, Callable[..., Any]] = {

@@ -11,6 +11,7 @@ from fastfuzzy import _stock
 from fastfuzzy._base import modes
 from fastfuzzy._formula import bound
 from fastfuzzy._formula.bound import Bound
+from fastfuzzy._ir.program import MAX_AXES
 from fastfuzzy._logic import connectives
 from fastfuzzy._logic.labels import NEGATION, Connected
 from fastfuzzy._ltn import operators, results, terms
@@ -57,8 +58,9 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
         return results.Result(terms.Term(formula, (negated,)), [*formula.sizes])
     if meaning is not None and not is_negation:
         found = [term for operand in operands if (term := results.term_of(operand))]
+        names = {name for term in found for name in term.formula.sizes}
         try:
-            if len(found) == len(operands):
+            if len(found) == len(operands) and len(names) <= MAX_AXES:
                 formula = _connected(meaning, [term.formula for term in found])
                 term = terms.Term(formula, found)
                 if formula.node.has_parameters:
@@ -71,10 +73,10 @@ def call(self: Any, *operands: Any, **options: Any) -> Any:
             pass  # clashing sizes or devices: below they fail, or work, as in LTNtorch
 
     stand_ins = [results.stand_in(operand, operators.is_fused(operator)) for operand in operands]
-    flat, names, sizes = ltn.core.process_ltn_objects(stand_ins)
+    flat, variables, sizes = ltn.core.process_ltn_objects(stand_ins)
     result = _apply(operator, [operand.value for operand in flat], options)
     result = result.reshape(sizes)
-    return results.unfused(result, names, operator, (result, names), operands)
+    return results.unfused(result, variables, operator, (result, variables), operands)
 
 
 def _meaning(operator: Any, stable: bool | None) -> _Meaning | None:

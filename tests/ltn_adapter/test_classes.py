@@ -46,7 +46,9 @@ def compare(backend, ours, oracle, *inputs):
 
 
 def test_public_names():
-    assert set(ops.__all__) == {*PUBLIC, "AggregMax", "AggregGeometricMean"}
+    aggregators = ["AggregMax", "AggregGeometricMean", "AggregSum", "AggregProd", "AggregProbSum"]
+    connectives = ["AndYager", "OrYager", "AndHamacher", "OrHamacher", "ImpliesSigmoidal"]
+    assert set(ops.__all__) == {*PUBLIC, *aggregators, *connectives}
     assert ops.eps == theirs.eps
     for name in ("pi_0", "pi_1", "check_values", "check_mask"):
         assert parameters(getattr(ops, name)) == parameters(getattr(theirs, name))

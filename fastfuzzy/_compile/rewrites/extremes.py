@@ -67,7 +67,7 @@ def _narrowest_search(
 ) -> tuple[Search, Best]:
     """The guard stays whole and outermost, unless its conjuncts allow smaller grids."""
     search = Search(writer, whole, sign)
-    groundings = math.prod(writer.sizes.of([whole.body, *whole.guards]).values())
+    groundings = math.prod([*writer.sizes.of([whole.body, *whole.guards]).values()])
     is_fragile = writer.may_hold_nan(whole.body) and groundings < _LARGE_GRID
     if not whole.is_wide and (not whole.guards or is_fragile or writer.has_relation(whole.guards)):
         return search, attempt(search)
