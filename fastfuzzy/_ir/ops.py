@@ -411,7 +411,8 @@ OPS = {
     # log(lo(u) / m), and 0 where lo(u) is 0.
     "log_ratio": Op(_log_ratio, (_log_ratio_by_u, None), ("eps",), compares=False),
     # Arithmetic
-    "detach": Op(Tensor.detach, (None,), compares=False),  # kernels see just its argument
+    # Kernels see just its argument. Torch 2.11 cannot compile `Tensor.detach` as a field.
+    "detach": Op(lambda x: x.detach(), (None,), compares=False),
     "add": Op(lambda x, y: x + y, (lambda b, g, *_: g, lambda b, g, *_: g), compares=False),
     "multiply": Op(
         lambda x, y: x * y,

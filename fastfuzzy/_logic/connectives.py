@@ -91,7 +91,8 @@ def _noisy_or_term(b: Builder, truth: Value, which: int) -> Value:
 
 def _traced(b: Builder, *given: Any) -> Value:
     """Given its operands, its scalars, and then the fields of a `Trace`."""
-    *values, _, steps, shifts, eps = given
+    *loaded, _, steps, shifts, eps = given
+    values = [*loaded]  # to torch 2.11's compiler, that is a tuple
     for number, shift in enumerate(shifts if eps else ()):  # as ops that know their complements
         op, neutral = (AND, 1) if shift == UP else (OR, 0)
         values[number] = b(op, values[number], b("constant", neutral), eps)
